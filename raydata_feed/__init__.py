@@ -1,0 +1,1 @@
+"""Feeds training jobs from files in place, in one reproducible order."""

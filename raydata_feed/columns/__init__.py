@@ -1,0 +1,1 @@
+"""Arrow columns: their sizes, and their conversion to and from numpy and Python."""

@@ -1,0 +1,45 @@
+"""Rows, and the two hidden columns that say where each came from.
+
+A row's origin is its shard's index and its offset there: the byte offset of its record (after decompression), or its
+row number where a format has no such thing. It places errors and keys random generators. A row that a stage made out
+of several has shard `MADE`, and a hash for an offset. Users never see these columns.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Rows: TypeAlias = pa.RecordBatch
+
+SHARD, OFFSET = "__shard__", "__offset__"
+MADE = -1
+
+
+def with_origin(rows: Rows, shards: NDArray[np.integer] | int, offsets: NDArray[np.integer]) -> Rows:
+    """Appends the origin to rows that have none. `shards` is one index for all rows, or one for each."""
+    indices = np.full(len(offsets), shards, np.int32) if np.ndim(shards) == 0 else np.asarray(shards, np.int32)
+    rows = rows.append_column(SHARD, _wrap(indices, pa.int32()))
+    return rows.append_column(OFFSET, _wrap(np.asarray(offsets, np.int64), pa.int64()))
+
+
+def has_origin(rows: Rows) -> bool:
+    return bool(rows.schema.get_field_index(OFFSET) >= 0)
+
+
+def origin(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Each row's shard and offset."""
+    return np.from_dlpack(rows.column(SHARD)), np.from_dlpack(rows.column(OFFSET))
+
+
+def visible(rows: Rows) -> Rows:
+    """The user's columns. The origin, where there is one, is always the last two."""
+    return rows.select(range(rows.num_columns - 2)) if has_origin(rows) else rows
+
+
+def _wrap(values: NDArray[np.integer], type: pa.DataType) -> pa.Array:
+    # pa.array() would import pandas where it is installed, which takes longer than a first batch.
+    return pa.Array.from_buffers(type, len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])

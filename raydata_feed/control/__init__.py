@@ -1,0 +1,1 @@
+"""Planning, shuffling and coordinating, as plain classes that do not import Ray."""

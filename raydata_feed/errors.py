@@ -1,0 +1,49 @@
+"""The errors that a running feed raises. Wrong arguments raise ValueError or TypeError where they are written."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+
+class FeedError(Exception):
+    """Base of every error that a feed raises."""
+
+
+class DataError(FeedError):
+    """A record or file that cannot be read. `path`, `offset` (in bytes) and `line` are None where unknown."""
+
+    def __init__(self, cause: str, path: str | None = None, offset: int | None = None, line: int | None = None):
+        self.cause, self.path, self.offset, self.line = cause, path, offset, line
+        parts = [path, None if line is None else f"line {line}", None if offset is None else f"offset {offset}"]
+        place = ", ".join(part for part in parts if part)
+        super().__init__(f"{place}: {cause}" if place else cause)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.path, self.offset, self.line), self.__dict__
+
+
+class TrainerLost(FeedError):
+    """The trainer of `rank` died, or never connected."""
+
+    def __init__(self, rank: int, message: str):
+        self.rank = rank
+        super().__init__(message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.rank, str(self))
+
+
+class EpochLimitReached(FeedError):
+    """A pass was started after the feed's last epoch."""
+
+
+def portable(error: BaseException, where: str) -> FeedError:
+    """Returns `error` as a FeedError that any process can unpickle, with the original traceback in its text."""
+    if type(error) in (FeedError, DataError, TrainerLost):
+        assert isinstance(error, FeedError)
+        return error
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    wrapped = FeedError(f"{where} raised {summary}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,0 +1,120 @@
+"""What the planner and the readers need of a format.
+
+A source is a list of shards. Each has a size in the source's own unit: stored bytes for a file (compressed bytes, if it
+is compressed), rows for data in memory. The planner cuts `range(size)` into blocks at arbitrary points, and the format
+says which records belong to a block. Its rule must put each record in exactly one block however the shard is cut, and
+depend on the shard's content alone: not on storage, timing, or the blocks that are read in the same call.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydata_feed.columns.origin import Rows
+from raydata_feed.errors import DataError
+
+
+class Block(NamedTuple):
+    """The records of a shard that belong to `range(start, stop)`."""
+
+    shard: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A source's shards, in file order. Names are relative, so that a checkpoint survives a move of the files."""
+
+    names: Sequence[str]
+    sizes: NDArray[np.int64]
+    streamed: NDArray[np.bool_]  # True for a shard that cannot be entered in the middle
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The first rows of a few fixed shards. The planner sizes blocks and windows by it, so it shapes the order."""
+
+    rows: Rows  # with their origin; may be empty
+    size: float  # how much of their shards these rows take up
+    grain: int = 0  # the usual size of what must be read whole, such as a Parquet row group; 0 if a record is
+
+
+@dataclass
+class Report:
+    """What a reader call has to say besides its rows."""
+
+    skipped: int = 0
+    errors: list[DataError] = field(default_factory=list)
+    edges: list[tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]] = field(default_factory=list)
+
+    def skip(self, error: DataError, rows: int = 1) -> None:
+        """Notes damaged records that were passed over on request."""
+        self.skipped += rows
+        self.errors.append(error)
+
+    def edge(self, shards: NDArray[np.int64], cuts: NDArray[np.int64], found: NDArray[np.int64]) -> None:
+        """Notes that the record boundary for the cut at `cuts[i]` of `shards[i]` was taken to be `found[i]`.
+
+        A format that guesses boundaries reports both ends of each block it reads, except a shard's own ends. Each cut
+        is then reported twice an epoch, and the feed fails if the two blocks that meet there disagree.
+        """
+        self.edges.append((shards, cuts, found))
+
+
+class Stream(ABC):
+    """An open stream. It moves forward only, and what it gives for a block does not depend on earlier cuts."""
+
+    @abstractmethod
+    def read(self, stop: int, report: Report) -> Iterator[Rows]:
+        """The rows from the current offset up to `stop`, as `Source.read` gives them."""
+
+    @abstractmethod
+    def skip(self, stop: int) -> None:
+        """Moves on to `stop`, decoding as little as it can."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Source(ABC):
+    """A dataset's records. It is pickled to readers, and in local mode several threads call it at once."""
+
+    kind: ClassVar[str]  # the public function's name, such as "read_tfrecord"
+    schema: pa.Schema  # without the origin
+    shards: Shards
+
+    def arguments(self) -> dict[str, object]:
+        """The arguments, beyond files and schema, that shape the order, as JSON. A checkpoint is bound to them."""
+        return {}
+
+    def known_count(self) -> int | None:
+        """The number of rows, where it can be had without reading them."""
+        return None
+
+    @abstractmethod
+    def sample(self) -> Sample:
+        """A damaged record ends or is left out of the sample; it is reported when its block is read."""
+
+    @abstractmethod
+    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+        """The rows of `blocks`, which ascend and lie in shards that are not streamed, in order and with their origin.
+
+        There may be a thousand blocks of ten records each. Yields as few batches as it can, but none that is much
+        larger than 32 MiB unless one record is.
+        """
+
+    def stream(self, segment: Block) -> Stream:
+        """Opens a streamed shard, or, where the sample has a grain, the grains that start within part of a shard."""
+        raise NotImplementedError(f"{self.kind} has no streams")
+
+    @abstractmethod
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        """The error for the row with this origin."""

@@ -1,0 +1,3 @@
+#include "module.h"
+
+PyMethodDef example_methods[] = {{0}};

@@ -1,0 +1,3 @@
+#include "module.h"
+
+PyMethodDef framing_methods[] = {{0}};

@@ -1,0 +1,16 @@
+#include "module.h"
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "raydata_feed._native",
+    .m_doc = "The loops over records and rows. Every one releases the GIL and checks its bounds.",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyMethodDef *tables[] = {example_methods, framing_methods, shuffle_methods};
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof tables / sizeof *tables; i++)
+        if (PyModule_AddFunctions(module, tables[i]) < 0) Py_CLEAR(module);
+    return module;
+}

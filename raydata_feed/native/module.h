@@ -1,0 +1,12 @@
+/* Each source file of raydata_feed._native exports one table of functions, which module.c joins. */
+#ifndef RAYDATA_FEED_MODULE_H
+#define RAYDATA_FEED_MODULE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+extern PyMethodDef example_methods[];
+extern PyMethodDef framing_methods[];
+extern PyMethodDef shuffle_methods[];
+
+#endif

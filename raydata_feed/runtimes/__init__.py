@@ -1,0 +1,1 @@
+"""The two places where a feed runs: threads of this process, or Ray actors."""

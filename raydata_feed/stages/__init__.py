@@ -1,0 +1,1 @@
+"""Stages: what a pipeline does to rows."""

@@ -1,0 +1,77 @@
+"""What every stage has in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydata_feed import hashing
+from raydata_feed.columns.origin import MADE, Rows, origin
+from raydata_feed.errors import DataError
+from raydata_feed.formats.source import Report
+
+
+class Stage:
+    """One immutable step of a pipeline."""
+
+    kind: ClassVar[str]  # the Dataset method's name
+
+    def arguments(self) -> dict[str, object]:
+        """The arguments that shape the order, as JSON. A checkpoint is bound to them."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a reader tells a stage for one call."""
+
+    key: int  # a hash of the seed, the stage and the epoch
+    schema: pa.Schema | None  # what the stage gave for the sample, and so must give again; None if that is unknown
+    report: Report
+    place: Callable[[int, int, str], DataError]
+    state: dict[str, object]  # the stage's own, kept for the life of the reader
+
+    def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
+        """One random key a row. It does not depend on where the row stands in the order."""
+        return hashing.scramble(self.key, *origin(rows))
+
+    def error(self, rows: Rows, index: int, cause: str) -> DataError:
+        """The error for one of the rows that the stage was given, placed in its file."""
+        shard, offset = (int(column[index]) for column in origin(rows))
+        if shard == MADE:
+            return DataError(f"in a row that an earlier stage made: {cause}")
+        return self.place(shard, offset, cause)
+
+
+class RowStage(Stage, ABC):
+    """A stage that turns rows into rows on a reader."""
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether each row gives exactly one."""
+        return True
+
+    @property
+    def row_by_row(self) -> bool:
+        """Whether the result is the same wherever the calls are cut."""
+        return True
+
+    @property
+    def random(self) -> bool:
+        """Whether it uses `Context.row_keys`."""
+        return False
+
+    @property
+    def own_seed(self) -> int | None:
+        """The seed of a random stage; None for the shuffle's."""
+        return None
+
+    @abstractmethod
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        """Takes one row or more, with their origin, and returns rows with their origin."""
