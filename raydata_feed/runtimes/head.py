@@ -1,0 +1,76 @@
+"""The process that holds an embedded Ray cluster. Run as a script: `head.py CREATOR_PID`.
+
+It prints the cluster's address, waits for SIGTERM or its creator's death, and then removes every process and file of
+the cluster. Ray's own entry points always start an API server that asks cloud metadata addresses who hosts it, so the
+node is started here without one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from typing import Any
+
+
+def _start_node(folder: str) -> str:
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class NodeWithoutApiServer(Node):
+        def start_api_server(self, **_: Any) -> None:
+            pass
+
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+    params = RayParams(
+        temp_dir=folder,  # not Ray's shared folder, where unrelated drivers look for a cluster
+        session_name="session",  # short, because it is part of socket paths, which hold about 100 bytes
+        no_monitor=True,
+        resources={"TPU": 0},  # Ray describes a TPU that it finds by asking a metadata address
+    )
+    # With spawn_reaper, Ray's processes end with this one even if it is killed.
+    node = NodeWithoutApiServer(params, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
+    return str(node.gcs_address)
+
+
+def _kill_session() -> None:
+    """Kills the rest of this session, which holds Ray's processes and, even as orphans, what they started."""
+    import ray  # noqa: F401, I001  (it puts its bundled psutil on the path)
+    import psutil
+
+    while True:
+        living = 0
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                ours = process.pid != os.getpid() and os.getsid(process.pid) == os.getpid()
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    process.kill()
+                    living += 1
+        if not living:
+            return
+        time.sleep(0.01)
+
+
+def main(creator: int) -> None:
+    stops: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
+    # Ray's processes get the log as their standard output, so the creator's pipe closes when the address is out.
+    reply = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    with tempfile.TemporaryDirectory(prefix="rf-ray-", dir=os.environ.get("RAY_TMPDIR")) as folder:
+        try:
+            with reply:
+                print(_start_node(folder), file=reply)
+            # A pipe from the creator would not tell of its death: its forked children would hold it open.
+            while not stops and os.getppid() == creator:
+                time.sleep(0.05)
+        finally:
+            _kill_session()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
