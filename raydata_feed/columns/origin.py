@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raydata_feed import hashing
+
 Rows: TypeAlias = pa.RecordBatch
 
 SHARD, OFFSET = "__shard__", "__offset__"
@@ -38,6 +40,13 @@ def origin(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
 def visible(rows: Rows) -> Rows:
     """The user's columns. The origin, where there is one, is always the last two."""
     return rows.select(range(rows.num_columns - 2)) if has_origin(rows) else rows
+
+
+def with_made_origin(made: Rows, inputs: Rows) -> Rows:
+    """Gives rows that a stage made out of `inputs` an origin: a hash of the first input's, and of each one's index."""
+    shards, offsets = origin(inputs)
+    seed = hashing.key("made", int(shards[0]), int(offsets[0]))
+    return with_origin(made, MADE, hashing.scramble(seed, np.arange(made.num_rows)).view(np.int64))
 
 
 def _wrap(values: NDArray[np.integer], type: pa.DataType) -> pa.Array:

@@ -1,0 +1,103 @@
+"""Rows from what a user gives: columns, row dicts or an Arrow table. The result shares no memory with them.
+
+`like` is the schema that the result must have, as for `conform`. Without it, types are inferred: arrays of one shape in
+every row give a tensor, and differing shapes or Python lists a ragged column. `hints` is the schema of the rows that
+these were made from; a column of the same name keeps its type where the values leave that open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.buffers import empty
+from raydata_feed.columns.casts import cast, normal_type, settled
+from raydata_feed.columns.infer import UNKNOWN, from_ndarray, from_values, is_array_like
+from raydata_feed.columns.origin import OFFSET, SHARD, Rows
+from raydata_feed.columns.types import SchemaError, conform
+
+
+def from_columns(mapping: Mapping[str, Any], like: pa.Schema | None = None, *, hints: pa.Schema | None = None) -> Rows:
+    """Each value is a column: a numpy or Arrow array, a list, or anything that numpy can read, such as a tensor."""
+    columns = {name: _column(name, values, _hint(name, like, hints)) for name, values in mapping.items()}
+    lengths = {name: len(column) for name, column in columns.items()}
+    first = next(iter(lengths), "")
+    for name, length in lengths.items():
+        if length != lengths[first]:
+            raise ValueError(
+                f"column {name!r} has {length} rows, but column {first!r} has {lengths[first]}. "
+                "Give every column one value a row"
+            )
+    if like is not None and not any(lengths.values()):
+        return empty(like)
+    rows = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+    return rows if like is None else conform(rows, like)
+
+
+def from_rows(
+    rows: Sequence[Mapping[str, Any]], like: pa.Schema | None = None, *, hints: pa.Schema | None = None
+) -> Rows:
+    """Each dict is a row. All have the same keys, in any order."""
+    for row in rows:
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise TypeError(f"a row is a dict of column names to values, not a {type(row).__name__}")
+        if row.keys() != rows[0].keys():
+            name = min(row.keys() ^ rows[0].keys(), key=str)
+            raise SchemaError(
+                f"column {name!r} is in some rows only: one has {list(rows[0])}, and another {list(row)}. "
+                "Give every row the same columns, with None for a missing value"
+            )
+    if rows and not rows[0]:
+        raise ValueError("a row is an empty dict. Give it at least one column")
+    return from_columns({name: [row[name] for row in rows] for name in (rows[0] if rows else ())}, like, hints=hints)
+
+
+def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) -> Rows:
+    """One batch with all the rows of `table`."""
+    names = table.schema.names
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"column {name!r} appears {names.count(name)} times. Give each column its own name")
+    return from_columns(dict(zip(names, table.columns, strict=True)), like)
+
+
+def _hint(name: object, like: pa.Schema | None, hints: pa.Schema | None) -> pa.DataType:
+    if not isinstance(name, str):
+        raise TypeError(f"a column is named {name!r}, but names must be str. Rename it")
+    if name in (SHARD, OFFSET):
+        raise ValueError(f"the column name {name!r} is reserved for the origin of rows. Rename it")
+    wanted, earlier = (
+        UNKNOWN if schema is None or schema.get_field_index(name) < 0 else schema.field(name).type
+        for schema in (like, hints)
+    )
+    return settled(wanted, earlier)
+
+
+def _column(name: str, values: Any, hint: pa.DataType) -> pa.Array:
+    try:
+        return _convert(values, hint)
+    except TypeError as error:
+        raise TypeError(f"column {name!r}: {error}") from None
+    except (ValueError, RuntimeError, OverflowError) as error:
+        raise SchemaError(f"column {name!r} cannot be stored under one type: {error}") from None
+
+
+def _convert(values: Any, hint: pa.DataType) -> pa.Array:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        normal = normal_type(values.type)
+        chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+        # Concatenation copies, even one chunk, and an Arrow array may be a view of the user's numpy array.
+        array = pa.concat_arrays([cast(chunk, normal) for chunk in chunks] or [pa.nulls(0, normal)])
+        return cast(array, hint) if pa.types.is_null(normal) else array
+    if isinstance(values, list | tuple | range):
+        return from_values(values, hint if len(values) else UNKNOWN)
+    if is_array_like(values) and (values := np.asanyarray(values)).ndim:
+        # np.array([]) is float64 whatever it stands for.
+        if values.shape == (0,) and values.dtype == np.float64 and hint != pa.float64():
+            return pa.nulls(0)
+        return from_ndarray(values, hint)
+    found = "single value" if isinstance(values, np.ndarray) else type(values).__name__
+    raise TypeError(f"it is a {found}, but a column has one value a row. Give an array or a list")

@@ -1,0 +1,97 @@
+"""One schema for all of a dataset's rows.
+
+In a normal schema, variable-size types are the large ones, a tensor is nested fixed-size lists, a ragged value is a
+large list, and there are no encodings, extensions or metadata. The null type stands for a type that is not yet known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+
+from raydata_feed.columns.casts import Misfit, ShapeMisfit, cast, common_type, normal_type, settled
+from raydata_feed.columns.origin import OFFSET, SHARD, Rows, has_origin, visible
+
+__all__ = ["SchemaError", "conform", "normal_type", "normalize", "unify"]
+
+
+class SchemaError(ValueError):
+    """Rows whose columns or types differ from those of the other rows."""
+
+
+def normalize(rows: Rows) -> Rows:
+    """The same values under a normal schema."""
+    schema = pa.schema([(field.name, normal_type(field.type)) for field in rows.schema])
+    if rows.schema.equals(schema, check_metadata=True):
+        return rows
+    if not rows.num_columns:
+        return rows.replace_schema_metadata(None)
+    columns = [cast(column, type) for column, type in zip(rows.columns, schema.types, strict=True)]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def conform(rows: Rows, schema: pa.Schema) -> Rows:
+    """The same values with the column order and types of a normal `schema`, and the origin if they had one.
+
+    Where `schema` has the null type, the rows keep their own. Raises SchemaError if any value would change.
+    """
+    if rows.schema.equals(schema) or visible(rows).schema.equals(schema):
+        return rows
+    fields = [field for field in schema if field.name not in (SHARD, OFFSET)]
+    names = [field.name for field in fields]
+    _check_names(visible(rows).schema.names, names)
+    columns = []
+    for field in fields:
+        column = rows.column(field.name)
+        try:
+            same = column.type == field.type
+            columns.append(column if same else cast(column, settled(field.type, normal_type(column.type))))
+        except Misfit as misfit:
+            raise _mismatch(field.name, column.type, field.type, misfit) from None
+    hidden = [SHARD, OFFSET] if has_origin(rows) else []
+    return pa.RecordBatch.from_arrays(columns + [rows.column(name) for name in hidden], names=names + hidden)
+
+
+def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """The schema to conform rows of all these normal schemas to, with the first one's column order.
+
+    The null type gives way to any other, a narrow number to a wide one, and a tensor to a ragged type.
+    """
+    result = None
+    for schema in schemas:
+        if result is None:
+            result = schema
+        elif not schema.equals(result):
+            _check_names(schema.names, result.names)
+            fields = []
+            for field in result:
+                found = schema.field(field.name).type
+                try:
+                    fields.append((field.name, common_type(field.type, found)))
+                except Misfit as misfit:
+                    raise _mismatch(field.name, found, field.type, misfit) from None
+            result = pa.schema(fields)
+    return pa.schema([]) if result is None else result
+
+
+def _check_names(found: Sequence[str], expected: Sequence[str]) -> None:
+    if sorted(found) != sorted(expected):
+        faults = [f"column {name!r} is missing" for name in expected if name not in found]
+        faults += [f"column {name!r} is new" for name in found if name not in expected]
+        raise SchemaError(
+            f"{', '.join(faults) or 'a column is repeated'}: these rows have {list(found)}, but others have "
+            f"{list(expected)}. Give every row the same columns, with None for a missing value"
+        )
+
+
+def _mismatch(name: str, found: pa.DataType, expected: pa.DataType, misfit: Misfit) -> SchemaError:
+    fix = (
+        "If its shape varies, return a list (array.tolist()) for every row to make it ragged"
+        if isinstance(misfit, ShapeMisfit)
+        else "Give it one type that holds every value, such as np.float64(value) or array.astype(...), in every row"
+    )
+    return SchemaError(
+        f"column {name!r} is {found} here, but {expected} in other rows ({misfit}). "
+        f"A column has one type in every batch. {fix}"
+    )

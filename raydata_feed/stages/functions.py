@@ -1,0 +1,206 @@
+"""The stages that call a user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from raydata_feed import hashing
+from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.from_python import from_columns, from_rows, from_table
+from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
+from raydata_feed.columns.to_numpy import to_numpy, to_rows
+from raydata_feed.stages.stage import Context, RowStage
+
+
+class FunctionStage(RowStage):
+    """A stage around a function, or around a class whose instances are called. It never sees the origin."""
+
+    def __init__(self, fn: Callable[..., Any]):
+        if not callable(fn):
+            raise TypeError(f"{self.kind} takes a function or a class, not {type(fn).__name__}. Pass it uncalled")
+        if isinstance(fn, type) and not any("__call__" in vars(base) for base in fn.__mro__):
+            raise TypeError(f"{self.kind} calls an instance of the class {fn.__name__}. Give it a __call__ method")
+        self.fn = fn
+
+    @property
+    def label(self) -> str:
+        """The stage's name for a person, such as "map(tokenize)"."""
+        named = getattr(self.fn, "func", self.fn)  # a functools.partial has no name of its own
+        return f"{self.kind}({getattr(named, '__name__', type(named).__name__)})"
+
+    def function(self, state: dict[str, object]) -> Callable[..., Any]:
+        """What to call. A class is built once for each `state`."""
+        if not isinstance(self.fn, type):
+            return self.fn
+        if "instance" not in state:
+            with self._noted("while building"):
+                state["instance"] = self.fn()
+        return cast(Callable[..., Any], state["instance"])
+
+    @contextmanager
+    def _noted(self, when: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"{when} {self.label}")
+            raise
+
+    def _each(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> list[Any]:
+        results = []
+        inputs = to_rows(rows)
+        try:
+            for row in inputs:
+                results.append(call(row))
+        except Exception as error:
+            error.add_note(str(context.error(rows, len(results), f"raised in {self.label}")))
+            raise
+        return results
+
+    def _mapped(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> Rows:
+        results = self._each(rows, context, lambda row: self._kept(call(row)))
+        with self._noted("in the result of"):
+            made = from_rows(results, _like(context), hints=rows.schema)
+        return with_origin(made, *origin(rows))
+
+    def _kept(self, result: object) -> dict[str, Any]:
+        if not isinstance(result, dict | Mapping):
+            raise TypeError(
+                f"{self.label} returned {_described(result)}, but a row is a dict of column names to values. "
+                "End the function with `return row`, or with a new dict"
+            )
+        # A function may fill the same dict, array or list again for the next row.
+        return {name: value.copy() if isinstance(value, _MUTABLE) else value for name, value in result.items()}
+
+
+_MUTABLE = (np.ndarray, list, dict, bytearray)
+
+
+class Map(FunctionStage):
+    """Replaces each row with `fn(row)`."""
+
+    kind = "map"
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        return self._mapped(rows, context, self.function(context.state))
+
+
+class RandomMap(FunctionStage):
+    """Replaces each row with `fn(row, rng)`, where `rng` is the row's own numpy Generator."""
+
+    kind = "random_map"
+
+    def __init__(self, fn: Callable[..., Any], seed: int | None = None):
+        super().__init__(fn)
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int | np.integer)):
+            raise TypeError(f"seed is {seed!r}, but it must be an integer, or None for the shuffle's")
+        self.seed = None if seed is None else int(seed)
+
+    def arguments(self) -> dict[str, object]:
+        return {"seed": self.seed}
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    @property
+    def own_seed(self) -> int | None:
+        return self.seed
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        fn, generators = self.function(context.state), _generators(context.row_keys(rows))
+        return self._mapped(rows, context, lambda row: fn(row, next(generators)))
+
+
+class Filter(FunctionStage):
+    """Keeps the rows for which `fn(row)` is true, as they were before the call."""
+
+    kind = "filter"
+
+    @property
+    def keeps_count(self) -> bool:
+        return False
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        fn = self.function(context.state)
+        keep = self._each(rows, context, lambda row: bool(fn(row)))
+        return rows if all(keep) else rows.filter(wrap(np.array(keep, np.bool_)))
+
+
+class MapBatches(FunctionStage):
+    """Replaces a run of rows with `fn(batch)`, which may have any number of them."""
+
+    kind = "map_batches"
+
+    def __init__(self, fn: Callable[..., Any], format: str = "numpy"):
+        super().__init__(fn)
+        if format not in ("numpy", "arrow"):
+            raise ValueError(f"format is {format!r}, but map_batches takes 'numpy' or 'arrow'")
+        self.format = format
+
+    @property
+    def keeps_count(self) -> bool:
+        return False
+
+    @property
+    def row_by_row(self) -> bool:
+        return False
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        fn = self.function(context.state)
+        # A table is copied too: numpy and torch can write through one.
+        batch = (
+            to_numpy(rows) if self.format == "numpy" else pa.Table.from_batches([pa.concat_batches([visible(rows)])])
+        )
+        with self._noted("raised in"):
+            result = fn(batch)
+        if not isinstance(result, Mapping | pa.Table | pa.RecordBatch):
+            raise TypeError(
+                f"{self.label} returned {_described(result)}, but a batch is a dict of column names to arrays, "
+                "or a pyarrow.Table. Return one of them"
+            )
+        with self._noted("in the result of"):
+            if isinstance(result, Mapping):
+                made = from_columns(result, _like(context), hints=rows.schema)
+            else:
+                made = from_table(result, _like(context))
+        return with_origin(made, *origin(rows)) if made.num_rows == rows.num_rows else with_made_origin(made, rows)
+
+
+def _like(context: Context) -> pa.Schema | None:
+    # A function that gave no columns for the sample has not yet shown its schema.
+    return context.schema if context.schema is not None and len(context.schema) else None
+
+
+def _described(result: object) -> str:
+    return "None" if result is None else f"a value of type {type(result).__name__}"
+
+
+class _RowSeed:
+    """Hands a bit generator words that are already well mixed. numpy's SeedSequence would take four times as long."""
+
+    def __init__(self, words: NDArray[np.uint64]):
+        self._words = words
+        self._parent: np.random.SeedSequence | None = None
+
+    def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> NDArray[Any]:
+        if n_words == len(self._words) and dtype is np.uint64:
+            return self._words
+        return np.random.SeedSequence(self._words.tolist()).generate_state(n_words, cast(Any, dtype))
+
+    def spawn(self, n_children: int) -> list[np.random.SeedSequence]:
+        if self._parent is None:
+            self._parent = np.random.SeedSequence(self._words.tolist())
+        return self._parent.spawn(n_children)
+
+
+def _generators(keys: NDArray[np.uint64]) -> Iterator[np.random.Generator]:
+    # Registered here and not inherited, so that importing the package does not import numpy.random.
+    np.random.bit_generator.ISpawnableSeedSequence.register(_RowSeed)
+    for words in np.stack([hashing.scramble(word, keys) for word in range(4)], axis=1):
+        yield np.random.Generator(np.random.PCG64(cast(Any, _RowSeed(words))))
