@@ -1,8 +1,44 @@
+import os
+import secrets
+import site
+import tempfile
 from pathlib import Path
 
 import pytest
 
+from raydata_feed.runtimes.cluster import CLOSED_ENVIRONMENT, attach
+
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+
+
+def pytest_configure(config):
+    """Keeps every Ray that a test starts, in any way, on loopback, behind a token, and apart from the user's own."""
+    # Under /tmp, because Ray's socket paths must be short.
+    folder = tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    home = Path(folder.name)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, a head asks cloud metadata addresses
+    (home / ".ray").mkdir()
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # `ray start` does not make one
+
+    for name in [name for name in os.environ if name.startswith(("RAY_", "AWS_"))]:
+        del os.environ[name]
+    os.environ.update(
+        CLOSED_ENVIRONMENT,
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=str(home),
+        RAY_TMPDIR=str(home),
+        AWS_EC2_METADATA_DISABLED="true",
+        GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
+    )
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """The address of an embedded cluster that this process is attached to. Its workers can import from tests/."""
+    attachment = attach()
+    yield attachment.address
+    attachment.release()
 
 
 @pytest.fixture

@@ -131,7 +131,8 @@ def _started_cluster() -> str | None:
 
     # The file outlives a cluster that was killed, and something else may have its port by now.
     find_gcs_addresses.cache_clear()  # type: ignore[attr-defined]
-    return address if address in find_gcs_addresses() and _answers(address) else None
+    running = find_gcs_addresses()  # type: ignore[no-untyped-call]
+    return address if address in running and _answers(address) else None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

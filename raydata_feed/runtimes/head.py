@@ -30,6 +30,7 @@ def _start_node(folder: str) -> str:
         temp_dir=folder,  # not Ray's shared folder, where unrelated drivers look for a cluster
         session_name="session",  # short, because it is part of socket paths, which hold about 100 bytes
         no_monitor=True,
+        dashboard_agent_listen_port=0,  # the default is a fixed port, which another cluster may want
         resources={"TPU": 0},  # Ray describes a TPU that it finds by asking a metadata address
     )
     # With spawn_reaper, Ray's processes end with this one even if it is killed.
@@ -61,7 +62,9 @@ def main(creator: int) -> None:
     # Ray's processes get the log as their standard output, so the creator's pipe closes when the address is out.
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    with tempfile.TemporaryDirectory(prefix="rf-ray-", dir=os.environ.get("RAY_TMPDIR")) as folder:
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    os.makedirs(parent, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="rf-ray-", dir=parent) as folder:
         try:
             with reply:
                 print(_start_node(folder), file=reply)

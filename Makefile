@@ -1,0 +1,44 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= $$(command -v python3.11 || echo python3)
+BIN := .venv/bin
+NATIVE := $(wildcard raydata_feed/native/*.[ch])
+
+# The user's pattern reaches the demo through the environment, expanded by neither make nor a shell.
+ifdef DATA
+override DATA := $(value DATA)
+export DATA
+endif
+
+.PHONY: demo test lint dist setup
+
+demo: .venv/has-package
+	@$(BIN)/python examples/demo.py
+
+test: .venv/has-test
+	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The wheel is built from the sdist, so a file that the sdist lacks fails here.
+dist: .venv/has-dist
+	rm -rf dist
+	$(BIN)/python -m build
+	$(BIN)/python .ci/check_dist.py dist
+
+# Installs all that `test` and `lint` need, so that they can then run with no network.
+setup: .venv/has-test .venv/has-lint
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# An editable install also compiles the C module.
+.venv/has-package: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/has-%: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
