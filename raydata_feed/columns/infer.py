@@ -169,7 +169,7 @@ def _times(values: NDArray[Any], valid: Mask, hint: pa.DataType) -> pa.Array:
             return wrap(ticks, valid, hint)
         return wrap(ticks, valid, pa.timestamp(unit, hint.tz if types.is_timestamp(hint) else None))
     if types.is_time(hint) and hint.unit == unit:
-        day = np.timedelta64(1, "D") // np.timedelta64(1, unit)
+        day = 86_400 * 1000 ** ("s", "ms", "us", "ns").index(unit)
         if ((ticks[valid] >= 0) & (ticks[valid] < day)).all():
             return wrap(ticks.astype(f"i{hint.byte_width}"), valid, hint)
     return wrap(ticks, valid, pa.duration(unit))

@@ -72,7 +72,7 @@ def _columns(schema: pa.Schema) -> list[_Column]:
     slot: int | None = 1
     for index, field in enumerate(schema):
         type = normal_type(field.type)
-        if type != field.type:
+        if type != field.type or "_view" in str(type):  # a union may hold views, whose buffers vary in number
             slot = None
         dtype = number_dtype(field.type)
         if field.name not in (SHARD, OFFSET):
@@ -140,8 +140,7 @@ def _values(array: pa.Array) -> list[Any]:
     else:
         return list(array.to_pylist())
     if (valid := validity(array)) is not None:
-        for index in np.flatnonzero(~valid).tolist():
-            values[index] = None
+        return [value if present else None for value, present in zip(values, valid.tolist(), strict=True)]
     return values
 
 
