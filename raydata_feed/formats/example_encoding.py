@@ -19,14 +19,14 @@ def encode_example(row: Mapping[str, object]) -> bytes:
 
     Integers and booleans are stored as int64, floats as float32, and text as UTF-8 bytes. A value may also be an array
     or a rectangular list of these, which is flattened. None leaves the feature out. An empty list has no type to store
-    and reads as an absent feature; an empty array keeps its type. Any other value, or a number that does not fit, raises
-    TypeError or ValueError with the column's name.
+    and reads as an absent feature; an empty array keeps its type. Any other value, or a number that does not fit,
+    raises TypeError or ValueError with the column's name.
     """
     return encode_sequence_example(row, {})  # a SequenceExample with no lists is an Example, byte for byte
 
 
 def encode_sequence_example(context: Mapping[str, object], feature_lists: Mapping[str, object]) -> bytes:
-    """As `encode_example`. Each feature list is a list or array with one feature an element, or None to leave it out."""
+    """As `encode_example`. A feature list is a list or array with one feature an element; None leaves it out."""
     message = message_class("SequenceExample")()
     message.context.SetInParent()
     add = message.context.entries.add
@@ -60,7 +60,7 @@ def encode_feature(name: str, value: object) -> bytes:
 
 @functools.cache
 def message_class(name: str) -> Any:
-    """A message with TensorFlow's wire format. Maps are lists of entries with bytes for keys, which keeps their order."""
+    """A message with TensorFlow's wire format. Its maps are ordered lists of entries, with bytes for keys."""
     from google.protobuf import message_factory
 
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"raydata_feed.{name}"))
@@ -161,7 +161,7 @@ def _is_nested(value: object) -> bool:
 
 
 def _list_for_type(name: str, found: type) -> str:
-    if issubclass(found, int | np.integer | np.bool_) and found is not np.timedelta64:
+    if issubclass(found, int | np.integer | np.bool_) and not issubclass(found, np.timedelta64):
         return "int64_list"
     if issubclass(found, float | np.floating):
         return "float_list"

@@ -7,6 +7,8 @@
 
 enum { CACHE_LINE = 64 };
 
+static bool is_direct(const Column *column) { return column->single == INT64 || column->single == FLOAT; }
+
 static bool bytes_span(PyObject *bytes, Span *span) {
     char *at;
     Py_ssize_t size;
@@ -16,7 +18,7 @@ static bool bytes_span(PyObject *bytes, Span *span) {
 }
 
 /* The spans point into `plan`, which is immutable and outlives the call. */
-static bool read_plan(PyObject *plan, Parser *parser, int64_t count) {
+static bool read_plan(PyObject *plan, Parser *parser) {
     parser->column_count = (size_t)PyTuple_Size(plan);
     /* A sparse table, because each collision is a mispredicted branch. */
     for (parser->table_bits = 4; (size_t)1 << parser->table_bits < 16 * parser->column_count;) parser->table_bits++;
@@ -28,15 +30,16 @@ static bool read_plan(PyObject *plan, Parser *parser, int64_t count) {
         PyObject *key, *fallback;
         int kind, listed, text, nullable, direct;
         long long length;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(plan, (Py_ssize_t)i), "SiLSpppp", &key, &kind, &length, &fallback, &listed,
-                              &text, &nullable, &direct))
+        PyObject *item = PyTuple_GetItem(plan, (Py_ssize_t)i);
+        if (!PyArg_ParseTuple(item, "SiLSpppp", &key, &kind, &length, &fallback, &listed, &text, &nullable, &direct))
             return false;
-        if (kind < BYTES || kind > INT64 || ((nullable || direct) && length != 1) || (direct && (listed || kind == BYTES)))
+        bool is_number = length == 1 && !listed && kind != BYTES;
+        if (kind < BYTES || kind > INT64 || (nullable && length != 1) || (direct && !is_number))
             return PyErr_Format(PyExc_ValueError, "column %zu of the plan is invalid", i);
-        column->feature = (Feature){.kind = kind, .length = length, .listed = listed, .text = text, .nullable = nullable};
+        column->feature =
+            (Feature){.kind = kind, .length = length, .listed = listed, .text = text, .nullable = nullable};
         if (!bytes_span(key, &column->feature.key) || !bytes_span(fallback, &column->feature.fallback)) return false;
-        if (direct) column->direct_kind = kind;
-        else if (!(column->entries = malloc(((size_t)count + 1) * sizeof(Span)))) return PyErr_NoMemory();
+        if (direct || (kind == BYTES && length == 1 && !listed)) column->single = kind;
     }
     index_columns(parser);
     return true;
@@ -70,19 +73,19 @@ static uint8_t *new_validity(PyObject *allocate, PyObject *owners, int64_t count
 
 /* An odd number of cache lines. Columns at the same offset in their pages would evict each other on every row. */
 static int64_t direct_stride(const Column *column, int64_t count) {
-    return ((count * (int64_t)value_width(column->direct_kind) + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
+    return ((count * (int64_t)value_width(column->single) + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
 }
 
 static bool allocate_direct(Parser *parser, int64_t count, PyObject *allocate, PyObject *owners, PyObject *places) {
     int64_t size = 0;
     for (size_t i = 0; i < parser->column_count; i++)
-        if (parser->columns[i].direct_kind) size += direct_stride(&parser->columns[i], count);
+        if (is_direct(&parser->columns[i])) size += direct_stride(&parser->columns[i], count);
     uint8_t *numbers = new_buffer(allocate, owners, size);
     if (!numbers) return false;
     int64_t place = 0;
     for (size_t i = 0; i < parser->column_count; i++) {
         Column *column = &parser->columns[i];
-        if (!column->direct_kind) continue;
+        if (!is_direct(column)) continue;
         column->direct = numbers + place;
         PyObject *number = PyLong_FromLongLong(place);
         bool appended = number && PyList_Append(places, number) == 0;
@@ -94,10 +97,21 @@ static bool allocate_direct(Parser *parser, int64_t count, PyObject *allocate, P
     return true;
 }
 
+/* From the caller's pool, because malloc would map fresh pages, and fault on each, in every call. */
+static bool allocate_entries(Parser *parser, int64_t count, PyObject *allocate, PyObject *scratch) {
+    int64_t stride = (count / 8 + 1) | 1, columns = 0; /* in runs of eight entries, an odd number of cache lines */
+    for (size_t i = 0; i < parser->column_count; i++) columns += !is_direct(&parser->columns[i]);
+    if (!columns) return true;
+    Entry *entries = new_buffer(allocate, scratch, columns * stride * 8 * (int64_t)sizeof(Entry));
+    for (size_t i = 0, used = 0; entries && i < parser->column_count; i++)
+        if (!is_direct(&parser->columns[i])) parser->columns[i].entries = entries + used++ * (size_t)stride * 8;
+    return entries;
+}
+
 static bool allocate_column(Column *column, int64_t rows, PyObject *allocate, PyObject *owners) {
     const Feature *feature = &column->feature;
     Sink *sink = &column->sink;
-    Extent total = column->total;
+    Extent total = sink->room = column->total;
     int64_t size = feature->kind == BYTES ? total.bytes : total.values * (int64_t)value_width(feature->kind);
     return (!feature->listed || (column->row_offsets = new_offsets(allocate, owners, rows))) &&
            (feature->length >= 0 || (sink->cell_offsets = new_offsets(allocate, owners, total.cells))) &&
@@ -107,7 +121,7 @@ static bool allocate_column(Column *column, int64_t rows, PyObject *allocate, Py
 }
 
 static bool fill_columns(Parser *parser, PyObject *allocate, PyObject *owners) {
-    bool any = false, unchanged = true;
+    bool any = false, unchanged;
     for (size_t i = 0; i < parser->column_count; i++) {
         if (parser->columns[i].direct) continue;
         if (!allocate_column(&parser->columns[i], parser->rows, allocate, owners)) return false;
@@ -115,8 +129,7 @@ static bool fill_columns(Parser *parser, PyObject *allocate, PyObject *owners) {
     }
     if (!any) return true;
     Py_BEGIN_ALLOW_THREADS
-    for (size_t i = 0; unchanged && i < parser->column_count; i++)
-        unchanged = parser->columns[i].direct || fill_column(&parser->columns[i], parser->rows);
+    unchanged = fill_records(parser);
     Py_END_ALLOW_THREADS
     return unchanged || PyErr_Format(PyExc_RuntimeError, "the records changed while they were being parsed");
 }
@@ -125,20 +138,24 @@ static PyObject *list_faults(const Parser *parser) {
     PyObject *faults = PyList_New((Py_ssize_t)parser->fault_count);
     for (size_t i = 0; faults && i < parser->fault_count; i++) {
         const Fault *fault = &parser->faults[i];
-        PyObject *item = Py_BuildValue("Liy#iLL", (long long)fault->record, (int)fault->problem,
-                                       fault->key.at ? (const char *)fault->key.at : "", (Py_ssize_t)span_size(fault->key),
-                                       (int)fault->listed, (long long)fault->found, (long long)fault->element);
+        const char *key = fault->key.at ? (const char *)fault->key.at : "";
+        PyObject *item = Py_BuildValue("Liy#iLL", (long long)fault->record, (int)fault->problem, key,
+                                       (Py_ssize_t)span_size(fault->key), (int)fault->listed, (long long)fault->found,
+                                       (long long)fault->element);
         if (!item || PyList_SetItem(faults, (Py_ssize_t)i, item) < 0) Py_CLEAR(faults);
     }
     return faults;
 }
 
 static PyObject *run(Parser *parser, PyObject *plan, Py_buffer *starts, Py_buffer *stops, PyObject *allocate) {
-    if (starts->len != stops->len || starts->len % 8 || (starts->len && ((uintptr_t)starts->buf | (uintptr_t)stops->buf) % 8))
+    bool aligned = !starts->len || ((uintptr_t)starts->buf | (uintptr_t)stops->buf) % 8 == 0;
+    if (starts->len != stops->len || starts->len % 8 || !aligned)
         return PyErr_Format(PyExc_ValueError, "starts and stops must be aligned int64 arrays of one length");
     int64_t count = starts->len / 8;
-    PyObject *owners = PyList_New(0), *places = PyList_New(0), *faults = NULL, *result = NULL;
-    if (owners && places && read_plan(plan, parser, count) && allocate_direct(parser, count, allocate, owners, places)) {
+    PyObject *owners = PyList_New(0), *scratch = PyList_New(0), *places = PyList_New(0);
+    PyObject *faults = NULL, *result = NULL;
+    if (owners && scratch && places && read_plan(plan, parser) && allocate_entries(parser, count, allocate, scratch) &&
+        allocate_direct(parser, count, allocate, owners, places)) {
         Outcome outcome;
         Py_BEGIN_ALLOW_THREADS
         outcome = scan_records(parser, starts->buf, stops->buf, count);
@@ -150,6 +167,7 @@ static PyObject *run(Parser *parser, PyObject *plan, Py_buffer *starts, Py_buffe
     }
     if (faults) result = Py_BuildValue("LOON", (long long)parser->rows, owners, places, faults);
     Py_XDECREF(owners);
+    Py_XDECREF(scratch);
     Py_XDECREF(places);
     return result;
 }
@@ -158,12 +176,12 @@ static PyObject *parse_examples(PyObject *module, PyObject *args) {
     PyObject *plan, *allocate;
     Py_buffer data, starts, stops;
     int exhaustive, skip;
-    if (!PyArg_ParseTuple(args, "O!y*y*y*ppO", &PyTuple_Type, &plan, &data, &starts, &stops, &exhaustive, &skip, &allocate))
+    if (!PyArg_ParseTuple(args, "O!y*y*y*ppO", &PyTuple_Type, &plan, &data, &starts, &stops, &exhaustive, &skip,
+                          &allocate))
         return NULL;
     const uint8_t *bytes = data.len ? data.buf : (const void *)"";
     Parser parser = {.exhaustive = exhaustive, .skip = skip, .data = {bytes, bytes + data.len}};
     PyObject *result = run(&parser, plan, &starts, &stops, allocate);
-    for (size_t i = 0; parser.columns && i < parser.column_count; i++) free(parser.columns[i].entries);
     free(parser.columns);
     free(parser.table);
     free(parser.faults);

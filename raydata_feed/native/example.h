@@ -45,19 +45,24 @@ typedef struct {
     bool listed, text, nullable;
 } Feature;
 
+typedef struct {
+    Span span;
+    bool bare; /* if so, the span is the entry's one bytes value alone */
+} Entry;
+
 typedef struct Column {
-    /* What the scan needs for most entries comes first, in one cache line. */
+    /* What the scan needs for most entries comes first. */
     uint64_t head, tail;   /* the key's first and last eight bytes */
     struct Column *next;   /* the column whose key followed this one's last time */
     int64_t seen;          /* the last record that had the key */
     uint8_t *direct;       /* the values of a direct column, else NULL */
     size_t key_size;
-    Kind direct_kind;      /* UNSET unless direct */
+    Kind single;           /* the kind if each row has one value, else UNSET */
 
     Feature feature;
     Fault fault;           /* of the key's latest entry that was not in the usual encoding */
     Extent latest, total;  /* the sizes of this row and of all before it */
-    Span *entries;         /* one a row, unless direct */
+    Entry *entries;        /* one a row, unless direct */
     int64_t *row_offsets;  /* for a feature list */
     Sink sink;
 } Column;
@@ -75,8 +80,20 @@ typedef struct {
 
 INLINE size_t value_width(Kind kind) { return kind == INT64 ? 8 : kind == FLOAT ? 4 : 1; }
 
-/* example_cells.c: appends an entry's value to the sink. An entry whose `at` is NULL stands for an absent key. A feature
- * of kind UNSET only has its encoding checked. Sets the fault's `found` and `element` where there is a problem. */
+INLINE bool fits(const Sink *sink, int64_t values) { return values && values <= sink->room.values - sink->at.values; }
+
+INLINE void put_bytes(Sink *sink, Span value) {
+    int64_t size = (int64_t)span_size(value);
+    if (fits(sink, 1) && size <= sink->room.bytes - sink->at.bytes) {
+        if (size) memcpy(sink->data + sink->at.bytes, value.at, (size_t)size);
+        sink->value_offsets[sink->at.values + 1] = sink->at.bytes + size;
+    }
+    sink->at.values++;
+    sink->at.bytes += size;
+}
+
+/* example_cells.c: appends an entry's value to the sink. An entry whose `at` is NULL stands for an absent key.
+ * A feature of kind UNSET only has its encoding checked. On a problem, sets the fault's `found` and `element`. */
 Problem read_entry(const Feature *feature, Span entry, Sink *sink, Fault *fault);
 
 /* example_scan.c */
@@ -84,6 +101,6 @@ void index_columns(Parser *parser);
 typedef enum { SCANNED, OUT_OF_RANGE, OUT_OF_MEMORY } Outcome;
 Outcome scan_records(Parser *parser, const int64_t *starts, const int64_t *stops, int64_t count);
 /* False if the records are no longer what the scan saw. */
-bool fill_column(Column *column, int64_t rows);
+bool fill_records(Parser *parser);
 
 #endif

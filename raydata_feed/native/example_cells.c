@@ -7,18 +7,6 @@ typedef struct {
     bool not_utf8;
 } Cell;
 
-INLINE bool fits(const Sink *sink, int64_t values) { return values && values <= sink->room.values - sink->at.values; }
-
-INLINE void put_bytes(Sink *sink, Span value) {
-    int64_t size = (int64_t)span_size(value);
-    if (fits(sink, 1) && size <= sink->room.bytes - sink->at.bytes) {
-        if (size) memcpy(sink->data + sink->at.bytes, value.at, (size_t)size);
-        sink->value_offsets[sink->at.values + 1] = sink->at.bytes + size;
-    }
-    sink->at.values++;
-    sink->at.bytes += size;
-}
-
 /* Values of a kind that the feature does not have are checked, and nothing else. */
 INLINE bool read_list(const Feature *feature, Span list, Cell *cell, Sink *sink) {
     bool wanted = cell->kind == feature->kind;

@@ -1,4 +1,4 @@
-/* The loop over records: matches keys to columns, and takes a short cut through entries that hold one number. */
+/* The loop over records: matches keys to columns, and takes a short cut through entries that hold one short value. */
 #include "example.h"
 
 #include <stdlib.h>
@@ -62,19 +62,26 @@ void index_columns(Parser *parser) {
     }
 }
 
-/* Whether `size` bytes, 1 to 10, are exactly one varint. Reads at least eight. */
+/* Whether `size` bytes are exactly one varint. Reads at least eight. */
 INLINE bool is_one_varint(const uint8_t *at, size_t size) {
     uint64_t ends = ~load64(at) & HIGH_BITS;
-    if (LIKELY(size <= 8)) return ends << (64 - 8 * size) == (uint64_t)1 << 63;
+    if (LIKELY(size - 1 < 8)) return ends << (64 - 8 * size) == (uint64_t)1 << 63;
+    if (size - 1 >= 10) return false;
     return !ends & (at[size - 2] >= 0x80) & (at[size - 1] < 0x80);
 }
 
-/* Takes entries for as long as they hold one number in the encoding that protobuf libraries write,
+/* Protobuf libraries write an entry of under 128 bytes that holds one value, of n bytes, as
  *
- *     0a size 0a key_size key 12 n+4 kind n+2 0a n number
+ *     0a size 0a key_size key 12 n+4 kind n+2 0a n value
  *
- * and returns where it stopped. Whatever it leaves, wrong or only unusual, is for take_entry to judge. */
-static const uint8_t *take_numbers(Scan *scan, Span entries) {
+ * Whether the six bytes after the key are those. Reads eight. */
+INLINE bool is_framed(const uint8_t *at, Kind kind, size_t n) {
+    return (load64(at) & 0xffffffffffff) - n * 0x010001000100 == (0x0a02000412 | TAG(kind, DELIMITED) << 16);
+}
+
+/* Takes such entries for as long as they come, and returns where it stopped. What it leaves, wrong or only unusual,
+ * is for take_entry to judge. */
+static const uint8_t *take_singles(Scan *scan, Span entries) {
     const Parser *parser = scan->parser;
     const int64_t record = scan->record, row = parser->rows;
     const uint8_t *at = entries.at;
@@ -86,9 +93,8 @@ static const uint8_t *take_numbers(Scan *scan, Span entries) {
     while (end - at > 4) {
         uint64_t header = load64(at);
         size_t size = at[1], key_size = at[3], n = size - key_size - 8;
-        if ((header & 0x80ff80ff) != 0x000a000a || n - 1 >= 10 || !key_size || (ptrdiff_t)size + 2 > end - at) break;
-        const uint8_t *value = at + 4 + key_size, *number = value + 6;
-        uint64_t frame = (load64(value) & 0xffffffffffff) - n * 0x010001000100;
+        if ((header & 0x80ff80ff) != 0x000a000a || size < key_size + 8 || !key_size || (ptrdiff_t)size + 2 > end - at) break;
+        const uint8_t *frame = at + 4 + key_size, *value = frame + 6;
         Key key = load_key(at + 4, key_size);
 
         Column *column = previous->next;
@@ -96,23 +102,29 @@ static const uint8_t *take_numbers(Scan *scan, Span entries) {
             column = *find_slot(parser, key, false);
             if (column) previous->next = column;
         }
-        bool is_int = frame == (0x0a02000412 | TAG(INT64, DELIMITED) << 16);
-        bool is_float = frame == (0x0a02000412 | TAG(FLOAT, DELIMITED) << 16);
         if (LIKELY(column)) {
             if (column->seen == record) break;
-            if (column->direct_kind == INT64) {
-                if (!is_int || !is_one_varint(number, n)) break;
-                ((uint64_t *)column->direct)[row] = varint_of_size(number, n);
+            if (column->single == INT64) {
+                if (!is_framed(frame, INT64, n) || !is_one_varint(value, n)) break;
+                ((uint64_t *)column->direct)[row] = varint_of_size(value, n);
+            } else if (column->single == FLOAT) {
+                if (!is_framed(frame, FLOAT, 4) || n != 4) break;
+                memcpy(column->direct + 4 * row, value, 4);
             } else {
-                if (column->direct_kind != FLOAT || !is_float || n != 4) break;
-                memcpy(column->direct + 4 * row, number, 4);
+                if (column->single != BYTES || !is_framed(frame, BYTES, n)) break;
+                if (column->feature.text && !is_utf8((Span){value, value + n})) break;
+                column->entries[row] = (Entry){{value, value + n}, .bare = true};
+                column->latest = (Extent){1, 1, (int64_t)n};
             }
             column->seen = record;
             previous = column;
             matched++;
         } else {
-            bool is_text = (key_size <= 16 && !((key.head | key.tail) & HIGH_BITS)) || is_utf8((Span){key.at, value});
-            if (parser->exhaustive || !is_text || !(is_int ? is_one_varint(number, n) : is_float && n == 4)) break;
+            bool is_text = (key_size <= 16 && !((key.head | key.tail) & HIGH_BITS)) || is_utf8((Span){key.at, frame});
+            bool is_single = is_framed(frame, INT64, n)   ? is_one_varint(value, n)
+                             : is_framed(frame, FLOAT, n) ? n == 4
+                                                          : is_framed(frame, BYTES, n);
+            if (parser->exhaustive || !is_text || !is_single) break;
         }
         at += size + 2;
     }
@@ -130,7 +142,7 @@ static void read_column(Scan *scan, Column *column, Span entry) {
         sink.validity = column->sink.validity;
         sink.data = column->direct;
     } else {
-        column->entries[row] = entry;
+        column->entries[row] = (Entry){entry, .bare = false};
     }
     column->fault.problem = read_entry(&column->feature, entry, &sink, &column->fault);
     column->fault.record = scan->record;
@@ -190,7 +202,7 @@ static Problem scan_record(Scan *scan, Span record, bool reads_lists) {
         if (!listed && tag != TAG(1, DELIMITED)) continue;
         recognised = true;
         if (listed && !reads_lists) continue;
-        while ((entries.at = listed ? entries.at : take_numbers(scan, entries)) < entries.end) {
+        while ((entries.at = listed ? entries.at : take_singles(scan, entries)) < entries.end) {
             if (!(tag = take_field(&entries, &entry))) return MALFORMED;
             Problem problem = tag == TAG(1, DELIMITED) ? take_entry(scan, entry, listed) : FINE;
             if (problem) return problem;
@@ -211,9 +223,11 @@ static void keep_row(Parser *parser) {
 }
 
 static bool drop_row(Parser *parser, Fault fault) {
-    /* take_numbers relies on a row's validity bits being set. */
-    for (size_t i = 0; i < parser->column_count; i++)
-        if (parser->columns[i].sink.validity) parser->columns[i].sink.validity[parser->rows / 8] |= 1 << parser->rows % 8;
+    /* take_singles relies on a row's validity bits being set. */
+    for (size_t i = 0; i < parser->column_count; i++) {
+        uint8_t *validity = parser->columns[i].sink.validity;
+        if (validity) validity[parser->rows / 8] |= 1 << parser->rows % 8;
+    }
     size_t count = parser->fault_count;
     if (!(count & (count - 1))) {
         Fault *faults = realloc(parser->faults, (count ? 2 * count : 1) * sizeof *faults);
@@ -249,15 +263,33 @@ Outcome scan_records(Parser *parser, const int64_t *starts, const int64_t *stops
     return SCANNED;
 }
 
-bool fill_column(Column *column, int64_t rows) {
+static bool fill_rows(Column *column, int64_t start, int64_t stop) {
     Sink *sink = &column->sink;
     Feature feature = column->feature;
     feature.text = false; /* the scan has checked it */
-    sink->room = column->total;
     Fault unused;
-    for (int64_t row = 0; row < rows; row++) {
-        if (read_entry(&feature, column->entries[row], sink, &unused)) return false;
+    for (int64_t row = start; row < stop; row++) {
+        Entry entry = column->entries[row];
+        if (entry.bare) {
+            put_bytes(sink, entry.span);
+            sink->at.cells++;
+        } else if (read_entry(&feature, entry.span, sink, &unused)) {
+            return false;
+        }
         if (column->row_offsets) column->row_offsets[row + 1] = sink->at.cells;
     }
-    return !memcmp(&sink->at, &sink->room, sizeof sink->at);
+    return true;
+}
+
+bool fill_records(Parser *parser) {
+    enum { ROWS_IN_CACHE = 64 }; /* all columns take their turn at a few records, so that each is fetched once */
+    Column *end = parser->columns + parser->column_count;
+    for (int64_t start = 0; start < parser->rows; start += ROWS_IN_CACHE) {
+        int64_t stop = parser->rows - start > ROWS_IN_CACHE ? start + ROWS_IN_CACHE : parser->rows;
+        for (Column *column = parser->columns; column < end; column++)
+            if (!column->direct && !fill_rows(column, start, stop)) return false;
+    }
+    for (Column *column = parser->columns; column < end; column++)
+        if (memcmp(&column->sink.at, &column->sink.room, sizeof(Extent))) return false;
+    return true;
 }

@@ -60,6 +60,17 @@ void decode_varints(Span packed, int64_t *out, int64_t count) {
         for (int i = 0; i < 8; i++) ends |= (~load64(bytes + 8 * i) & HIGH_BITS) * 0x0002040810204081 >> 56 << 8 * i;
         if (!ends) return;
         size_t start = 0;
+        /* Token ids and the like take at most three bytes each, which are quicker to join. */
+        uint64_t continued = ~ends & ~(uint64_t)0 >> __builtin_clzll(ends);
+        if (!(continued & continued >> 1 & continued >> 2)) {
+            static const uint32_t masks[] = {0x7f, 0x7f7f, 0x7f7f7f};
+            for (; ends && out < stop; ends &= ends - 1) {
+                size_t last = (size_t)__builtin_ctzll(ends);
+                uint32_t word = (uint32_t)load64(bytes + start) & masks[last - start];
+                *out++ = (word & 0x7f) | (word & 0x7f00) >> 1 | (word & 0x7f0000) >> 2;
+                start = last + 1;
+            }
+        }
         for (; ends && out < stop; ends &= ends - 1) {
             size_t next = (size_t)__builtin_ctzll(ends) + 1;
             *out++ = (int64_t)varint_of_size(bytes + start, next - start);
