@@ -8,6 +8,21 @@ from numpy.typing import NDArray
 def permute(key: int, out: NDArray[np.uint32], /) -> None: ...
 
 # framing.c
+def find_tfrecord_end(data: NDArray[np.uint8], file_end: int, /) -> int: ...
+def frame_tfrecords(
+    data: NDArray[np.uint8],
+    spans: NDArray[np.int64],
+    outcomes: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    damaged: NDArray[np.bool_],
+    /,
+) -> int: ...
+def join_ranges(
+    data: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64], out: memoryview, /
+) -> None: ...
+def masked_crc32c(data: bytes, by_table: bool = False, /) -> int: ...
+def read_ranges(paths: bytes, ranges: NDArray[np.int64], out: NDArray[np.uint8], /) -> tuple[int, int]: ...
 
 # example.c
 def parse_examples(

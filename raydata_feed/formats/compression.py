@@ -1,0 +1,125 @@
+"""Which files are compressed, and their contents in bounded steps."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydata_feed.formats.storage import Ints, Storage
+
+_HEAD = 512  # bytes by which a file is told
+_PROBE_ALL = 256  # files; with more, only a sample is opened before the first batch
+_PROBE_SOME = 32
+_SUFFIXES = (".gz", ".gzip", ".tgz", ".zlib", ".zz", ".z", ".deflate")
+_TEXT = re.compile(rb"[ -~]{2}[^\x00-\x08\x0e-\x1f]*")
+_INPUT_STEP = 256 << 10
+_OUTPUT_STEP = 1 << 20
+
+
+class Compression(IntEnum):
+    """The values are zlib's `wbits`."""
+
+    PLAIN = 0
+    ZLIB = 15
+    GZIP = 31
+
+
+class InflateError(Exception):
+    """Compressed bytes are damaged. Everything before the damage has been given."""
+
+
+def spread(items: Ints, count: int) -> Ints:
+    """At most `count` items, evenly spaced, with the first and the last."""
+    return items if len(items) <= count else items[np.arange(count) * (len(items) - 1) // (count - 1)]
+
+
+def probe(storage: Storage, shards: Ints, is_plain: Callable[[bytes], bool]) -> NDArray[np.int8]:
+    """Each file's compression, by its first bytes. `is_plain` is the format's say, which comes first."""
+    sizes, places = np.minimum(storage.sizes[shards], _HEAD), np.arange(len(shards)) * _HEAD
+    heads = np.empty(len(shards) * _HEAD, np.uint8)
+    storage.read_ranges(shards, np.zeros_like(sizes), sizes, heads, places)
+    texts = (heads[place : place + size].tobytes() for place, size in zip(places.tolist(), sizes.tolist(), strict=True))
+    return np.array([Compression.PLAIN if is_plain(head) else _tell(head) for head in texts], np.int8)
+
+
+def detect(storage: Storage, is_plain: Callable[[bytes], bool]) -> tuple[NDArray[np.int8], NDArray[np.bool_]]:
+    """Each file's compression, and whether that is only presumed from other files with its suffix."""
+    kinds, presumed = np.zeros(len(storage.sizes), np.int8), np.zeros(len(storage.sizes), np.bool_)
+    filled = np.flatnonzero(storage.sizes)
+    groups: dict[str, list[int]] = {}
+    for shard in filled.tolist():
+        suffix = "." + storage.paths[shard].rpartition(".")[2].lower()
+        groups.setdefault(suffix if suffix in _SUFFIXES else "", []).append(shard)
+    for group in groups.values():
+        shards = np.array(group, np.int64)
+        if len(filled) > _PROBE_ALL and len(seen := set(probe(storage, spread(shards, _PROBE_SOME), is_plain))) == 1:
+            kinds[shards], presumed[shards] = seen.pop(), True
+        else:
+            kinds[shards] = probe(storage, shards, is_plain)
+    return kinds, presumed
+
+
+def _tell(head: bytes) -> Compression:
+    if head.startswith(b"\x1f\x8b\x08"):
+        return Compression.GZIP
+    if _TEXT.fullmatch(head):  # which can start with zlib's two bytes, as "x^2" does, and even inflate
+        return Compression.PLAIN
+    try:
+        inflater = zlib.decompressobj()
+        output = inflater.decompress(head)
+    except zlib.error:
+        return Compression.PLAIN
+    return Compression.ZLIB if inflater.eof or output else Compression.PLAIN
+
+
+class Inflater:
+    """The contents of one compressed file, which may be several members one after another."""
+
+    def __init__(self, storage: Storage, shard: int, compression: Compression):
+        self._file, self._size, self._compression = storage.open(shard), int(storage.sizes[shard]), compression
+        self._member = zlib.decompressobj(compression)
+
+    def inflate(self, stop: int) -> Iterator[bytes]:
+        """What compressed bytes up to `stop` add to the contents, in parts of at most 1 MiB. Raises InflateError."""
+        while self._file.offset < min(stop, self._size):
+            yield from self._feed(self._file.read(min(stop - self._file.offset, _INPUT_STEP)).tobytes())
+        if stop >= self._size and not self._member.eof:
+            raise InflateError(f"the {self._compression.name.lower()} data is truncated: it ends before its trailer")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _feed(self, data: bytes) -> Iterator[bytes]:
+        while True:
+            if self._member.eof:
+                data = data.lstrip(b"\0")  # the padding of tapes and block devices
+                if not data:
+                    return
+                self._member = zlib.decompressobj(self._compression)
+            before = self._member.copy()
+            try:
+                output = self._member.decompress(data, _OUTPUT_STEP)
+            except zlib.error as error:
+                # A failed call keeps its output to itself. Going over it again byte by byte makes what is saved
+                # independent of where the calls were cut.
+                yield _salvage(before.decompress, data)
+                raise InflateError(f"the {self._compression.name.lower()} data is damaged ({error})") from None
+            data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
+            yield output
+            if not data and len(output) < _OUTPUT_STEP:
+                return
+
+
+def _salvage(decompress: Callable[[bytes], bytes], data: bytes) -> bytes:
+    saved = bytearray()
+    for index in range(-1, len(data)):  # from -1: no input at first, for output that an earlier call had no room for
+        try:
+            saved += decompress(data[max(index, 0) : index + 1])
+        except zlib.error:
+            break
+    return bytes(saved)

@@ -1,0 +1,78 @@
+"""What all formats that are read from files share: the list of files, `on_error` and `key_column`."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
+from raydata_feed.errors import DataError
+from raydata_feed.formats.files import Paths, list_files, relative_names
+from raydata_feed.formats.source import Report, Source
+from raydata_feed.formats.storage import Ints
+
+OnError: TypeAlias = Literal["raise", "skip"]
+
+
+class FileSource(Source):
+    """A subclass sets `shards` (with `names`), calls `set_columns` once, and passes each batch through `finish`."""
+
+    def __init__(self, paths: Paths, *, on_error: OnError = "raise", key_column: str | None = None):
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error is {on_error!r}; it must be 'raise' or 'skip'")
+        if key_column is not None and not isinstance(key_column, str):
+            raise TypeError(f"key_column is {key_column!r}; it must be the name of a new column, such as 'key'")
+        if key_column == "":
+            raise ValueError("key_column is empty; it must be the name of a new column, such as 'key'")
+        self.on_error, self.key_column = on_error, key_column
+        self.storage = list_files(paths)
+        self.names = relative_names(self.storage.paths)
+
+    def set_columns(self, columns: pa.Schema) -> None:
+        """Sets `schema` to the format's own columns and the key column."""
+        for name in (SHARD, OFFSET):
+            if name in (*columns.names, self.key_column):
+                raise ValueError(f"a column is named {name!r}, which is reserved; leave it out or rename it")
+        if self.key_column in columns.names:
+            raise ValueError(f"key_column is {self.key_column!r}, but the data has such a column; choose another name")
+        self.schema = columns.append(pa.field(self.key_column, pa.large_string())) if self.key_column else columns
+
+    def finish(self, rows: Rows, shards: Ints, offsets: Ints, *, sample: bool = False) -> Rows:
+        """Adds the key column and the origin.
+
+        A sample's keys hold relative names, since its size shapes the order and must not change when files move.
+        """
+        if self.key_column:
+            rows = rows.append_column(self.key_column, self._keys(shards, offsets, sample))
+        return with_origin(rows, shards, offsets)
+
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        return DataError(cause, self.storage.paths[shard], offset)
+
+    def reject(self, shard: int, offset: int, cause: str, report: Report, rows: int = 1) -> None:
+        """Raises the error for damaged data or, on request, notes it as skipped. Not for a read that failed."""
+        error = self.error(shard, offset, cause)
+        if self.on_error == "raise":
+            raise error
+        report.skip(error, rows)
+
+    def _keys(self, shards: Ints, offsets: Ints, relative: bool) -> pa.Array:
+        import pyarrow.compute as pc
+
+        distinct, which = np.unique(shards, return_inverse=True)
+        names = self.names if relative else self.storage.paths
+        paths = _strings([names[shard] for shard in distinct.tolist()]).take(_integers(which))
+        return pc.binary_join_element_wise(paths, _integers(offsets).cast(pa.large_string()), _strings([":"])[0])
+
+
+# These two do the work of pa.array(), which would import pandas.
+def _integers(values: Ints) -> pa.Array:
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
+
+
+def _strings(values: list[str]) -> pa.Array:
+    encoded = [value.encode(errors="backslashreplace") for value in values]
+    buffers = [None, pa.py_buffer(np.cumsum([0, *map(len, encoded)])), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(values), buffers)

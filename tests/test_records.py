@@ -1,0 +1,418 @@
+"""Any cut into blocks gives each record once, or a clear account of the damage."""
+
+import gzip
+import os
+import pickle
+import random
+import re
+import struct
+import tracemalloc
+import zlib
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from raydata_feed import _native
+from raydata_feed.columns.origin import origin
+from raydata_feed.errors import DataError
+from raydata_feed.formats import records, scanning
+from raydata_feed.formats.framing import Frames, Framing, State, binary_column
+from raydata_feed.formats.records import Decoded, RecordSource
+from raydata_feed.formats.source import Block, Report
+from raydata_feed.formats.storage import LocalStorage
+from raydata_feed.formats.tfrecord import TFRecordSource
+from raydata_feed.formats.tfrecord_framing import frame_payload
+
+COMPRESSORS = {"plain": bytes, "gzip": gzip.compress, "zlib": zlib.compress}
+
+
+@pytest.fixture(params=["scan", "guess", "guess in small steps"])
+def boundaries(request, monkeypatch):
+    """Runs a test as for small data, as for large data, and with every step size and budget within reach."""
+    if request.param != "scan":
+        monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", -1)
+    if request.param == "guess in small steps":
+        monkeypatch.setattr(records, "BATCH_BYTES", 1500)
+        monkeypatch.setattr(scanning, "SCAN_STEP", 400)
+        monkeypatch.setattr(scanning, "STREAM_STEP", 100)
+        monkeypatch.setattr(scanning, "INDEX_MARKS", 4)
+
+
+def framed(payloads):
+    return b"".join(map(frame_payload, payloads))
+
+
+def offsets_of(payloads):
+    return [0, *accumulate(len(payload) + 16 for payload in payloads)]
+
+
+def rows_of(payloads, shard=0):
+    return [(shard, offset, payload) for offset, payload in zip(offsets_of(payloads), payloads, strict=False)]
+
+
+def some_payloads(rng, count):
+    return [rng.randbytes(rng.choice([0, 1, 5, 40, 40, 300, 2000])) for _ in range(count)]
+
+
+def raw_source(tmp_path, data, **options):
+    (tmp_path / "data").write_bytes(data)
+    return TFRecordSource(tmp_path / "data", raw=True, **options)
+
+
+def flip(data, at, bits=1):
+    return data[:at] + bytes([data[at] ^ bits]) + data[at + 1 :]
+
+
+def listed(batches):
+    rows = []
+    for batch in batches:
+        shards, offsets = origin(batch)
+        rows += zip(shards.tolist(), offsets.tolist(), batch.column(0).to_pylist(), strict=True)
+    return rows
+
+
+def disagreements(report):
+    found = defaultdict(list)
+    for edge in report.edges:
+        for shard, cut, boundary in zip(*edge, strict=True):
+            found[shard, cut].append(boundary)
+    assert all(len(both) == 2 for both in found.values())
+    return [cut for cut, both in found.items() if both[0] != both[1]]
+
+
+def epoch(source, rng, cuts=None):
+    """Reads every block once, dealt at random to the calls of readers that share nothing. Gives rows in file order."""
+    report, rows, calls = Report(), [], [[] for _ in range(rng.choice([1, 2, 4]))]
+    for shard, size in enumerate(source.shards.sizes.tolist()):
+        inner = rng.sample(range(size), min(size, rng.choice([0, 2, 10, 60]))) if cuts is None else cuts
+        points = sorted({0, size, *(cut for cut in inner if 0 < cut < size)})
+        if source.shards.streamed[shard]:
+            stream = source.stream(Block(shard, 0, size))
+            rows += [row for stop in points[1:] for row in listed(stream.read(stop, report))]
+            stream.close()
+        else:
+            for start, stop in pairwise(points):
+                rng.choice(calls).append(Block(shard, start, stop))
+    for blocks in calls:
+        given = listed(pickle.loads(pickle.dumps(source)).read(blocks, report))
+        assert given == sorted(given)
+        assert all(any(b.shard == s and b.start <= o < b.stop for b in blocks) for s, o, _ in given)
+        rows += given
+    assert not disagreements(report)
+    return sorted(rows), report
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_cuts_give_each_record_once(tmp_path, boundaries, seed):
+    rng, expected = random.Random(seed), []
+    for shard in range(rng.randint(1, 5)):
+        payloads = some_payloads(rng, rng.choice([0, 1, 3, 60]))
+        compress = COMPRESSORS[rng.choice(["plain", "plain", "gzip", "zlib"])]
+        (tmp_path / f"part-{shard}").write_bytes(compress(framed(payloads)))
+        expected += rows_of(payloads, shard)
+    source = TFRecordSource(tmp_path, raw=True)
+    for _ in range(3):
+        rows, report = epoch(source, rng)
+        assert (rows, report.errors) == (expected, [])
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_a_cut_at_every_byte(tmp_path, boundaries, compression):
+    payloads = [b"", b"a", b"", b"\0" * 40, b"last"]
+    source = raw_source(tmp_path, COMPRESSORS[compression](framed(payloads)))
+    assert epoch(source, random.Random(0), range(200))[0] == rows_of(payloads)
+
+
+@pytest.mark.parametrize("inner", [2, 200])
+def test_records_inside_a_sampled_payload_are_no_rows(tmp_path, boundaries, inner):
+    rng = random.Random(inner)
+    payloads = [b"x" * prefix + framed([rng.randbytes(9) for _ in range(inner)]) for prefix in (0, 3, 0, 50)]
+    source = raw_source(tmp_path, framed(payloads))
+    for _ in range(5):
+        assert epoch(source, rng)[0] == rows_of(payloads)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_records_inside_a_payload_past_the_sample_are_no_rows(tmp_path, boundaries, on_error):
+    rng = random.Random(0)
+    payloads = [b""] * 1100 + [framed([rng.randbytes(9) for _ in range(rng.randint(0, 4))]) for _ in range(60)]
+    source = raw_source(tmp_path, framed(payloads), on_error=on_error)
+    for size in (130, 171, 333):
+        rows, report = epoch(source, rng, range(16 * 1100, 30000, size))
+        assert (rows, report.errors) == (rows_of(payloads), [])
+
+
+def test_a_payload_of_records_larger_than_a_block_past_the_sample(tmp_path, monkeypatch):
+    payloads = [b""] * 1100 + [framed([b"inner"] * 500), b"after"]
+    data = framed(payloads)
+    blocks = [Block(0, *ends) for ends in pairwise([*range(0, len(data), 500), len(data)])]
+    assert epoch(raw_source(tmp_path, data), random.Random(0), range(0, len(data), 500))[0] == rows_of(payloads)
+
+    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", -1)
+    assert listed(raw_source(tmp_path, data).read(blocks, Report())) == rows_of(payloads)
+    # A reader that sees nothing but the inside of that payload cannot know better. Its neighbours do.
+    report = Report()
+    for block in blocks:
+        list(raw_source(tmp_path, data).read([block], report))
+    assert disagreements(report)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_flipped_byte_anywhere(tmp_path, boundaries, nested):
+    rng = random.Random(0)
+    payloads = [b"first", b"", framed([b"in", b"side"]) if nested else b"x" * 16, b"y" * 16, b"last"]
+    data, offsets = framed(payloads), offsets_of(payloads)
+    for at in range(len(data)):
+        record = max(offset for offset in offsets if offset <= at)
+        cuts = [record + rng.randint(-2, 2), at + 1, rng.randrange(len(data))]
+        damaged = flip(data, at, 1 << rng.randrange(8))
+        with pytest.raises(DataError, match="CRC") as caught:
+            epoch(raw_source(tmp_path, damaged), rng, cuts)
+        assert (caught.value.path, caught.value.offset) == (str(tmp_path / "data"), record)
+
+        if nested:  # the sample may have lost its evidence, so keep blocks out of the payload's inside
+            cuts = [cut for cut in cuts if not offsets[2] < cut < offsets[3]]
+        rows, report = epoch(raw_source(tmp_path, damaged, on_error="skip"), rng, cuts)
+        assert rows == [row for row in rows_of(payloads) if row[1] != record]
+        assert ([error.offset for error in report.errors], report.skipped) == ([record], 1)
+
+
+def test_a_file_truncated_anywhere(tmp_path, boundaries):
+    rng, payloads = random.Random(0), [b"first", b"", b"x" * 30, b"last"]
+    data, offsets = framed(payloads), offsets_of(payloads)
+    for size in set(range(len(data))) - set(offsets):
+        record = max(offset for offset in offsets if offset < size)
+        with pytest.raises(DataError, match="truncated") as caught:
+            epoch(raw_source(tmp_path, data[:size]), rng)
+        assert caught.value.offset == record
+        rows, report = epoch(raw_source(tmp_path, data[:size], on_error="skip"), rng)
+        assert rows == [row for row in rows_of(payloads) if row[1] < record]
+        assert [error.offset for error in report.errors] == [record]
+
+
+def test_a_truncated_payload_of_records_gives_no_rows(tmp_path):
+    data = framed([b"good", framed([b"in", b"side", b"it"])])
+    for size in range(21, len(data)):
+        rows, report = epoch(raw_source(tmp_path, data[:size], on_error="skip"), random.Random(size))
+        assert (rows, report.skipped) == (rows_of([b"good"]), 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_skipping_loses_only_damaged_records_whatever_the_cuts(tmp_path, boundaries, seed):
+    rng, data, expected, places = random.Random(seed), b"", [], []
+    for index in range(40):
+        payload = rng.randbytes(rng.choice([20, 20, 100, 700]))
+        record, whole = frame_payload(payload), index % 3 != seed % 3 or rng.random() < 0.3
+        (expected.append((0, len(data), payload)) if whole else places.append(len(data)))
+        torn = record[: rng.choice([rng.randrange(1, 12), rng.randrange(13, len(record))])]
+        harms = [flip(record, rng.randrange(len(record))), bytes(len(record)), rng.randbytes(len(record)), torn]
+        data += record if whole else rng.choice(harms[: 4 if index < 3 or len(payload) == 20 else 3])
+    source = raw_source(tmp_path, data, on_error="skip")
+    for cuts in (None, None, [place + step for place in places for step in (-1, 0, 1, 12)]):
+        rows, report = epoch(source, rng, cuts)
+        assert rows == expected
+        assert sorted(error.offset for error in report.errors) == places
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_a_record_over_the_limit_is_refused_by_its_header(tmp_path, compression):
+    length = struct.pack("<Q", 2**30 + 1)
+    data = framed([b"good"]) + length + struct.pack("<I", _native.masked_crc32c(length)) + bytes(100)
+    with pytest.raises(DataError, match=r"offset 20: .* over the limit of 1,073,741,824"):
+        epoch(raw_source(tmp_path, COMPRESSORS[compression](data)), random.Random(0))
+
+
+@pytest.mark.parametrize("sizes", [(594, 595), (1, 1200), (94_000, 95_000)])
+def test_an_epoch_in_blocks_of_eight_records_reads_little_twice(tmp_path, monkeypatch, sizes):
+    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", -1)
+    rng = random.Random(0)
+    data = framed([rng.randbytes(rng.randrange(*sizes)) for _ in range(200)])
+    source, read, fetched = raw_source(tmp_path, data), LocalStorage.read_ranges, []
+
+    def counting(self, shards, starts, stops, *rest):
+        fetched.append((stops - starts).sum())
+        read(self, shards, starts, stops, *rest)
+
+    monkeypatch.setattr(LocalStorage, "read_ranges", counting)
+    blocks = [Block(0, *ends) for ends in pairwise([*range(0, len(data), len(data) // 25 + 7), len(data)])]
+    batches = [batch for half in (blocks[::2], blocks[1::2]) for batch in source.read(half, Report())]
+    assert (len(batches), sum(batch.num_rows for batch in batches)) == (2, 200)
+    assert len(data) < sum(fetched) < 1.2 * len(data)
+    assert len(fetched) <= 4
+
+
+def test_a_large_block_comes_in_bounded_batches_and_a_larger_record_whole(tmp_path):
+    payloads = [bytes([index]) * (1 << 20) for index in range(40)] + [b"big" * (17 << 20), b"last"]
+    source = raw_source(tmp_path, framed(payloads))
+    batches = list(source.read([Block(0, 0, int(source.shards.sizes[0]))], Report()))
+    assert listed(batches) == rows_of(payloads)
+    assert all(batch.nbytes < 34 << 20 or batch.num_rows <= 2 for batch in batches)
+
+
+def test_threads_share_a_source(tmp_path, boundaries):
+    payloads = some_payloads(random.Random(0), 300)
+    data = framed(payloads)
+    source, blocks = (
+        raw_source(tmp_path, data),
+        [Block(0, *ends) for ends in pairwise([*range(0, len(data), 999), len(data)])],
+    )
+    with ThreadPoolExecutor(4) as pool:
+        parts = pool.map(lambda start: list(source.read(blocks[start::8], Report())), range(8))
+    assert sorted(row for part in parts for row in listed(part)) == rows_of(payloads)
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+@pytest.mark.parametrize("change", ["removed", "changed", "touched", "shortened"])
+def test_a_file_that_changes_is_an_error_even_when_skipping(tmp_path, compression, change):
+    compress, path = COMPRESSORS[compression], tmp_path / "data"
+    source = raw_source(tmp_path, compress(framed([b"old"] * 9)), on_error="skip")
+    if change == "removed":
+        path.unlink()
+    elif change == "touched":
+        os.utime(path, (1, 1))
+    else:
+        path.write_bytes(compress(framed([b"a new one"] * 10)) if change == "changed" else b"")
+    with pytest.raises(DataError, match="removed" if change == "removed" else "changed") as caught:
+        epoch(source, random.Random(0))
+    assert caught.value.path == str(path)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zlib"])
+def test_a_streams_block_holds_what_its_compressed_bytes_complete(tmp_path, compression):
+    rng = random.Random(0)
+    payloads = [rng.randbytes(20) * rng.randrange(30) for _ in range(200)]
+    data = COMPRESSORS[compression](framed(payloads))
+    source = raw_source(tmp_path, data)
+    for _ in range(20):
+        start, stop = sorted(rng.sample(range(len(data) + 1), 2))
+        low, high = (len(zlib.decompressobj(47).decompress(data[:cut])) for cut in (start, stop))
+        stream = source.stream(Block(0, 0, len(data)))
+        stream.skip(start // 2)
+        stream.skip(start)
+        expected = [row for row in rows_of(payloads) if low < row[1] + len(row[2]) + 16 <= high]
+        assert listed(stream.read(stop, Report())) == expected
+
+
+def test_gzip_members_are_joined_even_inside_a_record(tmp_path):
+    payloads = some_payloads(random.Random(0), 20)
+    data = framed(payloads)
+    source = raw_source(tmp_path, b"".join(map(gzip.compress, [data[:50], b"", data[50:]])) + bytes(30))
+    assert epoch(source, random.Random(0), range(0, 20000, 7))[0] == rows_of(payloads)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zlib"])
+@pytest.mark.parametrize("harm", ["no trailer", "half", "checksum", "flip", "garbage after", "short record"])
+def test_damage_in_a_stream_loses_the_rest_whatever_the_cuts(tmp_path, compression, harm):
+    rng = random.Random(0)
+    payloads = [rng.randbytes(10) * 5 for _ in range(100)]
+    data = COMPRESSORS[compression](framed(payloads)[: -1 if harm == "short record" else None])
+    data = {
+        "no trailer": data[:-4],
+        "half": data[: len(data) // 2],
+        "checksum": flip(data, len(data) - 1),
+        "flip": flip(data, len(data) // 2, 0x55),
+        "garbage after": data + b"garbage",
+    }.get(harm, data)
+    with pytest.raises(DataError, match=r"offset \d+: .*(truncated|damaged)"):
+        epoch(raw_source(tmp_path, data), rng)
+
+    source = raw_source(tmp_path, data, on_error="skip")
+    rows, report = epoch(source, rng, [])
+    assert set(rows) <= set(rows_of(payloads))
+    assert len(rows) >= {"half": 40, "flip": 40, "short record": 99}.get(harm, 100)
+    assert "the rest of this compressed file is lost" in report.errors[-1].cause
+    for cuts in (None, None, range(0, len(data), 3)):
+        again, other = epoch(source, rng, cuts)
+        assert (again, list(map(str, other.errors))) == (rows, list(map(str, report.errors)))
+
+
+def test_a_thousandfold_gzip_streams(tmp_path):
+    data = gzip.compress(framed([bytes(1 << 20)] * 10)) * 20
+    source = raw_source(tmp_path, data)
+    tracemalloc.start()
+    sizes = [
+        (batch.num_rows, batch.nbytes) for batch in source.stream(Block(0, 0, len(data))).read(len(data), Report())
+    ]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sum(rows for rows, _ in sizes) == 200
+    assert max(size for _, size in sizes) < 16 << 20
+    assert peak < 48 << 20
+
+
+@pytest.mark.parametrize("length", [35_615, 559_903, 40_056])
+def test_a_plain_file_that_starts_like_a_compressed_one(tmp_path, length):
+    source = raw_source(tmp_path, framed([bytes(length)]))
+    assert epoch(source, random.Random(0))[0] == rows_of([bytes(length)])
+
+
+@pytest.mark.parametrize(("usual", "odd"), [("plain", "gzip"), ("gzip", "plain"), ("gzip", "zlib")])
+def test_among_many_files_compression_is_presumed_and_then_checked(tmp_path, usual, odd):
+    for index in range(300):
+        (tmp_path / f"{index:03}").write_bytes(COMPRESSORS[usual](framed([b"row"])))
+    (tmp_path / "001.gz").write_bytes(gzip.compress(framed([b"row"])))
+    assert len(epoch(TFRecordSource(tmp_path, raw=True), random.Random(0), [])[0]) == 301
+    (tmp_path / "003").write_bytes(COMPRESSORS[odd](framed([b"row"])))
+    with pytest.raises(DataError, match=f"003: the file is {odd}, but the others with its suffix are {usual}"):
+        epoch(TFRecordSource(tmp_path, raw=True, on_error="skip"), random.Random(0), [])
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_the_sample_comes_from_spread_files_and_knows_its_stored_size(tmp_path, compression):
+    rng = random.Random(0)
+    for index in range(15):
+        data = framed([rng.randbytes(50) * 4 for _ in range(400)])
+        (tmp_path / f"{index:02}").write_bytes(COMPRESSORS[compression](data))
+    source = TFRecordSource(tmp_path, raw=True)
+    sample = source.sample()
+    assert (sample.rows.num_rows, set(origin(sample.rows)[0])) == (1024, set(range(0, 15, 2)))
+    assert sample.size / 1024 == pytest.approx(source.shards.sizes.sum() / 6000, rel=0.05)
+    assert pickle.loads(pickle.dumps(source)).sample() == sample
+    assert len(pickle.dumps(source)) < 10_000
+
+
+class LineFraming(Framing):
+    """A second format, with no lengths and a header line, to keep the base classes free of TFRecord's ways."""
+
+    lookbehind, limit = 1, 5000
+
+    def frame(self, data, spans):
+        lines, outcomes = [], []
+        for begin, stop, end, file_end, guess, _ in zip(*(column.tolist() for column in spans), strict=True):
+            ends = [match.end() for match in re.compile(b"\n").finditer(data.data, begin - guess, end)]
+            points = sorted({*([] if guess else [begin]), *ends, *([end] if end == file_end else [])})
+            found = [line for line in pairwise(points) if line[0] < stop]
+            last = points[len(found)] if points else begin
+            state = State.BROKEN if not points else State.DONE if last >= min(stop, file_end) else State.SHORT
+            outcomes.append((len(found), points[0] if points else -1, last, 0, state))
+            lines += found
+        starts, stops = np.array(lines, np.int64).reshape(-1, 2).T.copy()
+        return Frames(starts, stops, np.zeros(len(starts), bool), *np.array(outcomes, np.int64).T)
+
+    def explain(self, head, offset, remaining):
+        return "the line is too long"
+
+
+class LineSource(RecordSource):
+    def __init__(self, paths):
+        super().__init__(paths, LineFraming())
+        self.set_columns(pa.schema([("line", pa.large_binary())]))
+
+    def decode(self, records):
+        body = records.select(records.offsets > 0)
+        rows = pa.RecordBatch.from_arrays([binary_column(body.data, body.starts, body.stops)], ["line"])
+        return Decoded(rows, omitted=np.flatnonzero(records.offsets == 0))
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_another_format_needs_only_framing_and_decoding(tmp_path, boundaries, compression):
+    rng = random.Random(0)
+    lines = [b"x^2\n", *(b"a" * rng.choice([0, 3, 30, 1500]) + b"\n" for _ in range(80)), b"no line end"]
+    (tmp_path / "data").write_bytes(COMPRESSORS[compression](b"".join(lines)))
+    expected = [(0, offset, line) for offset, line in zip(accumulate(map(len, lines)), lines[1:], strict=False)]
+    for _ in range(6):
+        assert epoch(LineSource(tmp_path), rng)[0] == expected
