@@ -262,6 +262,7 @@ def test_a_failed_start_gives_its_cause(machine):
 
 def test_the_last_release_and_exit_leave_nothing(machine):
     script = machine.script()
+    script.run("before = dict(os.environ)")
     script.run("held = []; threads = [threading.Thread(target=lambda: held.append(attach())) for _ in range(2)]")
     script.run("[each.start() for each in threads]; [each.join() for each in threads]; import ray")
     assert script.get("len(held), len({each.address for each in held})") == (2, 1)
@@ -269,6 +270,7 @@ def test_the_last_release_and_exit_leave_nothing(machine):
     assert script.get("ray.get(ray.remote(lambda: 1).remote())") == 1
     processes = script.descendants()
     script.run("held[1].release()")
+    assert script.get("set(before.items()) ^ set(os.environ.items())") == set()
     assert processes
     assert living(processes) == []
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -83,7 +84,7 @@ def attach(address: str | None = None, *, start: bool = True) -> Attachment:
     on this machine, and, if `start`, a new embedded one. Raises NoCluster if there is none, or a named one is down.
     """
     global _connection
-    with _lock:
+    with _lock, _environment_kept():
         running = _running_address()
         if _connection is None:
             _connection = _Connection(running) if running else _open(address, start)
@@ -193,7 +194,6 @@ def _connect(address: str) -> None:
         from ray._private import ray_constants, utils
         from ray.job_config import JobConfig
 
-        stack.callback(_restore_variable, "PYTHONBREAKPOINT", os.environ.get("PYTHONBREAKPOINT"))
         # Ray would replace the SIGTERM handler twice, from Python and from C++, and warn where it cannot.
         stack.enter_context(patch.object(utils, "set_sigterm_handler", lambda _: None))
         stack.enter_context(patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
@@ -214,11 +214,18 @@ def _connect(address: str) -> None:
             raise FeedError(f"Could not join the Ray cluster at {address}: {error}") from error
 
 
-def _restore_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
+@contextlib.contextmanager
+def _environment_kept() -> Iterator[None]:
+    """Undoes what importing and initialising Ray write to os.environ."""
+    before = {name: os.environ.get(name) for name in ("RAY_CLIENT_MODE", "PYTHONBREAKPOINT")}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _close() -> None:
