@@ -18,7 +18,8 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     home = Path(folder.name)
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, a head asks cloud metadata addresses
-    (home / ".ray").mkdir()
+    (home / ".ray").mkdir(mode=0o700)
+    (home / ".ray" / "auth_token").touch(mode=0o600)
     (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # `ray start` does not make one
 
     for name in [name for name in os.environ if name.startswith(("RAY_", "AWS_"))]:
