@@ -38,9 +38,13 @@ class EpochLimitReached(FeedError):
     """A pass was started after the feed's last epoch."""
 
 
+class FeedTimeout(FeedError, TimeoutError):
+    """A wait outlasted the time-out that the caller set. The feed goes on."""
+
+
 def portable(error: BaseException, where: str) -> FeedError:
     """Returns `error` as a FeedError that any process can unpickle, with the original traceback in its text."""
-    if type(error) in (FeedError, DataError, TrainerLost):
+    if type(error) in (FeedError, DataError, TrainerLost, FeedTimeout):
         assert isinstance(error, FeedError)
         return error
     summary = "".join(traceback.format_exception_only(error)).strip()

@@ -34,7 +34,7 @@ def has_origin(rows: Rows) -> bool:
 
 def origin(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Each row's shard and offset."""
-    return np.from_dlpack(rows.column(SHARD)), np.from_dlpack(rows.column(OFFSET))
+    return np.from_dlpack(rows.column(SHARD)), np.from_dlpack(rows.column(OFFSET))  # type: ignore[return-value]
 
 
 def visible(rows: Rows) -> Rows:

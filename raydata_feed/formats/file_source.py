@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.buffers import wrap
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
 from raydata_feed.errors import DataError
 from raydata_feed.formats.files import Paths, list_files, relative_names
@@ -39,13 +40,13 @@ class FileSource(Source):
             raise ValueError(f"key_column is {self.key_column!r}, but the data has such a column; choose another name")
         self.schema = columns.append(pa.field(self.key_column, pa.large_string())) if self.key_column else columns
 
-    def finish(self, rows: Rows, shards: Ints, offsets: Ints, *, sample: bool = False) -> Rows:
+    def finish(self, rows: Rows, shards: Ints, offsets: Ints) -> Rows:
         """Adds the key column and the origin.
 
-        A sample's keys hold relative names, since its size shapes the order and must not change when files move.
+        Keys hold relative names, since the size of a row shapes the order and must not change when files move.
         """
         if self.key_column:
-            rows = rows.append_column(self.key_column, self._keys(shards, offsets, sample))
+            rows = rows.append_column(self.key_column, self._keys(shards, offsets))
         return with_origin(rows, shards, offsets)
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
@@ -58,20 +59,15 @@ class FileSource(Source):
             raise error
         report.skip(error, rows)
 
-    def _keys(self, shards: Ints, offsets: Ints, relative: bool) -> pa.Array:
+    def _keys(self, shards: Ints, offsets: Ints) -> pa.Array:
         import pyarrow.compute as pc
 
         distinct, which = np.unique(shards, return_inverse=True)
-        names = self.names if relative else self.storage.paths
-        paths = _strings([names[shard] for shard in distinct.tolist()]).take(_integers(which))
-        return pc.binary_join_element_wise(paths, _integers(offsets).cast(pa.large_string()), _strings([":"])[0])
+        paths = _strings([self.names[shard] for shard in distinct.tolist()]).take(wrap(which))
+        return pc.binary_join_element_wise(paths, wrap(offsets).cast(pa.large_string()), _strings([":"])[0])
 
 
-# These two do the work of pa.array(), which would import pandas.
-def _integers(values: Ints) -> pa.Array:
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
-
-
+# It does the work of pa.array(), which would import pandas.
 def _strings(values: list[str]) -> pa.Array:
     encoded = [value.encode(errors="backslashreplace") for value in values]
     buffers = [None, pa.py_buffer(np.cumsum([0, *map(len, encoded)])), pa.py_buffer(b"".join(encoded))]

@@ -55,6 +55,9 @@ class Report:
     errors: list[DataError] = field(default_factory=list)
     edges: list[tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]] = field(default_factory=list)
 
+    def clear(self) -> None:
+        self.skipped, self.errors, self.edges = 0, [], []
+
     def skip(self, error: DataError, rows: int = 1) -> None:
         """Notes damaged records that were passed over on request."""
         self.skipped += rows

@@ -21,6 +21,8 @@ from raydata_feed.stages.stage import Context, RowStage
 class FunctionStage(RowStage):
     """A stage around a function, or around a class whose instances are called. It never sees the origin."""
 
+    most_rows = 1024  # a Python call a row is slow, and the first batch waits for a whole call
+
     def __init__(self, fn: Callable[..., Any]):
         if not callable(fn):
             raise TypeError(f"{self.kind} takes a function or a class, not {type(fn).__name__}. Pass it uncalled")
@@ -136,6 +138,7 @@ class MapBatches(FunctionStage):
     """Replaces a run of rows with `fn(batch)`, which may have any number of them."""
 
     kind = "map_batches"
+    most_rows = RowStage.most_rows
 
     def __init__(self, fn: Callable[..., Any], format: str = "numpy"):
         super().__init__(fn)

@@ -52,6 +52,13 @@ class Context:
 class RowStage(Stage, ABC):
     """A stage that turns rows into rows on a reader."""
 
+    most_rows: ClassVar[int] = 65_536  # in one call; it shapes the order
+
+    @property
+    def label(self) -> str:
+        """Its name in statistics and errors."""
+        return self.kind
+
     @property
     def keeps_count(self) -> bool:
         """Whether each row gives exactly one."""

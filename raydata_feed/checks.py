@@ -1,0 +1,25 @@
+"""Checks on arguments, made where the arguments are written."""
+
+from __future__ import annotations
+
+import numbers
+
+
+def whole(name: str, value: object, least: int | None = None) -> int:
+    """Returns `value` as an int, if it is an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} is {value}; it must be at least {least}")
+    return int(value)
+
+
+def seconds(name: str, value: object) -> float | None:
+    """Returns a time-out as a float, or None for no limit."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; it must be a number of seconds, or None")
+    if not float(value) >= 0:
+        raise ValueError(f"{name} is {value}; it must not be negative")
+    return None if float(value) == float("inf") else float(value)

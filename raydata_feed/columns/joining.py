@@ -1,0 +1,42 @@
+"""Joining and reordering rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.types import conform, unify
+
+
+def alike(batches: Sequence[Rows]) -> Sequence[Rows]:
+    """Gives batches one schema. They differ only where the sample could not settle a column's type."""
+    first = batches[0].schema
+    if all(rows.schema.equals(first) for rows in batches):
+        return batches
+    schema = unify([visible(rows).schema for rows in batches])
+    return [conform(rows, schema) for rows in batches]
+
+
+def join(batches: Sequence[Rows]) -> Rows:
+    """The batches as one, copied only if there are several."""
+    batches = [rows for rows in batches if rows.num_rows]
+    if len(batches) == 1:
+        return batches[0]
+    return pa.concat_batches(alike(batches)) if batches else pa.RecordBatch.from_arrays([], names=[])
+
+
+def gather(batches: Sequence[Rows], order: NDArray[np.uint32], chunk_rows: int) -> list[Rows]:
+    """The batches' rows in `order`, cut into chunks that share no buffer."""
+    batches = alike(batches)
+    indices = pa.Array.from_buffers(pa.uint32(), len(order), [None, pa.py_buffer(order)])
+    cuts = [indices.slice(start, chunk_rows) for start in range(0, len(order), chunk_rows)]
+    columns = []
+    # One column at a time, so that what is picked from stays in the processor's cache.
+    for index in range(batches[0].num_columns):
+        column = pa.concat_arrays([rows.column(index) for rows in batches])
+        columns.append([column.take(cut) for cut in cuts])
+    return [pa.RecordBatch.from_arrays(list(chunk), schema=batches[0].schema) for chunk in zip(*columns, strict=True)]

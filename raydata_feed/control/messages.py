@@ -1,0 +1,84 @@
+"""What loaders and the coordinator say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raydata_feed.control.checkpoint import Checkpoint, Identity
+from raydata_feed.control.chunks import Position
+from raydata_feed.control.program import Batching
+from raydata_feed.control.steps import Cut, Steps
+from raydata_feed.control.survey import Cuts
+from raydata_feed.errors import FeedError
+
+
+class Point(NamedTuple):
+    """How far a rank is. All ranks pass the same points in the same order, which is the order of these tuples."""
+
+    generation: int  # the number of `load_state_dict` calls
+    epoch: int
+    step: int  # steps taken since the epoch began or was resumed; -1 before it has begun
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What every loader of a feed must know. It never changes."""
+
+    steps: Steps
+    epochs: int | None
+    batching: Batching
+    identity: Identity
+    start: Checkpoint
+
+
+class Part(NamedTuple):
+    """A chunk in a lease."""
+
+    first: int  # the epoch's row, counted from where it began or was resumed, that it starts with
+    rows: int
+    restart: Any
+    skip: int
+    ref: Any  # None if the rank has no row in it, and needs only the position
+    start: int  # of its rows within `ref`
+    serial: int
+
+
+class Lease(NamedTuple):
+    """The next steps of one rank."""
+
+    cut: Cut | None  # None if the epoch has no steps left
+    last: bool  # whether it ends the epoch
+    parts: list[Part]
+    cuts: Cuts | None  # sent with an epoch's first lease
+
+    def position(self, index: int) -> Position:
+        """The position after one of its steps."""
+        assert self.cut is not None
+        end = self.cut.end + index * self.cut.stride
+        part = next(part for part in self.parts if part.first < end <= part.first + part.rows)
+        return [part.restart, part.skip + end - part.first]
+
+
+class Progress(NamedTuple):
+    """A rank's state. `number` rises with each one, since messages may overtake each other."""
+
+    number: int
+    point: Point
+    halted: bool  # it will go no further until the stop is settled
+    done: bool  # it has reached the epoch limit or the stop
+    rows: int
+    waited: float  # seconds spent waiting for data, since its first batch
+    elapsed: float  # seconds since its first batch
+    left: list[tuple[int, int, int]]  # (generation, epoch, rows it took) for the epochs it has left since last time
+
+
+class Notice(NamedTuple):
+    """The state of the stop. It only moves forward, and `number` rises when it does."""
+
+    number: int = 0
+    stopping: bool = False
+    stop: Point | None = None  # the last point that ranks pass, once it is settled
+    error: FeedError | None = None  # raised at the stop, in place of a clean end
+    urgent: bool = False  # raise it at once
+    closed: bool = False  # the only error is that the feed was closed

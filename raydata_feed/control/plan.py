@@ -1,0 +1,179 @@
+"""How a source is cut into blocks, and which blocks form each window.
+
+Everything here is a pure function of shard sizes, the sample and the pipeline, and all of it shapes the order. There is
+no table of blocks: a window's blocks are computed when it is asked for.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydata_feed import hashing
+from raydata_feed.formats.source import Shards
+
+Ints: TypeAlias = NDArray[np.int64]
+
+WINDOW_BLOCKS = 1000
+BLOCK_RECORDS = 8  # a smaller block wastes too much of what is read on finding its edges
+LANES = 32  # reader calls a window, and so streams open side by side
+CALL_BYTES = 4 << 20  # decoded bytes that a reader call aims for
+SMALL_CALL_BYTES = 256 << 10  # below this, a call that runs no stage costs more than it does
+EPOCH_CALLS = 64  # a small dataset is still cut into this many calls, since its stages may be slow
+MOST_STREAMS = 1024  # beyond this, neighbouring row groups share a stream
+
+
+class Layout(NamedTuple):
+    """The numbers that fix a source's blocks and windows, in the source's own unit. A checkpoint carries them."""
+
+    block: int
+    window: int  # 0 without a shuffle
+    segment: int  # if not 0, every shard is read as streams of this size
+
+
+class Estimate(NamedTuple):
+    """What the sample says of a source."""
+
+    record: float  # the size of a record in its shard
+    decoded: float  # the bytes that a record becomes, after the stages that run with the read
+    grain: int
+    stage_rows: int  # the rows in one call of those stages; 0 if there are none
+
+
+def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None) -> Layout:
+    total = int(shards.sizes.sum())
+    record = estimate.record
+    # However little of a record is kept, a window reads at most 64 times its buffer before its first row is delivered.
+    density = max(estimate.decoded / record, 1 / 64)
+    window = 0 if buffer_bytes is None else max(1, math.ceil(buffer_bytes / density))
+    if window and total > window:
+        call = window / LANES
+        block = max(window / WINDOW_BLOCKS, min(BLOCK_RECORDS * record, call), record)
+    else:
+        call = CALL_BYTES / density
+        least = min(BLOCK_RECORDS, estimate.stage_rows) * record or SMALL_CALL_BYTES / density
+        most = min(call, estimate.stage_rows * record or call)
+        block = max(min(max(total / EPOCH_CALLS, least), most), record)
+    if estimate.grain <= call:
+        return Layout(max(1, math.ceil(block), estimate.grain), window, 0)
+    size = max(1, math.ceil(block))
+    return Layout(size, window, size * math.ceil(max(estimate.grain, total / MOST_STREAMS) / size))
+
+
+class Lane(NamedTuple):
+    """The part of a window that one reader call covers."""
+
+    number: int
+    streamed: bool
+    blocks: Ints  # rows of (shard, start, stop); one row stands for a run of blocks of a stream
+
+    @property
+    def size(self) -> int:
+        return int((self.blocks[:, 2] - self.blocks[:, 1]).sum())
+
+    def continues(self, layout: Layout) -> bool:
+        """Whether it starts in the middle of a stream, where the lane's previous call ended."""
+        start = int(self.blocks[0, 1])
+        return self.streamed and bool(start % layout.segment if layout.segment else start)
+
+
+def segment_of(layout: Layout, shard_size: int, offset: int) -> tuple[int, int]:
+    """The stream that holds `offset` of a shard."""
+    if not layout.segment:
+        return 0, shard_size
+    start = offset - offset % layout.segment
+    return start, min(start + layout.segment, shard_size)
+
+
+class _Blocks:
+    """Numbers the blocks of a list of runs, each a (shard, start, stop)."""
+
+    def __init__(self, runs: Ints, block: int):
+        self.runs, self._block = runs, block
+        self.counts: Ints = -((runs[:, 1] - runs[:, 2]) // block)
+        self._ends = np.cumsum(self.counts)
+        self.count = int(self.counts.sum())
+
+    def at(self, numbers: Ints) -> Ints:
+        run = np.searchsorted(self._ends, numbers, "right")
+        start = self.runs[run, 1] + (numbers - self._ends[run] + self.counts[run]) * self._block
+        return np.stack([self.runs[run, 0], start, np.minimum(start + self._block, self.runs[run, 2])], axis=1)
+
+    def between(self, first: int, last: int) -> Ints:
+        """Blocks `first` to `last`, both included, with neighbours in a run joined."""
+        low, high = np.searchsorted(self._ends, [first, last], "right")
+        joined = self.runs[low : high + 1].copy()
+        ends = self.at(np.array([first, last]))
+        joined[0, 1], joined[-1, 2] = ends[0, 1], ends[1, 2]
+        return joined
+
+
+class Plan:
+    """A source's windows."""
+
+    def __init__(self, sizes: Ints, streamed: NDArray[np.bool_], layout: Layout):
+        self.layout = layout
+        runs = np.stack([np.arange(len(sizes)), np.zeros_like(sizes), sizes], axis=1)[sizes > 0]
+        if layout.segment:
+            segments = _Blocks(runs, layout.segment)
+            runs = segments.at(np.arange(segments.count))
+        self._streamed = streamed | bool(layout.segment)
+        is_stream = self._streamed[runs[:, 0]]
+        self._all = _Blocks(runs, layout.block)
+        self._plain = _Blocks(runs[~is_stream], layout.block)
+        total = int((runs[:, 2] - runs[:, 1]).sum())
+        if layout.window:
+            self.windows = -(-total // layout.window)
+            self._stream_lanes = self._deal(runs[is_stream])
+        else:
+            # In file order, a window is one block, or several where the shards are smaller than a block.
+            self._stride = 1 if is_stream.any() else max(1, layout.block * self._all.count // max(total, 1))
+            self.windows = -(-self._all.count // self._stride)
+
+    def in_order(self, window: int) -> list[Lane]:
+        """A window of a source that is not shuffled."""
+        first = window * self._stride
+        blocks = self._all.at(np.arange(first, min(first + self._stride, self._all.count)))
+        shard, start = int(blocks[0, 0]), int(blocks[0, 1])
+        if not self._streamed[shard]:
+            return [Lane(window, False, blocks)]
+        return [Lane(shard + (start // self.layout.segment if self.layout.segment else 0), True, blocks)]
+
+    def shuffled(self, key: int, window: int) -> list[Lane]:
+        """A window of the epoch that `key` stands for."""
+        return self._draw(key, window) + self._advance(key, window)
+
+    def _draw(self, key: int, window: int) -> list[Lane]:
+        """Cuts the blocks into strata of one block a window, and takes this window's from each."""
+        strata = -(-self._plain.count // self.windows)
+        stratum = np.arange(strata)
+        numbers = stratum * self.windows + hashing.permuted(hashing.scramble(key, stratum), window, self.windows)
+        lanes = min(LANES, strata)
+        # A block's lane is the same in every epoch, which is what lets a reader own it.
+        edges = np.arange(1, lanes) * strata // lanes
+        parts = np.split(self._plain.at(numbers[numbers < self._plain.count]), edges)
+        return [Lane(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
+
+    def _advance(self, key: int, window: int) -> list[Lane]:
+        """Each lane goes through its streams in the epoch's order, at the pace that ends them with the last window."""
+        lanes = []
+        for number, streams in enumerate(self._stream_lanes):
+            if self.windows > 1:
+                streams = streams[hashing.permutation(hashing.key(key, number), len(streams))]
+            line = _Blocks(streams, self.layout.block)
+            first, stop = (line.count * edge // self.windows for edge in (window, window + 1))
+            if first < stop:
+                lanes.append(Lane(number, True, line.between(first, stop - 1)))
+        return lanes
+
+    @staticmethod
+    def _deal(streams: Ints) -> list[Ints]:
+        """Shares streams among the lanes, neighbours together and balanced by size."""
+        if len(streams) <= LANES:
+            return [streams[index : index + 1] for index in range(len(streams))]
+        sizes = streams[:, 2] - streams[:, 1]
+        lane = (np.cumsum(sizes) - sizes // 2 - 1) * LANES // sizes.sum()
+        return np.split(streams, np.flatnonzero(np.diff(lane)) + 1)

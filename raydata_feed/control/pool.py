@@ -1,0 +1,322 @@
+"""The reader pool: hands tasks to readers, replaces a reader that dies, and makes lost outputs again.
+
+Rules:
+- A task may run twice, on any reader. `reader=` and `lane=` only say where it is cheapest.
+- An output lives as long as someone holds its `Output`. The task that made it, and the tasks behind that task's
+  inputs, are remembered for as long, without their rows.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+from weakref import WeakSet, WeakValueDictionary
+
+from raydata_feed.control.reader import Outcome, Task
+from raydata_feed.control.survey import AdoptSurvey, Survey
+from raydata_feed.control.waiting import all_of, spawn
+from raydata_feed.errors import FeedError
+
+DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
+MOST_DEATHS = 5  # of readers, by one task or in one slot's start
+
+Priority: TypeAlias = tuple[int, ...]
+
+
+class ReaderLost(Exception):
+    """The reader died before it answered."""
+
+
+class InputLost(Exception):
+    """Stored rows went with their node."""
+
+
+class Host(NamedTuple):
+    pid: int
+    node: str
+
+
+class Worker(Protocol):
+    """A runtime's handle on one reader."""
+
+    async def start(self) -> Host: ...
+
+    def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
+        """Sends the task at once. A reader runs its tasks in the order they were sent."""
+
+    def stop(self) -> None: ...
+
+
+class Crew(Protocol):
+    """A runtime's way to get readers."""
+
+    def hire(self) -> Worker: ...
+
+    async def live_nodes(self) -> Collection[str]: ...
+
+
+class Output:
+    """Rows that a task made. `ref` is the runtime's reference to them, and `serial` changes whenever `ref` does."""
+
+    def __init__(self, job: _Job, index: int):
+        self.job, self.index = job, index
+        self.ref: Any = None
+        self.serial, self.node = -1, ""
+
+
+class Done(NamedTuple):
+    outcome: Outcome
+    outputs: list[Output]
+    reader: Member
+
+
+@dataclass(eq=False)
+class Member:
+    """One reader of the pool."""
+
+    worker: Worker
+    replacement: bool
+    host: Host | None = None  # known once it has started
+    gone: bool = False
+    survey: Survey | None = None
+    running: deque[_Attempt] = field(default_factory=deque)
+    queue: list[tuple[Priority, int, _Attempt]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Job:
+    task: Task
+    inputs: list[tuple[_Job, int]]
+    priority: Priority
+    lane: int | None
+    pinned: bool
+    counts: list[int] = field(default_factory=list)
+    outputs: WeakValueDictionary[int, Output] = field(default_factory=WeakValueDictionary)
+    redo: asyncio.Task[None] | None = None
+    deaths: int = 0
+
+
+@dataclass(eq=False)
+class _Attempt:
+    job: _Job
+    refs: list[Any]
+    answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]]
+    sent: bool = False
+
+
+class Pool:
+    def __init__(self, crew: Crew, size: int, fail: Callable[[FeedError], None]):
+        """`fail` is told if readers cannot be started."""
+        self._crew, self._fail = crew, fail
+        self._queue: list[tuple[Priority, int, _Attempt]] = []
+        self._numbers = itertools.count()
+        self._outputs: WeakSet[Output] = WeakSet()
+        self._dispatch_due = False
+        self.survey: Survey | None = None
+        self.seconds: Counter[str] = Counter()
+        self.readers_lost = 0
+        self.members = [self._hire(replacement=False) for _ in range(size)]
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    async def run(
+        self,
+        task: Task,
+        inputs: Sequence[Output] = (),
+        *,
+        priority: Priority = (),
+        lane: int | None = None,
+        pinned: bool = False,
+        reader: Member | None = None,
+    ) -> Done:
+        """Runs a task, lowest priority first.
+
+        It runs on `reader` if that one is alive, else on the owner of `lane`, or, unless `pinned`, on any idle reader.
+        """
+        job = _Job(task, [(each.job, each.index) for each in inputs], priority, lane, pinned)
+        outputs = [self._output(job, index) for index in range(task.output_count())]
+        outcome, member = await self._execute(job, inputs, reader)
+        return Done(outcome, outputs, member)
+
+    async def restore(self, outputs: Sequence[Output], serials: Collection[int]) -> None:
+        """Makes outputs again after a read of them, when they had these serials, found one missing."""
+        suspects = [output for output in outputs if output.serial in serials]
+        live = await self._crew.live_nodes()
+        # Everything that went with a node is remade at once, so that a window behind many chunks is read only once.
+        stranded = [output for output in self._outputs if output.ref is not None and output.node not in live]
+        for job in {output.job for output in stranded}:
+            self._redo(job)
+        if len(suspects) == len(outputs) and all(output.serial in serials for output in suspects):
+            lost = [output for output in suspects if output.node not in live] or suspects
+            await asyncio.shield(asyncio.gather(*map(self._redo, {output.job for output in lost})))
+
+    def close(self) -> None:
+        for member in self.members:
+            member.gone = True
+            member.worker.stop()
+
+    def _output(self, job: _Job, index: int) -> Output:
+        output = job.outputs.get(index)
+        if output is None:
+            output = job.outputs[index] = Output(job, index)
+            self._outputs.add(output)
+        return output
+
+    async def _execute(self, job: _Job, inputs: Sequence[Output], reader: Member | None) -> tuple[Outcome, Member]:
+        while True:
+            serials = {each.serial for each in inputs}
+            attempt = _Attempt(job, [each.ref for each in inputs], asyncio.get_running_loop().create_future())
+            self._enqueue(attempt, reader)
+            try:
+                outcome, refs, member = await attempt.answer
+                break
+            except ReaderLost:
+                if job.deaths >= MOST_DEATHS:
+                    raise FeedError(f"{job.deaths} readers died while they ran {job.task}") from None
+            except InputLost:
+                await self.restore(inputs, serials)
+            finally:
+                # A queue may still list the attempt, and must not keep rows alive by that.
+                attempt.refs, attempt.sent = [], True
+                del attempt.answer
+        if job.counts and job.counts != outcome.counts:
+            raise FeedError(
+                f"lost rows were made again, and came to {sum(outcome.counts)} where there had been {sum(job.counts)}. "
+                "A stage must give the same rows every time: use random_map for randomness"
+            )
+        job.counts = outcome.counts
+        for index, output in job.outputs.items():
+            output.ref, output.serial, output.node = refs[index], next(self._numbers), member.host.node  # type: ignore[union-attr]
+        return outcome, member
+
+    def _redo(self, job: _Job) -> asyncio.Task[None]:
+        if job.redo is None or job.redo.done():
+            job.redo = spawn(self._run_again(job))
+        return job.redo
+
+    async def _run_again(self, job: _Job) -> None:
+        inputs = [self._output(*address) for address in job.inputs]
+        # Inputs are claimed before anyone waits, so that jobs that need the same window share one reading of it.
+        await all_of(_shielded(self._redo(each.job)) for each in inputs if each.ref is None or _redoing(each.job))
+        await self._execute(job, inputs, None)
+
+    def _enqueue(self, attempt: _Attempt, reader: Member | None) -> None:
+        job = attempt.job
+        entry = (job.priority, next(self._numbers), attempt)
+        pinned = job.pinned
+        if reader is not None and not reader.gone:
+            pinned = True
+        else:
+            reader = None if job.lane is None else self._owner(job.lane)
+        if reader is not None:
+            heapq.heappush(reader.queue, entry)
+        if reader is None or not pinned:
+            heapq.heappush(self._queue, entry)
+        self._dispatch_soon()
+
+    def _owner(self, lane: int) -> Member:
+        owner = self.members[lane % self.size]
+        if owner.replacement and owner.host is None:
+            others = [member for member in self.members if member.host is not None]
+            return others[lane // self.size % len(others)] if others else owner
+        return owner
+
+    def _dispatch_soon(self) -> None:
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        for load in range(DEPTH):
+            for member in self.members:
+                if len(member.running) == load and member.host and not member.gone:
+                    self._send_next(member)
+
+    def _send_next(self, member: Member) -> None:
+        for queue in (member.queue, self._queue):
+            while queue and (queue[0][2].sent or queue[0][2].answer.done()):
+                heapq.heappop(queue)
+        queues = [queue for queue in (member.queue, self._queue) if queue]
+        if not queues:
+            return
+        attempt = heapq.heappop(min(queues, key=lambda queue: queue[0][0]))[2]
+        attempt.sent = True
+        if member.survey is not self.survey and self.survey is not None:
+            member.survey = self.survey
+            spawn(_awaited(member.worker.run(AdoptSurvey(self.survey), [])))
+        member.running.append(attempt)
+        spawn(self._collect(member, attempt, attempt.answer, member.worker.run(attempt.job.task, attempt.refs)))
+
+    async def _collect(
+        self,
+        member: Member,
+        attempt: _Attempt,
+        answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]],
+        reply: Awaitable[tuple[Outcome | FeedError, Sequence[Any]]],
+    ) -> None:
+        try:
+            outcome, refs = await reply
+            if isinstance(outcome, FeedError):
+                raise outcome
+            self.seconds.update(outcome.seconds)
+            if not answer.done():
+                answer.set_result((outcome, refs, member))
+        except Exception as error:
+            if isinstance(error, ReaderLost) and not member.gone:
+                member.running[0].job.deaths += 1
+                self._replace(member)
+            if not answer.done():
+                answer.set_exception(error)
+        member.running.remove(attempt)
+        self._dispatch_soon()
+
+    def _hire(self, replacement: bool, failures: int = 0) -> Member:
+        member = Member(self._crew.hire(), replacement)
+        spawn(self._start(member, failures))
+        return member
+
+    async def _start(self, member: Member, failures: int) -> None:
+        try:
+            member.host = await member.worker.start()
+            self._dispatch_soon()
+        except ReaderLost as error:
+            if failures + 1 >= MOST_DEATHS:
+                self._fail(FeedError(f"a reader died {MOST_DEATHS} times while it started: {error}"))
+            elif not member.gone:
+                self._replace(member, failures + 1)
+        except FeedError as error:
+            self._fail(error)
+
+    def _replace(self, member: Member, failures: int = 0) -> None:
+        self.readers_lost += 1
+        member.gone = True
+        member.worker.stop()
+        self.members[self.members.index(member)] = self._hire(replacement=True, failures=failures)
+        self._release_queue(member)
+
+    @staticmethod
+    def _release_queue(member: Member) -> None:
+        for _, _, attempt in member.queue:
+            if not attempt.sent and not attempt.answer.done():
+                attempt.answer.set_exception(ReaderLost())
+        member.queue.clear()
+
+
+def _redoing(job: _Job) -> bool:
+    return job.redo is not None and not job.redo.done()
+
+
+async def _shielded(task: asyncio.Task[None]) -> None:
+    await asyncio.shield(task)
+
+
+async def _awaited(reply: Awaitable[object]) -> None:
+    await reply

@@ -1,0 +1,112 @@
+"""A reader: runs tasks that read, transform and gather rows.
+
+A task is addressed by position, so any reader gives the same answer to it, any number of times. What a reader keeps
+between tasks (open streams, unfinished reads) only saves time.
+"""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pyarrow as pa
+
+from raydata_feed import hashing
+from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.sizes import total_size
+from raydata_feed.control.program import Work
+from raydata_feed.control.shuffler import Epoch
+from raydata_feed.errors import FeedError, portable
+from raydata_feed.formats.source import Block, Report, Stream
+from raydata_feed.stages.stage import Context
+
+if TYPE_CHECKING:
+    from raydata_feed.control.survey import Survey
+
+LOGGED_SKIPS = 1000  # a call reports the place of this many; a file that is all damage must not flood the coordinator
+
+
+@dataclass
+class Outcome:
+    """What the coordinator learns from a task. Its size does not depend on the size of a row."""
+
+    counts: list[int] = field(default_factory=list)  # the rows of each output
+    sizes: list[int] = field(default_factory=list)  # and their decoded bytes
+    value: Any = None  # the task's own answer
+    skipped: int = 0
+    skips: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+
+
+class Task(ABC):
+    outputs: ClassVar[int] = 1
+
+    def output_count(self) -> int:
+        return self.outputs
+
+    @abstractmethod
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Any]:
+        """Returns the outputs, and the outcome's value."""
+
+
+class Reader:
+    def __init__(self, work: Work):
+        self.work = work
+        self.survey: Survey
+        self.report = Report()
+        self.interrupted = False  # set from another thread, to end a long task early
+        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Rows, bool], None, None]] = {}
+        self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
+        self._states: dict[tuple[int, int], dict[str, object]] = {}
+        self._seconds: Counter[str] = Counter()
+
+    def run(self, task: Task, inputs: Sequence[Rows]) -> tuple[Outcome | FeedError, list[Rows]]:
+        """Never raises: a failure is returned, in a form that any process can unpickle."""
+        self.report.clear()
+        self._seconds.clear()
+        try:
+            outputs, value = task.run(self, inputs)
+        except BaseException as error:  # a user's function may raise SystemExit
+            return portable(error, "A reader"), []
+        counts, sizes = [rows.num_rows for rows in outputs], [total_size(rows) for rows in outputs]
+        skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
+        return Outcome(counts, sizes, value, self.report.skipped, skips, dict(self._seconds)), outputs
+
+    def apply(self, chain: int, rows: Rows, epoch: Epoch) -> Rows:
+        """Runs a chain's stages over rows that have their origin."""
+        for index, schema in enumerate(self.survey.schemas[chain]):
+            if rows.num_rows:
+                rows = self.apply_stage(chain, index, rows, epoch, schema)
+        return rows
+
+    def apply_stage(self, chain: int, index: int, rows: Rows, epoch: Epoch, schema: pa.Schema | None) -> Rows:
+        if self.interrupted:
+            raise FeedError("the feed was closed")
+        stages = self.work.chains[chain]
+        state = self._states.setdefault((chain, index), {})
+        key = hashing.key(stages.keys[index], *epoch)
+        context = Context(key, schema, self.report, self.work.sources[stages.source].error, state)
+        with self.timing(stages.stages[index].label):
+            return stages.stages[index].apply(rows, context)
+
+    def finish(self, chain: int, rows: Rows) -> Rows:
+        """Leaves out the origin if no later stage needs it."""
+        return rows if self.work.chains[chain].keep_origin else visible(rows)
+
+    @contextmanager
+    def timing(self, label: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[label] += time.perf_counter() - began  # type: ignore[assignment]
+
+    def forget(self, before: float = float("inf")) -> None:
+        """Closes what is still open from the epochs before `before`."""
+        for read in [key for key in self.unfinished if key[0].number < before]:
+            self.unfinished.pop(read).close()
+        for stream in [key for key in self.streams if key[0].number < before]:
+            self.streams.pop(stream)[1].close()

@@ -1,0 +1,66 @@
+"""How an epoch's rows are cut into steps, and steps into batches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from raydata_feed.stages.order import Remainder
+
+
+class Cut(NamedTuple):
+    """One rank's rows in `count` steps: `size` rows from `start`, and as many every `stride` rows after that."""
+
+    start: int
+    size: int
+    stride: int
+    count: int  # type: ignore[assignment]
+    end: int  # where the first step ends, for all ranks
+
+
+@dataclass(frozen=True)
+class Steps:
+    batch: int
+    trainers: int
+    remainder: Remainder
+
+    @property
+    def stride(self) -> int:
+        return self.batch * self.trainers
+
+    def rows_needed(self, step: int) -> int:
+        """Once this many rows are known, `step` is a whole step and is not the last, however many more follow."""
+        return (step + 1) * self.stride + {"keep": self.trainers, "drop": self.stride, "pad": 1}[self.remainder]
+
+    def settled(self, rows: int) -> int:
+        """How many steps are settled by the first `rows` rows of an epoch that may go on."""
+        return max(0, (rows - self.rows_needed(-1)) // self.stride)
+
+    def shape(self, total: int) -> tuple[int, list[int]]:
+        """The number of whole steps in an epoch of `total` rows, and the rows in each of the steps after them."""
+        whole, rest = divmod(total, self.stride)
+        if not rest or self.remainder == "drop":
+            return whole, []
+        if self.remainder == "keep" and rest < self.trainers and whole and self.batch > 1:
+            return whole - 1, [self.stride + rest - self.trainers, self.trainers]
+        return whole, [rest]
+
+    def count(self, total: int) -> int:
+        whole, tail = self.shape(total)
+        return whole + len(tail)
+
+    def whole(self, rank: int, step: int, count: int) -> Cut:
+        first = step * self.stride
+        return Cut(first + rank * self.batch, self.batch, self.stride, count, first + self.stride)
+
+    def tail(self, rank: int, step: int, total: int) -> Cut:
+        """A step after the whole ones. A rank with no rows gets the step's first row as its `start`."""
+        whole, tail = self.shape(total)
+        first, rows = whole * self.stride + sum(tail[: step - whole]), tail[step - whole]
+        if self.remainder == "pad":
+            start = rank * self.batch
+            size = max(0, min(self.batch, rows - start))
+        else:
+            even, extra = divmod(rows, self.trainers)
+            start, size = rank * even + min(rank, extra), even + (rank < extra)
+        return Cut(first + start if size else first, size, rows, 1, first + rows)

@@ -1,0 +1,190 @@
+"""Keeps the ledgers filled: runs epoch after epoch, as far ahead of the slowest rank as the prefetch budget allows."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+
+from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
+from raydata_feed.control.chunks import Position, Run, Tally
+from raydata_feed.control.flow import Flow
+from raydata_feed.control.ledger import Ledger
+from raydata_feed.control.messages import Point, Terms
+from raydata_feed.control.pool import Pool
+from raydata_feed.control.program import Graph
+from raydata_feed.control.shuffler import Epoch, ShufflerLink
+from raydata_feed.control.survey import Cuts, MakeSurvey, Survey
+from raydata_feed.control.waiting import Signal, spawn
+from raydata_feed.errors import FeedError, portable
+
+COUNTING_SECONDS = 1.0  # an epoch that all ranks have left runs on for this long, in case its end is near
+
+
+@dataclass
+class Account:
+    """An epoch's rows. It is closed when all ranks have left the epoch and its total is known."""
+
+    tally: Tally = field(default_factory=Tally)
+    total: int | None = None
+    taken: int = 0
+    ranks: int = 0
+
+
+class Supply:
+    def __init__(
+        self,
+        graph: Graph,
+        terms: Terms,
+        prefetch_bytes: int,
+        pool: Pool,
+        shuffler: ShufflerLink,
+        fail: Callable[[FeedError], None],
+    ):
+        self._graph, self._terms, self._pool, self._shuffler, self._fail = graph, terms, pool, shuffler, fail
+        self.prefetch_bytes = prefetch_bytes
+        self._ledgers: defaultdict[tuple[int, int], Ledger] = defaultdict(lambda: Ledger(terms.steps))
+        self._survey = spawn(self._make_survey())
+        self._slowest = self._fastest = Point(0, terms.start.epoch, 0)
+        self._changed = Signal()
+        self._running = spawn(self._run(0, terms.start))
+        self.cuts: Cuts | None = None
+        self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(Account)
+        self.dropped = self.skipped = self.uncounted = 0
+        self.epoch_rows: int | None = None  # of the latest epoch that was read from its start to its end
+
+    @property
+    def held(self) -> int:
+        return sum(ledger.held for ledger in self._ledgers.values())
+
+    def ledger(self, point: Point) -> Ledger:
+        """The ledger that a rank asks for a step."""
+        if point[:2] > self._fastest[:2]:
+            self._fastest = point
+            self._changed.notify()
+        return self._ledgers[point.generation, point.epoch]
+
+    def move(self, slowest: Point, start: Checkpoint) -> None:
+        """Takes note that no rank needs a step before `slowest`, whose generation began at `start`."""
+        before, self._slowest = self._slowest, slowest
+        if slowest.generation > before.generation:
+            self._running.cancel()
+            self._running = spawn(self._run(slowest.generation, start))
+        for key in [key for key in self._ledgers if key < slowest[:2]]:
+            self._ledgers.pop(key).abandon()
+        self.ledger(slowest).release(slowest.step)
+        self._changed.notify()
+
+    def leave(self, generation: int, epoch: int, rows: int) -> None:
+        """Takes note that a rank has left an epoch, having taken `rows` rows of it."""
+        account = self.accounts[generation, epoch]
+        account.taken += rows
+        account.ranks += 1
+        self._settle((generation, epoch))
+
+    async def counted(self) -> None:
+        """Waits, briefly, for the totals of the epochs that all ranks have left."""
+        trainers = self._terms.steps.trainers
+        await self._changed.until(
+            lambda: all(account.ranks < trainers for account in self.accounts.values()), 2 * COUNTING_SECONDS
+        )
+
+    def close(self) -> None:
+        self._survey.cancel()
+        self._running.cancel()
+        for ledger in self._ledgers.values():
+            ledger.abandon()
+
+    async def _make_survey(self) -> Survey:
+        survey: Survey = (await self._pool.run(MakeSurvey())).outcome.value
+        return survey
+
+    async def _run(self, generation: int, start: Checkpoint) -> None:
+        fills: set[asyncio.Task[None]] = set()
+        try:
+            survey = await asyncio.shield(self._survey)
+            self.cuts = start.cuts or survey.cuts
+            self._pool.survey = replace(survey, cuts=self.cuts)
+            flow = Flow(self._graph, self.cuts, self._pool, self._shuffler)
+            epoch, position, previous = start.epoch, start.position, None
+            while self._terms.epochs is None or epoch < self._terms.epochs:
+                key = (generation, epoch)
+                await self._changed.until(lambda key=key: key <= (self._fastest.generation, self._fastest.epoch + 1))  # type: ignore[misc]
+                run = Run(Epoch(epoch), self.accounts[key].tally)
+                fills.add(previous := spawn(self._fill(flow, key, run, position, previous)))
+                previous.add_done_callback(fills.discard)
+                await run.all_read.wait()
+                epoch, position = epoch + 1, None
+            await asyncio.gather(*fills)
+        except Exception as error:
+            self._fail(portable(error, "The coordinator"))
+        finally:
+            for fill in list(fills):
+                fill.cancel()
+
+    async def _fill(
+        self, flow: Flow, key: tuple[int, int], run: Run, position: Position, previous: asyncio.Task[None] | None
+    ) -> None:
+        ledger = self._ledgers[key]
+        if key < self._slowest[:2]:
+            self._ledgers.pop(key).abandon()
+        pump = spawn(self._pump(flow, key, ledger, run, position, previous))
+        pump.add_done_callback(lambda _: self._changed.notify())
+        del previous
+        try:
+            await self._changed.until(lambda: pump.done() or ledger.abandoned)
+            await self._changed.until(pump.done, COUNTING_SECONDS)
+            if ledger.error is not None:
+                # Reading on is of use only to ranks that leave the epoch before they come to the error.
+                await self._changed.until(lambda: ledger.abandoned)
+        finally:
+            pump.cancel()
+            run.all_read.set()
+        total = ledger.rows
+        if ledger.ended and ledger.error is None:
+            self.epoch_rows = total if position is None else self.epoch_rows
+        elif position is None and self.epoch_rows is not None:
+            total = max(total, self.epoch_rows)
+        else:
+            self.uncounted += 1
+        self.accounts[key].total = total
+        self._settle(key)
+
+    async def _pump(
+        self,
+        flow: Flow,
+        key: tuple[int, int],
+        ledger: Ledger,
+        run: Run,
+        position: Position,
+        previous: asyncio.Task[None] | None,
+    ) -> None:
+        def has_room() -> bool:
+            # The slowest rank's next step is made whatever the budget, or a step larger than it would never come.
+            needed = key == self._slowest[:2] and not ledger.ready(self._slowest.step)
+            return needed or ledger.abandoned or self.held < self.prefetch_bytes
+
+        try:
+            if position != EPOCH_END:
+                async with aclosing(flow.epoch(run, position)) as chunks:
+                    async for chunk in chunks:
+                        if previous is not None:
+                            # The epoch has been set going, but the budget belongs to the one before until that ends.
+                            await asyncio.wait([previous])
+                            previous = None
+                        ledger.add(chunk)
+                        del chunk
+                        await self._changed.until(has_room)
+            ledger.end()
+        except Exception as error:
+            ledger.end(portable(error, "The coordinator"))
+
+    def _settle(self, key: tuple[int, int]) -> None:
+        account = self.accounts[key]
+        if account.total is not None and account.ranks == self._terms.steps.trainers:
+            self.dropped += account.total - account.taken
+            self.skipped += account.tally.skipped
+            del self.accounts[key]
+            self._changed.notify()

@@ -1,0 +1,134 @@
+"""Runs the pipeline over a fixed sample, to learn each stage's schema and how large rows become."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.joining import gather, join
+from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.sizes import total_size
+from raydata_feed.control.plan import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, lay_out
+from raydata_feed.control.program import ChainNode, Node, ReadNode
+from raydata_feed.control.reader import Reader, Task
+from raydata_feed.control.shuffler import Epoch
+
+STAGE_SAMPLE = 64  # rows; stages may be slow, and the first batch waits for them
+LEAST_CALL_ROWS = 16
+
+
+class Cuts(NamedTuple):
+    """Where the data is cut. A checkpoint carries it, so that mending a function cannot move the order."""
+
+    layouts: tuple[Layout, ...]  # by source
+    chain_rows: tuple[int, ...]  # by chain, the rows in one call
+
+
+@dataclass(frozen=True)
+class Survey:
+    cuts: Cuts
+    schemas: tuple[tuple[pa.Schema | None, ...], ...]  # by chain and stage; None where no row of the sample came out
+    schema: pa.Schema | None  # of the pipeline's rows
+
+
+@dataclass(frozen=True)
+class MakeSurvey(Task):
+    outputs = 0
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Survey]:
+        return [], survey(reader)
+
+
+@dataclass(frozen=True)
+class AdoptSurvey(Task):
+    """A reader's first task."""
+
+    outputs = 0
+    survey: Survey
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        reader.forget()
+        reader.survey = self.survey
+        return [], None
+
+
+def survey(reader: Reader) -> Survey:
+    surveyor = _Surveyor(reader, STAGE_SAMPLE)
+    flow = surveyor.node(reader.work.root)
+    if surveyor.unsettled:
+        # A filter let nothing through, or a column held only None: the whole sample may tell more.
+        surveyor = _Surveyor(reader, None)
+        flow = surveyor.node(reader.work.root)
+    layouts, rows, schemas = (
+        tuple(value for _, value in sorted(found.items()))
+        for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
+    )
+    reader.report.clear()  # the sample's damage is counted when it is read for an epoch
+    return Survey(Cuts(layouts, rows), schemas, flow.schema)  # type: ignore[arg-type]
+
+
+class _Flow(NamedTuple):
+    """The sample at one point of the pipeline."""
+
+    rows: Rows
+    schema: pa.Schema | None
+    row_bytes: float
+    total: float  # an estimate of an epoch's rows; filters do not lower it, as they may favour the sample
+
+
+class _Surveyor:
+    def __init__(self, reader: Reader, most_rows: int | None):
+        self._reader, self._most_rows = reader, most_rows
+        self.layouts: dict[int, Layout] = {}
+        self.chain_rows: dict[int, int] = {}
+        self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
+        self.unsettled = False
+
+    def node(self, node: Node) -> _Flow:
+        match node:
+            case ReadNode():
+                return self._read(node)
+            case ChainNode():
+                return self._chain(node.chain, self.node(node.input))
+
+    def _read(self, node: ReadNode) -> _Flow:
+        source = self._reader.work.sources[node.source]
+        sample = source.sample()
+        rows, count = sample.rows, sample.rows.num_rows
+        record = sample.size / count if count and sample.size else 1024.0
+        row_bytes = total_size(rows) / count if count else record
+        records = max(int(source.shards.sizes.sum()) / record, 1)
+        if self._most_rows and count > self._most_rows:
+            spread = (np.arange(self._most_rows) * count // self._most_rows).astype(np.uint32)
+            rows = gather([rows], spread, self._most_rows)[0]
+        flow = self._chain(node.chain, _Flow(rows, source.schema, row_bytes, records))
+        stage_rows = self.chain_rows[node.chain] if self._reader.work.chains[node.chain].stages else 0
+        estimate = Estimate(record, flow.row_bytes * flow.total / records, sample.grain, stage_rows)
+        self.layouts[node.source] = lay_out(source.shards, estimate, node.shuffle.buffer_bytes if node.shuffle else None)
+        return flow
+
+    def _chain(self, chain: int, start: _Flow) -> _Flow:
+        stages = self._reader.work.chains[chain].stages
+        flow, widest, schemas = start, start.row_bytes, []
+        for index in range(len(stages)):
+            flow = self._stage(chain, index, flow)
+            widest = max(widest, flow.row_bytes * flow.total / start.total)
+            schemas.append(flow.schema)
+        self.schemas[chain] = tuple(schemas)
+        spread = max(start.total / EPOCH_CALLS, LEAST_CALL_ROWS)
+        self.chain_rows[chain] = max(1, int(min(CALL_BYTES / widest, spread, *(stage.most_rows for stage in stages))))
+        return flow
+
+    def _stage(self, chain: int, index: int, flow: _Flow) -> _Flow:
+        given = flow.rows.num_rows
+        rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None)] if given else [])
+        if not rows.num_rows:
+            self.unsettled = True
+            return flow._replace(rows=rows, schema=None)
+        schema = visible(rows).schema
+        self.unsettled |= any(pa.types.is_null(type) for type in schema.types)
+        return _Flow(rows, schema, total_size(rows) / rows.num_rows, flow.total * max(1, rows.num_rows / given))

@@ -1,0 +1,55 @@
+"""The tasks that work on rows already read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raydata_feed import hashing
+from raydata_feed.columns.joining import gather
+from raydata_feed.columns.origin import Rows
+from raydata_feed.control.reader import Reader, Task
+from raydata_feed.control.shuffler import Epoch, Mix
+from raydata_feed.errors import DataError
+
+
+@dataclass(frozen=True)
+class Gather(Task):
+    """Mixes a window's pieces into chunks."""
+
+    rows: int
+    mix: Mix
+
+    def output_count(self) -> int:
+        return -(-self.rows // self.mix.chunk_rows)
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        with reader.timing("shuffle"):
+            return gather(inputs, hashing.permutation(self.mix.key, self.rows), self.mix.chunk_rows), None
+
+
+@dataclass(frozen=True)
+class Transform(Task):
+    """Runs a chain over part of a chunk."""
+
+    chain: int
+    epoch: Epoch
+    start: int
+    rows: int
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        rows = reader.apply(self.chain, inputs[0].slice(self.start, self.rows), self.epoch)
+        return [reader.finish(self.chain, rows)], None
+
+
+@dataclass(frozen=True)
+class Blame(Task):
+    """Raises an error that names a shard, whose path only readers know."""
+
+    outputs = 0
+    source: int
+    shard: int
+    cause: str
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        raise DataError(self.cause, reader.work.sources[self.source].error(self.shard, 0, self.cause).path)

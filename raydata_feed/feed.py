@@ -1,0 +1,197 @@
+"""The Feed: a running pipeline that serves a fixed number of trainers."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from raydata_feed import checks
+from raydata_feed.control.checkpoint import Checkpoint, identify
+from raydata_feed.control.coordinator import Settings
+from raydata_feed.control.messages import Terms
+from raydata_feed.control.program import Batching, compile_pipeline
+from raydata_feed.control.steps import Steps
+from raydata_feed.errors import FeedError, portable
+from raydata_feed.loading.batches import Format
+from raydata_feed.loading.client import Client
+from raydata_feed.loading.loader import Loader
+from raydata_feed.runtimes.cleanup import Closer
+from raydata_feed.runtimes.link import Runtime
+from raydata_feed.runtimes.local import LocalRuntime, default_readers
+from raydata_feed.runtimes.on_ray import RayRuntime
+
+if TYPE_CHECKING:
+    from raydata_feed.dataset import Dataset
+
+CONNECT_TIMEOUT = 600.0
+LAST_WORD_SECONDS = 10.0
+PREFETCH_BYTES = 128 << 20
+PREFETCH_BYTES_A_RANK = 8 << 20
+
+
+class Feed:
+    """Reads a dataset and serves it to `trainers` ranks. It starts reading at once, and runs until it is closed.
+
+    `mode="local"` runs on threads of this process. `mode="ray"` runs on the Ray cluster that this process is in, else
+    the one at `address` or that is configured or running on this machine, else on an embedded one. `epochs=None` sets
+    no limit. `resume` is a loader's `state_dict()`. No argument here changes the order of the rows.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        mode: Literal["local", "ray"] = "local",
+        trainers: int = 1,
+        readers: int | None = None,
+        epochs: int | None = None,
+        name: str | None = None,
+        resume: Mapping[str, Any] | None = None,
+        address: str | None = None,
+        prefetch_bytes: int | None = None,
+        connect_timeout: float | None = CONNECT_TIMEOUT,
+    ):
+        if not hasattr(dataset, "pipeline"):
+            raise TypeError(f"a feed takes a dataset, such as rf.read_tfrecord(...), not a {type(dataset).__name__}")
+        if mode not in ("local", "ray"):
+            raise ValueError(f"mode is {mode!r}; it must be 'local' or 'ray'")
+        if mode == "local" and address is not None:
+            raise ValueError("address= names a Ray cluster, which needs mode='ray'")
+        if name is not None and (not isinstance(name, str) or not name):
+            raise ValueError(f"name is {name!r}; it must be a string that is not empty")
+        self.trainers = checks.whole("trainers", trainers, 1)
+        readers = None if readers is None else checks.whole("readers", readers, 1)
+        epochs = None if epochs is None else checks.whole("epochs", epochs, 0)
+        if prefetch_bytes is None:
+            prefetch_bytes = max(PREFETCH_BYTES, PREFETCH_BYTES_A_RANK * self.trainers)
+        prefetch = checks.whole("prefetch_bytes", prefetch_bytes, 1)
+        timeout = checks.seconds("connect_timeout", connect_timeout)
+
+        program = compile_pipeline(dataset.pipeline)
+        identity = identify(dataset.pipeline)
+        start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
+        terms = Terms(_steps(program.batching, self.trainers), epochs, program.batching, identity, start)
+
+        def settings(suitable_readers: int) -> Settings:
+            return Settings(program.graph, terms, readers or suitable_readers, prefetch, timeout)
+
+        self.name, self._terms = name, terms
+        self._runtime: Runtime
+        if mode == "local":
+            self._runtime = LocalRuntime(settings(default_readers()), program.work)
+        else:
+            self._runtime = runtime = RayRuntime(settings, program.work, name, address)
+            self.name = runtime.name
+        self._closer = Closer(self, self._runtime.close)
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._ranks: set[int] = set()
+        self._last_stats: dict[str, Any] | None = None
+        self._error: FeedError | None = None
+        self._stop_requested = False
+
+    def loader(self, rank: int = 0, format: Format = "numpy", timeout: float | None = None) -> Loader:
+        """The loader of one rank. In Ray mode it can be pickled to another process, before its first use.
+
+        With `timeout`, a wait of more than that many seconds for a batch raises a FeedError.
+        """
+        return self._loader(rank, format, timeout, None)
+
+    def request_stop(self, error: BaseException | None = None) -> None:
+        """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
+        if not self._closer.closed:
+            for client in self._clients():
+                client.halt()
+            sent = None if error is None else portable(error, "The driver")
+            self._stop_requested = True
+            self._runtime.link.call("request_stop", sent, error is not None)
+
+    def should_stop(self) -> bool:
+        """Whether a stop has been requested, the feed has failed, or every rank has finished."""
+        if self._closer.closed or self._stop_requested:
+            return True
+        return bool(self._runtime.link.call("stopping").result())
+
+    def join(self, timeout: float | None = None) -> None:
+        """Waits until every rank has finished, and raises the feed's first error.
+
+        After `timeout` seconds it raises an error that is a TimeoutError too, and names the ranks still at work.
+        """
+        if not self._closer.closed:
+            self._runtime.link.call("join", checks.seconds("timeout", timeout)).result()
+        elif self._error is not None:
+            raise self._error
+
+    def stats(self) -> dict[str, Any]:
+        """The feed's figures, ready for JSON. After `close`, the last ones."""
+        if self._last_stats is not None:
+            return self._last_stats
+        for client in self._clients():
+            client.flush()
+        stats: dict[str, Any] = self._runtime.link.call("stats").result()
+        return stats
+
+    def close(self) -> None:
+        """Ends the feed and all that it started. A rank that has not finished gets a FeedError."""
+        try:
+            if not self._closer.closed:
+                self._end()
+        finally:
+            self._closer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, Exception):
+            self.request_stop(error)
+        self.close()
+
+    def _loader(self, rank: int, format: Format, timeout: float | None, after: Callable[[], None] | None) -> Loader:
+        if self._closer.closed:
+            raise FeedError("the feed was closed")
+        if not 0 <= checks.whole("rank", rank) < self.trainers:
+            raise ValueError(
+                f"rank is {rank}, but with trainers={self.trainers} the ranks are 0 to {self.trainers - 1}"
+            )
+        if rank in self._ranks:
+            raise FeedError(f"rank {rank} has its loader already. Each rank takes one loader, once")
+        loader = Loader(
+            self._runtime.new_link(), int(rank), format, timeout, terms=self._terms, owner=self, after_close=after
+        )
+        self._ranks.add(rank)
+        self._loaders.add(loader)
+        return loader
+
+    def _clients(self) -> list[Client]:
+        clients = (loader._ending.client for loader in list(self._loaders) if not loader._closer.closed)
+        return [client for client in clients if client is not None]
+
+    def _end(self) -> None:
+        """Keeps the last figures, and ends the threads of the loaders in this process."""
+        for client in self._clients():
+            client.flush()
+        with contextlib.suppress(FeedError, TimeoutError):
+            self._last_stats, self._error = self._runtime.link.call("end").result(LAST_WORD_SECONDS)
+        for client in self._clients():
+            client.fail(self._error or FeedError("the feed was closed"))
+        for loader in list(self._loaders):
+            loader._closer()
+
+
+def _steps(batching: Batching, trainers: int) -> Steps:
+    batch = batching.batch
+    if batch is None:
+        if trainers > 1:
+            raise ValueError(f"{trainers} trainers take batches, and this dataset has none. End it with .batch(size)")
+        return Steps(1, 1, "keep")
+    if batch.size == 1 and trainers > 1 and batch.remainder is None:
+        raise ValueError(
+            f"with batch(1) and {trainers} trainers, an epoch's last step may have no row for some ranks. Say what "
+            "should happen: remainder='drop', 'pad', or 'keep' for empty batches"
+        )
+    return Steps(batch.size, trainers, batch.remainder or "keep")

@@ -1,0 +1,128 @@
+"""Turns a lease's chunks into batches that are the trainer's own."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed import hashing
+from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.joining import alike
+from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.to_numpy import to_numpy, to_rows
+from raydata_feed.columns.types import conform, unify
+from raydata_feed.control.messages import Lease, Part, Terms
+from raydata_feed.control.steps import Cut
+from raydata_feed.errors import FeedError
+from raydata_feed.stages.functions import FunctionStage, MapBatches
+
+Format = Literal["numpy", "arrow"]
+VALID = "_valid"
+
+
+def check_format(format: object) -> None:
+    if format not in get_args(Format):
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(map(repr, get_args(Format)))}")
+
+
+class Batcher:
+    def __init__(self, terms: Terms, format: Format, rank: int):
+        self._batching, self._steps, self._format, self._rank = terms.batching, terms.steps, format, rank
+        self._schema: pa.Schema | None = None
+        self._states: list[dict[str, object]] = [{} for _ in terms.batching.stages]
+
+    def batches(self, lease: Lease, chunks: Sequence[Rows], epoch: int) -> list[Any]:
+        """`chunks` are the rows behind the lease's references."""
+        cut = lease.cut
+        if cut is None:
+            return []
+        rows = self._own_rows(cut, [part for part in lease.parts if part.ref is not None], chunks)
+        if self._batching.batch is None:
+            return to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count)
+        if self._steps.remainder == "pad":
+            rows = self._padded(rows, cut)
+        stages = self._batching.stages
+        if not stages:
+            return _tables(rows, cut.count) if self._format == "arrow" else _arrays(rows, cut.count)
+        batches = _tables(rows, cut.count) if _takes_arrow(stages[0][0]) else _arrays(rows, cut.count)
+        return [self._staged(batch, epoch, lease.position(index)) for index, batch in enumerate(batches)]
+
+    def _own_rows(self, cut: Cut, parts: Sequence[Part], chunks: Sequence[Rows]) -> Rows:
+        """A copy of the rank's rows; if it has none, of one row that padding can repeat."""
+        firsts = [part.first for part in parts]
+        if cut.size == cut.stride:
+            runs = [(cut.start, cut.start + cut.size * cut.count)]
+        else:
+            size = cut.size or int(self._steps.remainder == "pad")
+            runs = [(start, start + size) for start in range(cut.start, cut.start + cut.count * cut.stride, cut.stride)]
+        slices = []
+        for start, stop in runs:
+            for index in range(bisect_right(firsts, start) - 1, bisect_right(firsts, max(start, stop - 1))):
+                part = parts[index]
+                low, high = max(start, part.first), min(stop, part.first + part.rows)
+                slices.append(chunks[index].slice(part.start + low - part.first, high - low))
+        rows = pa.concat_batches(alike(slices))
+        if self._schema is None or not rows.schema.equals(self._schema):
+            schema = visible(rows).schema
+            if self._schema is not None:
+                # Columns that held nothing but None so far take their type now. No other may change.
+                rows = conform(rows, self._schema)
+                schema = unify([self._schema, visible(rows).schema])
+            self._schema = schema
+        return rows
+
+    def _padded(self, rows: Rows, cut: Cut) -> Rows:
+        if VALID in rows.schema.names:
+            raise FeedError(f"remainder='pad' adds the column {VALID!r}, which the data has already. Rename that one")
+        index = np.arange(self._steps.batch * cut.count)
+        if cut.size < self._steps.batch:
+            rows = rows.take(wrap(index % rows.num_rows))
+        return visible(rows).append_column(VALID, wrap(index < cut.size * cut.count))
+
+    def _staged(self, batch: Any, epoch: int, position: object) -> Any:
+        """Runs the stages written after `batch`. Their last result may be anything."""
+        for (stage, key), state in zip(self._batching.stages, self._states, strict=True):
+            assert isinstance(stage, FunctionStage)
+            batch = _as_table(batch) if _takes_arrow(stage) else _as_arrays(batch)
+            if stage.random:
+                rng = np.random.default_rng(hashing.key(key, epoch, str(position), self._rank))
+                batch = stage.function(state)(batch, rng)
+            else:
+                batch = stage.function(state)(batch)
+            if batch is None:
+                raise TypeError(f"{stage.label} returned None. End the function with `return batch`")
+        return _as_table(batch) if self._format == "arrow" else _as_arrays(batch)
+
+
+def _takes_arrow(stage: object) -> bool:
+    return isinstance(stage, MapBatches) and stage.format == "arrow"
+
+
+def _tables(rows: Rows, count: int) -> list[pa.Table]:
+    rows, size = visible(rows), rows.num_rows // count
+    return [pa.Table.from_batches([rows.slice(index * size, size)]) for index in range(count)]
+
+
+def _arrays(rows: Rows, count: int) -> list[dict[str, Any]]:
+    columns = to_numpy(rows, owned=True)
+    if count == 1:
+        return [columns]
+    # Iterating over a reshaped array is numpy's quickest way to make many views.
+    cut = [column.reshape(count, rows.num_rows // count, *column.shape[1:]) for column in columns.values()]
+    return [dict(zip(columns, views, strict=True)) for views in zip(*cut, strict=True)]
+
+
+def _as_table(batch: Any) -> Any:
+    from raydata_feed.columns.from_python import from_columns
+
+    return pa.Table.from_batches([from_columns(batch)]) if isinstance(batch, dict) else batch
+
+
+def _as_arrays(batch: Any) -> Any:
+    from raydata_feed.columns.from_python import from_table
+
+    return to_numpy(from_table(batch)) if isinstance(batch, pa.Table | pa.RecordBatch) else batch

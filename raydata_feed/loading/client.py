@@ -1,0 +1,281 @@
+"""A rank's connection to its coordinator.
+
+Two threads serve it. The fetcher asks for leases and turns them into batches, a little ahead of the trainer. The
+watcher waits for notices, and tells the coordinator where the trainer is. The trainer only takes what is ready.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_feed.control.checkpoint import Checkpoint
+from raydata_feed.control.messages import Lease, Notice, Point, Progress, Terms
+from raydata_feed.control.pool import InputLost
+from raydata_feed.errors import FeedError, FeedTimeout, portable
+from raydata_feed.loading.batches import Batcher
+from raydata_feed.runtimes.cleanup import start_thread
+from raydata_feed.runtimes.link import Link
+
+LEASES_AHEAD = 2
+PARTING_SECONDS = 10.0  # how long a last word to the coordinator may take
+
+
+@dataclass
+class Delivery:
+    """A lease, made into batches."""
+
+    point: Point  # before its first step
+    lease: Lease
+    batches: deque[Any]
+    error: FeedError | None = None
+
+
+class Stopped(Exception):
+    """The feed has stopped before the point that was asked for."""
+
+
+class Client:
+    def __init__(self, link: Link, terms: Terms, rank: int, batcher: Batcher):
+        self._link, self._epochs, self._rank, self._batcher = link, terms.epochs, rank, batcher
+        self._changed = threading.Condition()
+        self._notice: Notice = link.call("connect", rank).result()
+        self._halted = self._notice.stopping
+        self._closed = self._done = False
+        self._numbers = itertools.count()
+        self._left: list[tuple[int, int, int]] = []
+        self._deliveries: deque[Delivery] = deque()
+        self._wanted: Point | None = Point(0, terms.start.epoch, 0)  # what the fetcher asks for next
+        self._began: float | None = None
+        self._waited = self._elapsed = 0.0
+        self.point = Point(0, terms.start.epoch, -1)
+        self.rows = 0
+        self.raised: FeedError | None = None
+        self._threads = [start_thread("fetcher", self._fetch_all), start_thread("watcher", self._watch)]
+
+    def begin(self, point: Point) -> None:
+        """Passes the start of an epoch, and lets go of all that is before it. Raises Stopped."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._open_to(point))
+            self.point = point
+            self._go_to(point)
+
+    def take(self, point: Point, timeout: float | None) -> tuple[Delivery, Any]:
+        """Passes `point` and returns its batch, or None if the epoch has no such step. Raises Stopped."""
+        with self._changed:
+            if not (self._open_to(point) and self._deliveries):
+                self._wait_for_data(point, timeout)
+            delivery = self._deliveries[0]
+            if delivery.error is not None:
+                self.request_stop(delivery.error)
+                self._raise(delivery.error)
+            batch = None
+            if delivery.lease.cut is not None:
+                batch, self.point = delivery.batches.popleft(), point
+                self.rows += delivery.lease.cut.size
+            if not delivery.batches:
+                self._deliveries.popleft()
+                self._changed.notify_all()
+            if self._began is None:
+                self._began = time.perf_counter()
+            return delivery, batch
+
+    def leave_epoch(self, epoch: Point, rows: int) -> None:
+        with self._changed:
+            self._left.append((epoch.generation, epoch.epoch, rows))
+            self._go_to(Point(epoch.generation, epoch.epoch + 1, 0))
+        self.report()
+
+    def seek(self, start: Checkpoint) -> None:
+        point = Point(self.point.generation + 1, start.epoch, -1)
+        with self._changed:
+            self._changed.wait_for(lambda: self._open_to(point))
+            self.point, self._done, self._wanted = point, False, None
+            self._deliveries.clear()
+        self._link.call("seek", self._rank, point.generation, start).result()
+        with self._changed:
+            self._go_to(point._replace(step=0))
+        self.report()
+
+    def finish(self) -> None:
+        """Says that the trainer has reached the epoch limit or the stop."""
+        if not self._done:
+            self._elapsed, self._done = self._progress_seconds(), True
+            self.flush()
+
+    def halt(self) -> None:
+        """Takes no more steps until a stop, which someone has requested, is settled. Safe in a signal handler."""
+        self._halted = True
+
+    def request_stop(self, error: FeedError | None = None, urgent: bool = False) -> None:
+        self.halt()
+        self._link.call("request_stop", error, urgent)
+
+    def fail(self, error: FeedError) -> None:
+        """Takes note that the coordinator is gone."""
+        known = self._notice.error
+        self._adopt(self._notice._replace(stopping=True, error=known or error, urgent=True, closed=known is None))
+
+    def at_stop(self) -> bool:
+        """Whether the trainer has come to the stop."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._halted or self._notice.stop or self._notice.urgent or self._closed)
+            stop = self._notice.stop
+            return self._closed or self._notice.urgent or (stop is not None and self.point >= stop)
+
+    def report(self) -> Future[None]:
+        return self._link.call("report", self._rank, self._progress())
+
+    def flush(self) -> None:
+        """Brings the coordinator's figures up to date."""
+        with contextlib.suppress(FeedError, TimeoutError):
+            self.report().result(PARTING_SECONDS)
+
+    def close(self, error: FeedError | None, urgent: bool) -> None:
+        with self._changed:
+            self._closed = self._halted = True
+            self._deliveries.clear()
+            self._changed.notify_all()
+        with contextlib.suppress(FeedError, TimeoutError):
+            self._link.call("disconnect", self._rank, self._progress(), error, urgent).result(PARTING_SECONDS)
+        for thread in self._threads:
+            thread.join(PARTING_SECONDS)
+
+    def _open_to(self, point: Point) -> bool:
+        """Whether the trainer may pass `point` now. Raises if it never may."""
+        notice = self._notice
+        if not self._halted:
+            return True
+        if self._closed or notice.urgent or (notice.stop is not None and point > notice.stop):
+            if notice.error is not None:
+                self._raise(notice.error)
+            raise Stopped
+        return notice.stop is not None
+
+    def _raise(self, error: FeedError) -> None:
+        self.raised = error
+        raise error.with_traceback(None)  # its way through the feed would only bury the cause
+
+    def _wait_for_data(self, point: Point, timeout: float | None) -> None:
+        began = time.perf_counter()
+        ready = self._changed.wait_for(lambda: self._open_to(point) and self._deliveries, timeout)
+        if self._began is not None:
+            self._waited += time.perf_counter() - began
+        if not ready:
+            self.raised = FeedTimeout(
+                f"rank {self._rank} got no batch within timeout={timeout:g} s, at epoch {point.epoch}. Either the "
+                "readers are slow, or another rank is far behind or has not connected: see feed.stats()"
+            )
+            raise self.raised
+
+    def _go_to(self, point: Point) -> None:
+        point = point._replace(step=0)
+        while self._deliveries and self._deliveries[0].point < point:
+            self._deliveries.popleft()
+        if not self._deliveries and (self._wanted is None or self._wanted < point):
+            self._wanted = point
+        self._changed.notify_all()
+
+    def _progress_seconds(self) -> float:
+        return self._elapsed if self._done or self._began is None else time.perf_counter() - self._began
+
+    def _progress(self) -> Progress:
+        with self._changed:
+            left, self._left = self._left, []
+            number, elapsed = next(self._numbers), self._progress_seconds()
+            return Progress(number, self.point, self._halted, self._done, self.rows, self._waited, elapsed, left)
+
+    def _answer(self, future: Future[Any], wanted: Any = lambda: True) -> Any:
+        """The future's result, or None if the client closes or `wanted` turns false first."""
+
+        def wake(_: object) -> None:
+            with self._changed:
+                self._changed.notify_all()
+
+        future.add_done_callback(wake)
+        with self._changed:
+            self._changed.wait_for(lambda: future.done() or self._closed or not wanted())
+        return future.result() if future.done() else None
+
+    def _watch(self) -> None:
+        seen = self._notice.number
+        while not self._closed:
+            try:
+                notice = self._answer(self._link.call("watch", self._rank, seen, self._progress()))
+            except FeedError as error:
+                self.fail(error)
+                return
+            if notice is not None:
+                seen = notice.number
+                self._adopt(notice)
+
+    def _adopt(self, notice: Notice) -> None:
+        with self._changed:
+            if self._notice.urgent:
+                return
+            # The end of the feed is no error for a rank that has had all its steps.
+            if notice.closed and (self._done or (notice.stop is not None and self.point >= notice.stop)):
+                notice = notice._replace(stop=self.point, error=None, urgent=False)
+            self._notice = notice
+            self._halted |= notice.stopping
+            self._changed.notify_all()
+
+    def _fetch_all(self) -> None:
+        def has_work() -> bool:
+            wanted = self._wanted
+            if wanted is None or self._notice.urgent or len(self._deliveries) >= LEASES_AHEAD:
+                return False
+            return self._epochs is None or wanted.epoch < self._epochs
+
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or has_work())
+                if self._closed or (point := self._wanted) is None:
+                    return
+            try:
+                delivery = self._fetch(point)
+            except BaseException as error:
+                delivery = Delivery(point, Lease(None, False, [], None), deque(), portable(error, "The loader"))
+            with self._changed:
+                if delivery is None:  # the trainer has moved on, or the feed is ending
+                    self._changed.wait_for(lambda point=point: self._wanted != point or self._closed)  # type: ignore[misc]
+                elif self._wanted == point:
+                    self._deliveries.append(delivery)
+                    self._wanted = _following(delivery)
+                    self._changed.notify_all()
+            del delivery
+
+    def _fetch(self, point: Point) -> Delivery | None:
+        def wanted() -> bool:
+            return self._wanted == point and not self._closed
+
+        lost: list[tuple[int, int]] = []
+        while wanted():
+            lease: Lease | None = self._answer(self._link.call("lease", self._rank, point, lost), wanted)
+            if lease is None:
+                break
+            needed = [part for part in lease.parts if part.ref is not None]
+            try:
+                chunks = self._link.fetch([part.ref for part in needed], wanted)
+            except InputLost:
+                lost = [(part.first, part.serial) for part in needed]
+                continue
+            batches = deque(self._batcher.batches(lease, chunks, point.epoch))
+            # Without its references, so that the stored rows can go.
+            return Delivery(point, lease._replace(parts=[part._replace(ref=None) for part in lease.parts]), batches)
+        return None
+
+
+def _following(delivery: Delivery) -> Point | None:
+    point = delivery.point
+    if delivery.error is not None:
+        return None
+    if delivery.lease.last:
+        return Point(point.generation, point.epoch + 1, 0)
+    return point._replace(step=point.step + len(delivery.batches))

@@ -1,0 +1,173 @@
+"""Ray mode's actors: thin shells around the coordinator, the shuffler and readers.
+
+The coordinator creates the others and submits every data call, so it owns all stored rows. They outlive any reader, and
+everything ends with the coordinator. No actor holds a CPU, so trainers can always be scheduled beside them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Awaitable, Collection, Sequence
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raydata_feed.columns.origin import Rows
+from raydata_feed.control.coordinator import Coordinator, Settings
+from raydata_feed.control.pool import Host, InputLost, ReaderLost
+from raydata_feed.control.reader import Outcome, Reader, Task
+from raydata_feed.control.shuffler import Shuffler
+from raydata_feed.control.waiting import spawn
+from raydata_feed.errors import FeedError, portable
+
+DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
+
+
+def on_this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+def is_loss(error: BaseException) -> bool:
+    """Whether an error says that a stored object, or a task's stored argument, is gone."""
+    cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
+    return isinstance(cause, exceptions.ObjectLostError) and not isinstance(cause, exceptions.OwnerDiedError)
+
+
+@ray.remote(num_cpus=0)
+class FeedReader:
+    def start(self, work: list[Any]) -> Host | FeedError:
+        try:
+            self._reader = Reader(ray.get(work[0]))
+        except Exception as error:
+            return portable(error, "Loading the pipeline on a reader")
+        return Host(os.getpid(), ray.get_runtime_context().get_node_id())
+
+    def run(self, task: Task, *inputs: Rows) -> Any:
+        outcome, outputs = self._reader.run(task, inputs)
+        if not task.output_count():
+            return outcome
+        return outcome, *(map(_compact, outputs) if outputs else [None] * task.output_count())
+
+
+def _compact(rows: Rows) -> Rows:
+    """A slice would be stored with the whole of its parent's buffers."""
+    return pa.concat_batches([rows]) if rows.get_total_buffer_size() > 1.1 * rows.nbytes + 4096 else rows
+
+
+FeedShuffler: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(type("FeedShuffler", (Shuffler,), {}))
+
+
+class _ReaderHandle:
+    def __init__(self, work: list[Any]):
+        self.actor = FeedReader.options(scheduling_strategy="SPREAD").remote()  # type: ignore[attr-defined]
+        self._started = self.actor.start.remote(work)
+
+    async def start(self) -> Host:
+        host = await _reply(self._started)
+        if isinstance(host, FeedError):
+            raise host
+        assert isinstance(host, Host)
+        return host
+
+    def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
+        count = task.output_count()
+        refs = self.actor.run.options(num_returns=1 + count).remote(task, *inputs)
+        return self._answer(*(refs if count else [refs]))
+
+    async def _answer(self, outcome: Any, *outputs: Any) -> tuple[Outcome | FeedError, Sequence[Any]]:
+        return await _reply(outcome), outputs
+
+    def stop(self) -> None:
+        ray.kill(self.actor)
+
+
+async def _reply(ref: Any) -> Any:
+    try:
+        return await ref
+    except (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.WorkerCrashedError) as error:
+        raise ReaderLost(str(error)) from None
+    except exceptions.RayError as error:
+        if is_loss(error):
+            raise InputLost from None
+        raise FeedError(f"a reader's call failed: {error}") from None
+
+
+class _Crew:
+    def __init__(self, work: list[Any]):
+        self._work = work
+        self.actors: list[Any] = []
+
+    def hire(self) -> _ReaderHandle:
+        handle = _ReaderHandle(self._work)
+        self.actors.append(handle.actor)
+        return handle
+
+    async def live_nodes(self) -> Collection[str]:
+        return {node["NodeID"] for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
+
+
+@ray.remote(num_cpus=0, max_concurrency=100_000)  # type: ignore[call-overload]
+class FeedCoordinator:
+    """Its concurrency has no real limit, since every rank keeps three calls open."""
+
+    def __init__(self, settings: Settings, work: list[Any]):
+        self._settings, self._crew = settings, _Crew(work)
+        self._coordinator: Coordinator | None = None
+        self._shuffler: Any = None
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """Returns a failure in place of raising it, since Ray would wrap it in a class of its own."""
+        try:
+            return await getattr(self._open(), method)(*args)
+        except Exception as error:
+            return portable(error, "The coordinator")
+
+    async def connect(self, rank: int, lifeline: list[Any]) -> Any:
+        answer = await self.call("connect", rank)
+        if not isinstance(answer, FeedError):
+            spawn(self._watch_over(rank, lifeline[0]))
+        return answer
+
+    async def lifeline(self, rank: int) -> None:
+        """Never returns. Its result belongs to the calling trainer, so awaiting that fails when the trainer dies.
+
+        Ray answers for an owner from its own threads, so a trainer that holds the GIL still counts as alive.
+        """
+        await asyncio.Event().wait()
+
+    async def close(self) -> None:
+        await self.call("close")
+        actors = self._crew.actors
+        if self._shuffler is not None:
+            ray.kill(self._shuffler)
+            actors = [*actors, self._shuffler]
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*map(_ended, actors)), DEATH_SECONDS)
+
+    def _open(self) -> Coordinator:
+        # The constructor does not run on the actor's event loop.
+        if self._coordinator is None:
+            graph = self._settings.graph
+            if graph.shuffled:
+                self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)
+            self._coordinator = Coordinator(self._settings, self._crew, self._ask_shuffler)
+        return self._coordinator
+
+    async def _ask_shuffler(self, method: str, *args: Any) -> Any:
+        return await getattr(self._shuffler, method).remote(*args)
+
+    async def _watch_over(self, rank: int, lifeline: Any) -> None:
+        with contextlib.suppress(exceptions.RayError):
+            await lifeline
+        self._open().lose(rank)
+
+
+async def _ended(actor: Any) -> None:
+    with contextlib.suppress(exceptions.RayActorError):
+        while True:
+            await actor.__ray_ready__.remote()

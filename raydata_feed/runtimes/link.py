@@ -1,0 +1,31 @@
+"""How a feed and its loaders reach their coordinator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from raydata_feed.columns.origin import Rows
+
+
+class Link(Protocol):
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        """Calls a coroutine of the coordinator. It does not block or raise; the future fails with a FeedError."""
+
+    def fetch(self, refs: Sequence[Any], wanted: Callable[[], bool]) -> Sequence[Rows]:
+        """The rows behind references. Raises InputLost if one is gone, or once `wanted` turns false."""
+
+    def close(self) -> None: ...
+
+
+class Runtime(Protocol):
+    """A running coordinator with its readers."""
+
+    link: Link
+
+    def new_link(self) -> Link:
+        """A link for one loader."""
+
+    def close(self) -> None:
+        """Ends everything that the runtime started, and waits until it has ended."""

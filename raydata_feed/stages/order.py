@@ -1,0 +1,33 @@
+"""Stages that decide which rows go where. They are descriptions: the coordinator and the loaders carry them out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from raydata_feed.stages.stage import Stage
+
+Remainder = Literal["keep", "drop", "pad"]
+
+BUFFER_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Shuffle(Stage):
+    kind = "shuffle"
+    seed: int
+    buffer_bytes: int
+
+    def arguments(self) -> dict[str, object]:
+        return {"seed": self.seed, "buffer_bytes": self.buffer_bytes}
+
+
+@dataclass(frozen=True)
+class Batch(Stage):
+    kind = "batch"
+    size: int
+    remainder: Remainder | None  # None is "keep", not asked for by name
+
+    def __post_init__(self) -> None:
+        if self.remainder is not None and self.remainder not in get_args(Remainder):
+            raise ValueError(f"remainder is {self.remainder!r}; it must be 'keep', 'drop' or 'pad'")
