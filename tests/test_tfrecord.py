@@ -134,7 +134,7 @@ def test_a_feature_that_first_appears_past_the_sample_is_reported(tmp_path):
 def test_key_column(tmp_path):
     paths = [write(tmp_path / name, [b"one", b"two"]) for name in ("a", "b.gz")]
     source = TFRecordSource(paths, raw=True, key_column="key")
-    assert [row["key"] for row in read(source)] == [f"{path}:{offset}" for path in paths for offset in (0, 19)]
+    assert [row["key"] for row in read(source)] == ["a:0", "a:19", "b.gz:0", "b.gz:19"]
     sample = source.sample().rows
     assert sample["key"].to_pylist() == ["a:0", "a:19", "b.gz:0", "b.gz:19"]
     assert origin(sample)[1].tolist() == [0, 19, 0, 19]

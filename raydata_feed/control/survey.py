@@ -108,7 +108,9 @@ class _Surveyor:
         flow = self._chain(node.chain, _Flow(rows, source.schema, row_bytes, records))
         stage_rows = self.chain_rows[node.chain] if self._reader.work.chains[node.chain].stages else 0
         estimate = Estimate(record, flow.row_bytes * flow.total / records, sample.grain, stage_rows)
-        self.layouts[node.source] = lay_out(source.shards, estimate, node.shuffle.buffer_bytes if node.shuffle else None)
+        self.layouts[node.source] = lay_out(
+            source.shards, estimate, node.shuffle.buffer_bytes if node.shuffle else None
+        )
         return flow
 
     def _chain(self, chain: int, start: _Flow) -> _Flow:

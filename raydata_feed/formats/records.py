@@ -105,7 +105,7 @@ class RecordSource(FileSource):
             yield from scan.advance(FAR)
 
     def sample(self) -> Sample:
-        rows, kept, _ = self._rows(self.heads.records, sample=True)
+        rows, kept, _ = self._rows(self.heads.records)
         return Sample(rows, float(self.heads.stored[kept].sum()))
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
@@ -195,7 +195,7 @@ class RecordSource(FileSource):
             found[which] = self._index.boundaries(shard, cuts[which])
         return found
 
-    def _rows(self, records: Records, sample: bool = False) -> tuple[Rows, Ints | slice, list[tuple[int, str]]]:
+    def _rows(self, records: Records) -> tuple[Rows, Ints | slice, list[tuple[int, str]]]:
         """Finished rows, the records that gave them, and the index and cause of each record at fault."""
         kept: Ints | slice = slice(None)
         errors = [(index, self.framing.damage) for index in np.flatnonzero(records.damaged).tolist()]
@@ -205,7 +205,7 @@ class RecordSource(FileSource):
             errors = sorted(errors + [(int(sound[index]), cause) for index, cause in decoded.errors])
             omitted = [] if decoded.omitted is None else decoded.omitted.tolist()
             kept = np.delete(sound, [index for index, _ in decoded.errors] + omitted)
-        return self.finish(decoded.rows, records.shards[kept], records.offsets[kept], sample=sample), kept, errors
+        return self.finish(decoded.rows, records.shards[kept], records.offsets[kept]), kept, errors
 
     def _open(self, shard: int) -> StreamScan:
         inflater = Inflater(self.storage, shard, Compression(self._compression[shard]))
