@@ -9,7 +9,7 @@ override DATA := $(value DATA)
 export DATA
 endif
 
-.PHONY: demo test lint dist setup
+.PHONY: demo test lint bench dist setup
 
 demo: .venv/has-package
 	@$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks
 
 # The wheel is built from the sdist, so a file that the sdist lacks fails here.
 dist: .venv/has-dist
