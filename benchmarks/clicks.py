@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.digest import Batch
 from benchmarks.encoding import serialise_examples
-from benchmarks.sides import our_sides, tf_data_epochs
+from benchmarks.sides import our_sides, tf_data_epochs, tf_data_sides
 from benchmarks.workload import Data, Epochs, Workload
 
 BATCH = 1024
@@ -47,11 +47,17 @@ def pipeline(data: Data) -> Any:
     return rf.read_tfrecord(data.shards, features).shuffle(seed=0).batch(BATCH)
 
 
-def tf_data(data: Data) -> Epochs:
+def tf_data(data: Data, parallel_reads: bool) -> Epochs:
     import tensorflow as tf
 
     features = {name: tf.io.FixedLenFeature((), dtype) for name, dtype in DTYPES.items()}
-    return tf_data_epochs(data, tf.data.TFRecordDataset, lambda records: tf.io.parse_example(records, features), BATCH)
+    return tf_data_epochs(
+        data,
+        tf.data.TFRecordDataset,
+        lambda records: tf.io.parse_example(records, features),
+        BATCH,
+        parallel_reads=parallel_reads,
+    )
 
 
-CLICKS = Workload("clicks", 1, 400_000, write_shard, our_sides(pipeline) | {"tf.data": tf_data})
+CLICKS = Workload("clicks", 1, 400_000, write_shard, our_sides(pipeline) | tf_data_sides(tf_data))

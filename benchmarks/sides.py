@@ -24,16 +24,28 @@ def _feed_epochs(pipeline: Callable[[Data], Any], mode: Literal["local", "ray"],
             yield loader
 
 
+def tf_data_sides(side: Callable[..., Epochs]) -> dict[str, Side]:
+    """Reading shards on threads of their own can cost more than it gains where cores are few, so both ways run."""
+    return {"tf.data": partial(side, parallel_reads=True), "tf.data-serial": partial(side, parallel_reads=False)}
+
+
 def tf_data_epochs(
-    data: Data, read: Callable[[Any], Any], parse: Callable[[Any], Any], batch: int, buffer_rows: int = 10_000
+    data: Data,
+    read: Callable[[Any], Any],
+    parse: Callable[[Any], Any],
+    batch: int,
+    *,
+    parallel_reads: bool,
+    buffer_rows: int = 10_000,
 ) -> Epochs:
     """`read` turns a path into a dataset of records, and `parse` turns a batch of records into a dict of tensors."""
     import tensorflow as tf
 
+    threads = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False} if parallel_reads else {}
     dataset = (
         tf.data.Dataset.from_tensor_slices(data.shards)
         .shuffle(len(data.shards), seed=0)
-        .interleave(read, cycle_length=len(data.shards), num_parallel_calls=tf.data.AUTOTUNE, deterministic=False)
+        .interleave(read, cycle_length=len(data.shards), block_length=64, **threads)
         .shuffle(buffer_rows, seed=0)
         .batch(batch)
         .repeat()  # one iterator for all epochs keeps what AUTOTUNE has learnt, and prefetches across their ends
