@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import threading
 
 
 def whole(name: str, value: object, least: int | None = None) -> int:
@@ -22,4 +23,4 @@ def seconds(name: str, value: object) -> float | None:
         raise TypeError(f"{name} is {value!r}; it must be a number of seconds, or None")
     if not float(value) >= 0:
         raise ValueError(f"{name} is {value}; it must not be negative")
-    return None if float(value) == float("inf") else float(value)
+    return None if float(value) > threading.TIMEOUT_MAX / 2 else float(value)

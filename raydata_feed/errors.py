@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import traceback
 from typing import Any
 
 
 class FeedError(Exception):
     """Base of every error that a feed raises."""
+
+    _reaches_all = False  # set where a loader raises an error that the other ranks come to by themselves
 
 
 class DataError(FeedError):
@@ -44,10 +47,15 @@ class FeedTimeout(FeedError, TimeoutError):
 
 def portable(error: BaseException, where: str) -> FeedError:
     """Returns `error` as a FeedError that any process can unpickle, with the original traceback in its text."""
+    if not isinstance(error, BaseException):
+        raise TypeError(f"error is {error!r}; it must be an exception, such as RuntimeError({error!r})")
     if type(error) in (FeedError, DataError, TrainerLost, FeedTimeout):
         assert isinstance(error, FeedError)
-        return error
+        return afresh(error)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    wrapped = FeedError(f"{where} raised {summary}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
-    wrapped.__cause__ = error
-    return wrapped
+    return FeedError(f"{where} raised {summary}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def afresh(error: FeedError) -> FeedError:
+    """A copy with no traceback. An error that is both kept and raised would keep every frame on its way alive."""
+    return copy.copy(error)

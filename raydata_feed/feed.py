@@ -14,7 +14,7 @@ from raydata_feed.control.coordinator import Settings
 from raydata_feed.control.messages import Terms
 from raydata_feed.control.program import Batching, compile_pipeline
 from raydata_feed.control.steps import Steps
-from raydata_feed.errors import FeedError, portable
+from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loading.batches import Format
 from raydata_feed.loading.client import Client
 from raydata_feed.loading.loader import Loader
@@ -102,9 +102,9 @@ class Feed:
     def request_stop(self, error: BaseException | None = None) -> None:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
         if not self._closer.closed:
+            sent = None if error is None else portable(error, "The driver")
             for client in self._clients():
                 client.halt()
-            sent = None if error is None else portable(error, "The driver")
             self._stop_requested = True
             self._runtime.link.call("request_stop", sent, error is not None)
 
@@ -122,7 +122,7 @@ class Feed:
         if not self._closer.closed:
             self._runtime.link.call("join", checks.seconds("timeout", timeout)).result()
         elif self._error is not None:
-            raise self._error
+            raise afresh(self._error)
 
     def stats(self) -> dict[str, Any]:
         """The feed's figures, ready for JSON. After `close`, the last ones."""

@@ -42,6 +42,14 @@ def ray_cluster():
     attachment.release()
 
 
+@pytest.fixture(params=["local", "ray"])
+def mode(request):
+    """Runs a test once in each mode."""
+    if request.param == "ray":
+        request.getfixturevalue("ray_cluster")
+    return request.param
+
+
 @pytest.fixture
 def samples():
     """The folder of real public files, which is kept beside the checkout."""

@@ -133,7 +133,7 @@ def _values(array: pa.Array) -> list[Any]:
         values = [pairs[start:stop] for start, stop in pairwise(offsets.tolist())]
     elif is_list(type):
         tensors = _array(array, False)
-        values = list(tensors) if tensors.__class__ is np.ndarray else [_plain(row) for row in tensors]
+        values = list(tensors) if tensors.__class__ is np.ndarray else [unmasked(row) for row in tensors]
     elif number_dtype(type) is not None or _time_dtype(type) is not None:
         numbers = np.asarray(_array(array, False))
         values = numbers.tolist() if numbers.dtype in _PYTHON_DTYPES else list(numbers)
@@ -169,7 +169,7 @@ def _element(flat: NDArray[Any], levels: list[tuple[NDArray[np.int64], Mask]], s
         shape.append(int(lengths[0]) if len(lengths) else 0)
         low, high = int(offsets[low]), int(offsets[high])
     else:
-        return _plain(flat[low:high].reshape(*shape, *flat.shape[1:]))
+        return unmasked(flat[low:high].reshape(*shape, *flat.shape[1:]))
     offsets, valid = levels[0]
     parts = (
         _element(flat, levels[1:], int(offsets[index]), int(offsets[index + 1]))
@@ -180,7 +180,7 @@ def _element(flat: NDArray[Any], levels: list[tuple[NDArray[np.int64], Mask]], s
     return _objects(parts, stop - start)
 
 
-def _plain(values: NDArray[Any]) -> NDArray[Any]:
+def unmasked(values: NDArray[Any]) -> NDArray[Any]:
     """Drops a mask that hides nothing, so that a value does not depend on its neighbours."""
     return values if type(values) is np.ndarray or np.ma.is_masked(values) else np.asarray(values)
 

@@ -98,7 +98,8 @@ class Coordinator:
         if state.wanted != point or state.closed or self._notice.urgent:
             return None
         cut, last = ledger.cut(rank, point.step)
-        return Lease(cut, last, ledger.parts(cut) if cut else [], None if point.step else self._supply.cuts)
+        lease, survey = Lease(cut, last, ledger.parts(cut) if cut else []), self._pool.survey
+        return lease if point.step or survey is None else lease._replace(cuts=survey.cuts, schema=survey.schema)
 
     async def seek(self, rank: int, generation: int, start: Checkpoint) -> None:
         """Moves a rank to a checkpoint. Reading starts there when all ranks have been moved."""

@@ -14,10 +14,11 @@ from raydata_feed.control.chunks import Chunk, Chunks, Position, Run
 from raydata_feed.control.pool import Pool
 from raydata_feed.control.program import ChainNode, Graph, Node, ReadNode
 from raydata_feed.control.shuffler import ShufflerLink
-from raydata_feed.control.survey import Cuts
+from raydata_feed.control.survey import LEAST_CALL_ROWS, Cuts
 from raydata_feed.control.tasks import Transform
 from raydata_feed.control.waiting import Slots, ahead
 from raydata_feed.control.windows import Windows
+from raydata_feed.errors import FeedError
 
 
 class Flow:
@@ -38,6 +39,11 @@ class Flow:
                     yield chunk.after(skip) if skip else chunk
                 skip = max(0, skip - chunk.rows)
                 del chunk
+        if skip:
+            raise FeedError(
+                "the checkpoint's position lies past the rows that the pipeline gives. Either a stage now gives fewer "
+                "rows than when it was taken, or the checkpoint is damaged"
+            )
 
     def _chunks(self, node: Node, run: Run, restart: Any) -> Chunks:
         match node:
@@ -52,10 +58,14 @@ class Flow:
         self, node: ChainNode, run: Run, restart: Position
     ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, Chunk]], None]:
         call_rows = self._cuts.chain_rows[node.chain]
+        ramp = isinstance(node.input, ReadNode) and node.input.shuffle is not None
         async with aclosing(self._from(node.input, run, restart)) as chunks:
             async for chunk in chunks:
-                for start in range(0, chunk.rows, call_rows):
-                    yield partial(self._transform, node, run, chunk.after(start).head(call_rows))
+                while chunk.rows:
+                    # Calls start small after each restart point, so that a slow function soon gives its first batch.
+                    rows = min(call_rows, chunk.rows, max(LEAST_CALL_ROWS, 3 * chunk.skip) if ramp else call_rows)
+                    yield partial(self._transform, node, run, chunk.head(rows))
+                    chunk = chunk.after(rows)
                 del chunk
 
     async def _transform(self, node: ChainNode, run: Run, chunk: Chunk) -> Chunk:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from raydata_feed.control.checkpoint import Checkpoint, Identity
 from raydata_feed.control.chunks import Position
 from raydata_feed.control.program import Batching
@@ -50,7 +52,15 @@ class Lease(NamedTuple):
     cut: Cut | None  # None if the epoch has no steps left
     last: bool  # whether it ends the epoch
     parts: list[Part]
-    cuts: Cuts | None  # sent with an epoch's first lease
+    cuts: Cuts | None = None  # these two are sent with an epoch's first lease
+    schema: pa.Schema | None = None
+
+    def step(self, index: int) -> Lease:
+        """One of its steps, as a lease."""
+        assert self.cut is not None
+        shift = index * self.cut.stride
+        cut = self.cut._replace(start=self.cut.start + shift, count=1, end=self.cut.end + shift)
+        return self._replace(cut=cut, last=self.last and index + 1 == self.cut.count)
 
     def position(self, index: int) -> Position:
         """The position after one of its steps."""

@@ -58,6 +58,7 @@ class Graph:
     root: Node
     shards: tuple[tuple[Ints, NDArray[np.bool_]], ...]  # for each source, its shards' sizes and which are streamed
     shuffled: bool
+    rows: int | None  # in an epoch, where that is known without reading
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,15 @@ def compile_pipeline(pipeline: Pipeline) -> Program:
     after = tuple((stage, key) for stage, key in keyed[len(before) + 1 :] if isinstance(stage, RowStage))
     root = compiler.node(pipeline.source, before)
     shards = tuple((source.shards.sizes, source.shards.streamed) for source in compiler.sources)
-    graph = Graph(root, shards, compiler.shuffled)
+    graph = Graph(root, shards, compiler.shuffled, known_rows(pipeline))
     return Program(graph, Work(root, tuple(compiler.sources), tuple(compiler.chains)), Batching(batch, after))
+
+
+def known_rows(pipeline: Pipeline) -> int | None:
+    """The rows in an epoch, where that is known without reading them."""
+    stages = takewhile(lambda stage: not isinstance(stage, Batch), pipeline.stages)
+    counted = all(stage.keeps_count for stage in stages if isinstance(stage, RowStage))
+    return pipeline.source.known_count() if counted else None
 
 
 _Keyed: TypeAlias = list[tuple[Stage, int]]

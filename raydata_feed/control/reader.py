@@ -85,14 +85,17 @@ class Reader:
         return rows
 
     def apply_stage(self, chain: int, index: int, rows: Rows, epoch: Epoch, schema: pa.Schema | None) -> Rows:
-        if self.interrupted:
-            raise FeedError("the feed was closed")
+        self.check_open()
         stages = self.work.chains[chain]
         state = self._states.setdefault((chain, index), {})
         key = hashing.key(stages.keys[index], *epoch)
-        context = Context(key, schema, self.report, self.work.sources[stages.source].error, state)
+        context = Context(key, schema, self.report, self.work.sources[stages.source].error, state, self.check_open)
         with self.timing(stages.stages[index].label):
             return stages.stages[index].apply(rows, context)
+
+    def check_open(self) -> None:
+        if self.interrupted:
+            raise FeedError("the feed was closed")
 
     def finish(self, chain: int, rows: Rows) -> Rows:
         """Leaves out the origin if no later stage needs it."""

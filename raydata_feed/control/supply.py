@@ -16,7 +16,7 @@ from raydata_feed.control.messages import Point, Terms
 from raydata_feed.control.pool import Pool
 from raydata_feed.control.program import Graph
 from raydata_feed.control.shuffler import Epoch, ShufflerLink
-from raydata_feed.control.survey import Cuts, MakeSurvey, Survey
+from raydata_feed.control.survey import MakeSurvey, Survey
 from raydata_feed.control.waiting import Signal, spawn
 from raydata_feed.errors import FeedError, portable
 
@@ -50,10 +50,9 @@ class Supply:
         self._slowest = self._fastest = Point(0, terms.start.epoch, 0)
         self._changed = Signal()
         self._running = spawn(self._run(0, terms.start))
-        self.cuts: Cuts | None = None
         self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(Account)
         self.dropped = self.skipped = self.uncounted = 0
-        self.epoch_rows: int | None = None  # of the latest epoch that was read from its start to its end
+        self.epoch_rows = graph.rows  # as known beforehand, or of the latest epoch read from its start to its end
 
     @property
     def held(self) -> int:
@@ -72,6 +71,10 @@ class Supply:
         if slowest.generation > before.generation:
             self._running.cancel()
             self._running = spawn(self._run(slowest.generation, start))
+            for key in [key for key in self.accounts if key[0] < slowest.generation]:
+                account = self.accounts.pop(key)
+                self.skipped += account.tally.skipped
+                self.uncounted += account.ranks == self._terms.steps.trainers
         for key in [key for key in self._ledgers if key < slowest[:2]]:
             self._ledgers.pop(key).abandon()
         self.ledger(slowest).release(slowest.step)
@@ -79,6 +82,8 @@ class Supply:
 
     def leave(self, generation: int, epoch: int, rows: int) -> None:
         """Takes note that a rank has left an epoch, having taken `rows` rows of it."""
+        if generation < self._slowest.generation:
+            return
         account = self.accounts[generation, epoch]
         account.taken += rows
         account.ranks += 1
@@ -105,9 +110,8 @@ class Supply:
         fills: set[asyncio.Task[None]] = set()
         try:
             survey = await asyncio.shield(self._survey)
-            self.cuts = start.cuts or survey.cuts
-            self._pool.survey = replace(survey, cuts=self.cuts)
-            flow = Flow(self._graph, self.cuts, self._pool, self._shuffler)
+            self._pool.survey = survey = replace(survey, cuts=start.cuts or survey.cuts)
+            flow = Flow(self._graph, survey.cuts, self._pool, self._shuffler)
             epoch, position, previous = start.epoch, start.position, None
             while self._terms.epochs is None or epoch < self._terms.epochs:
                 key = (generation, epoch)
@@ -135,7 +139,8 @@ class Supply:
         del previous
         try:
             await self._changed.until(lambda: pump.done() or ledger.abandoned)
-            await self._changed.until(pump.done, COUNTING_SECONDS)
+            if position is not None or self.epoch_rows is None:
+                await self._changed.until(pump.done, COUNTING_SECONDS)
             if ledger.error is not None:
                 # Reading on is of use only to ranks that leave the epoch before they come to the error.
                 await self._changed.until(lambda: ledger.abandoned)

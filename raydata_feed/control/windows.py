@@ -24,6 +24,7 @@ from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.survey import Cuts
 from raydata_feed.control.tasks import Blame, Gather
 from raydata_feed.control.waiting import Slots, ahead, all_of, spawn
+from raydata_feed.errors import FeedError
 
 # The sample's estimate is never exact. These two shape the order.
 PIECE_SLACK = 1.5  # a piece may hold this much of its lane's share of the buffer
@@ -61,6 +62,8 @@ class Windows:
         self._slots = Slots(lambda: 2 + pool.size // 8 if node.shuffle else 3 * pool.size)
 
     async def chunks(self, run: Run, restart: list[int] | None) -> Chunks:
+        if restart is not None and not (isinstance(restart, list) and restart[0] < self._plan.windows):
+            raise FeedError("the checkpoint is damaged: its position is not in this dataset")
         first, first_part, edges = restart or (0, 0, 0)
         unmatched: dict[int, int] = {}
         async with aclosing(ahead(self._jobs(run, first, first_part), self._slots)) as windows:

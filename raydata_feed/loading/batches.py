@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.buffers import is_bytes, wrap
+from raydata_feed.columns.from_python import from_columns, from_table
 from raydata_feed.columns.joining import alike
 from raydata_feed.columns.origin import Rows, visible
-from raydata_feed.columns.to_numpy import to_numpy, to_rows
-from raydata_feed.columns.types import conform, unify
+from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
+from raydata_feed.columns.types import conform
 from raydata_feed.control.messages import Lease, Part, Terms
 from raydata_feed.control.steps import Cut
 from raydata_feed.errors import FeedError
@@ -35,21 +36,28 @@ class Batcher:
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in terms.batching.stages]
 
-    def batches(self, lease: Lease, chunks: Sequence[Rows], epoch: int) -> list[Any]:
-        """`chunks` are the rows behind the lease's references."""
-        cut = lease.cut
+    def deliver(self, lease: Lease, chunks: Sequence[Rows], epoch: int) -> Iterator[tuple[Lease, list[Any]]]:
+        """The lease's batches, in runs, each with its part of the lease. Nothing keeps `chunks`, or refers to them."""
+        cut, parts = lease.cut, [part for part in lease.parts if part.ref is not None]
+        lease = lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
         if cut is None:
-            return []
-        rows = self._own_rows(cut, [part for part in lease.parts if part.ref is not None], chunks)
+            return iter([(lease, [])])
+        self._schema = self._schema or lease.schema
+        rows = self._own_rows(cut, parts, chunks)
         if self._batching.batch is None:
-            return to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count)
+            return iter([(lease, to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count))])
         if self._steps.remainder == "pad":
             rows = self._padded(rows, cut)
         stages = self._batching.stages
+        arrow = _takes_arrow(stages[0][0]) if stages else self._format == "arrow"
+        batches = _tables(rows, cut.count) if arrow else _arrays(rows, cut.count)
         if not stages:
-            return _tables(rows, cut.count) if self._format == "arrow" else _arrays(rows, cut.count)
-        batches = _tables(rows, cut.count) if _takes_arrow(stages[0][0]) else _arrays(rows, cut.count)
-        return [self._staged(batch, epoch, lease.position(index)) for index, batch in enumerate(batches)]
+            return iter([(lease, batches)])
+        # A function may be slow, fail, or make its batch far larger, so it runs only just ahead of the trainer.
+        return (
+            (lease.step(index), [self._staged(batch, epoch, lease.position(index))])
+            for index, batch in enumerate(batches)
+        )
 
     def _own_rows(self, cut: Cut, parts: Sequence[Part], chunks: Sequence[Rows]) -> Rows:
         """A copy of the rank's rows; if it has none, of one row that padding can repeat."""
@@ -66,13 +74,18 @@ class Batcher:
                 low, high = max(start, part.first), min(stop, part.first + part.rows)
                 slices.append(chunks[index].slice(part.start + low - part.first, high - low))
         rows = pa.concat_batches(alike(slices))
-        if self._schema is None or not rows.schema.equals(self._schema):
-            schema = visible(rows).schema
-            if self._schema is not None:
-                # Columns that held nothing but None so far take their type now. No other may change.
-                rows = conform(rows, self._schema)
-                schema = unify([self._schema, visible(rows).schema])
-            self._schema = schema
+        if self._schema is None:
+            self._schema = visible(rows).schema
+        if not rows.schema.equals(self._schema):
+            rows = conform(rows, self._schema)
+            for field in self._schema:
+                found = rows.schema.field(field.name).type
+                # In numpy, text and None share a dtype.
+                if found != field.type and not (is_bytes(found) and self._format != "arrow"):
+                    raise FeedError(
+                        f"column {field.name!r} holds {found} here, but had no value in the rows that its type was "
+                        f"taken from. A column has one type in every batch: name it with .cast({field.name}=...)"
+                    )
         return rows
 
     def _padded(self, rows: Rows, cut: Cut) -> Rows:
@@ -95,7 +108,7 @@ class Batcher:
                 batch = stage.function(state)(batch)
             if batch is None:
                 raise TypeError(f"{stage.label} returned None. End the function with `return batch`")
-        return _as_table(batch) if self._format == "arrow" else _as_arrays(batch)
+        return _as_table(batch) if self._format == "arrow" else _copied(_as_arrays(batch))
 
 
 def _takes_arrow(stage: object) -> bool:
@@ -109,20 +122,25 @@ def _tables(rows: Rows, count: int) -> list[pa.Table]:
 
 def _arrays(rows: Rows, count: int) -> list[dict[str, Any]]:
     columns = to_numpy(rows, owned=True)
-    if count == 1:
-        return [columns]
     # Iterating over a reshaped array is numpy's quickest way to make many views.
     cut = [column.reshape(count, rows.num_rows // count, *column.shape[1:]) for column in columns.values()]
-    return [dict(zip(columns, views, strict=True)) for views in zip(*cut, strict=True)]
+    # A mask comes only with a batch's own missing values, whatever else its lease held.
+    runs = [map(unmasked, column) if type(column) is not np.ndarray else column for column in cut]
+    return [dict(zip(columns, views, strict=True)) for views in zip(*runs, strict=True)]
+
+
+def _copied(result: Any) -> Any:
+    """A function may return the same array for every batch, or a view with strides."""
+    if isinstance(result, np.ndarray):
+        return result.copy(order="C")
+    if type(result) is dict:
+        return {name: _copied(value) for name, value in result.items()}
+    return type(result)(map(_copied, result)) if type(result) in (tuple, list) else result
 
 
 def _as_table(batch: Any) -> Any:
-    from raydata_feed.columns.from_python import from_columns
-
     return pa.Table.from_batches([from_columns(batch)]) if isinstance(batch, dict) else batch
 
 
 def _as_arrays(batch: Any) -> Any:
-    from raydata_feed.columns.from_python import from_table
-
     return to_numpy(from_table(batch)) if isinstance(batch, pa.Table | pa.RecordBatch) else batch

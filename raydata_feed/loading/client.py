@@ -11,6 +11,7 @@ import itertools
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -18,23 +19,28 @@ from typing import Any
 from raydata_feed.control.checkpoint import Checkpoint
 from raydata_feed.control.messages import Lease, Notice, Point, Progress, Terms
 from raydata_feed.control.pool import InputLost
-from raydata_feed.errors import FeedError, FeedTimeout, portable
+from raydata_feed.errors import FeedError, FeedTimeout, afresh, portable
 from raydata_feed.loading.batches import Batcher
 from raydata_feed.runtimes.cleanup import start_thread
 from raydata_feed.runtimes.link import Link
 
-LEASES_AHEAD = 2
+DELIVERIES_AHEAD = 2
 PARTING_SECONDS = 10.0  # how long a last word to the coordinator may take
 
 
 @dataclass
 class Delivery:
-    """A lease, made into batches."""
+    """A lease, or one step of it, made into batches."""
 
     point: Point  # before its first step
     lease: Lease
     batches: deque[Any]
     error: FeedError | None = None
+
+    @property
+    def end(self) -> int:
+        """The epoch's steps up to its last."""
+        return self.point.step + (self.lease.cut.count if self.lease.cut else 0)
 
 
 class Stopped(Exception):
@@ -56,7 +62,6 @@ class Client:
         self._waited = self._elapsed = 0.0
         self.point = Point(0, terms.start.epoch, -1)
         self.rows = 0
-        self.raised: FeedError | None = None
         self._threads = [start_thread("fetcher", self._fetch_all), start_thread("watcher", self._watch)]
 
     def begin(self, point: Point) -> None:
@@ -73,7 +78,8 @@ class Client:
                 self._wait_for_data(point, timeout)
             delivery = self._deliveries[0]
             if delivery.error is not None:
-                self.request_stop(delivery.error)
+                self.halt()
+                self._link.call("request_stop", delivery.error, False)
                 self._raise(delivery.error)
             batch = None
             if delivery.lease.cut is not None:
@@ -112,10 +118,6 @@ class Client:
     def halt(self) -> None:
         """Takes no more steps until a stop, which someone has requested, is settled. Safe in a signal handler."""
         self._halted = True
-
-    def request_stop(self, error: FeedError | None = None, urgent: bool = False) -> None:
-        self.halt()
-        self._link.call("request_stop", error, urgent)
 
     def fail(self, error: FeedError) -> None:
         """Takes note that the coordinator is gone."""
@@ -159,8 +161,9 @@ class Client:
         return notice.stop is not None
 
     def _raise(self, error: FeedError) -> None:
-        self.raised = error
-        raise error.with_traceback(None)  # its way through the feed would only bury the cause
+        error = afresh(error)
+        error._reaches_all = True
+        raise error
 
     def _wait_for_data(self, point: Point, timeout: float | None) -> None:
         began = time.perf_counter()
@@ -168,11 +171,10 @@ class Client:
         if self._began is not None:
             self._waited += time.perf_counter() - began
         if not ready:
-            self.raised = FeedTimeout(
+            raise FeedTimeout(
                 f"rank {self._rank} got no batch within timeout={timeout:g} s, at epoch {point.epoch}. Either the "
                 "readers are slow, or another rank is far behind or has not connected: see feed.stats()"
             )
-            raise self.raised
 
     def _go_to(self, point: Point) -> None:
         point = point._replace(step=0)
@@ -229,29 +231,34 @@ class Client:
     def _fetch_all(self) -> None:
         def has_work() -> bool:
             wanted = self._wanted
-            if wanted is None or self._notice.urgent or len(self._deliveries) >= LEASES_AHEAD:
+            if wanted is None or self._notice.urgent or len(self._deliveries) >= DELIVERIES_AHEAD:
                 return False
             return self._epochs is None or wanted.epoch < self._epochs
 
+        deliveries: Iterator[Delivery] = iter(())
+        expected = None  # where `deliveries` goes on
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or has_work())
                 if self._closed or (point := self._wanted) is None:
                     return
             try:
-                delivery = self._fetch(point)
+                delivery = next(deliveries, None) if point == expected else None
+                if delivery is None:
+                    deliveries = self._fetch(point)
+                    delivery = next(deliveries, None)
             except BaseException as error:
-                delivery = Delivery(point, Lease(None, False, [], None), deque(), portable(error, "The loader"))
+                delivery = Delivery(point, Lease(None, False, []), deque(), portable(error, "The loader"))
             with self._changed:
                 if delivery is None:  # the trainer has moved on, or the feed is ending
                     self._changed.wait_for(lambda point=point: self._wanted != point or self._closed)  # type: ignore[misc]
                 elif self._wanted == point:
                     self._deliveries.append(delivery)
-                    self._wanted = _following(delivery)
+                    self._wanted = expected = _following(delivery)
                     self._changed.notify_all()
             del delivery
 
-    def _fetch(self, point: Point) -> Delivery | None:
+    def _fetch(self, point: Point) -> Iterator[Delivery]:
         def wanted() -> bool:
             return self._wanted == point and not self._closed
 
@@ -266,10 +273,12 @@ class Client:
             except InputLost:
                 lost = [(part.first, part.serial) for part in needed]
                 continue
-            batches = deque(self._batcher.batches(lease, chunks, point.epoch))
-            # Without its references, so that the stored rows can go.
-            return Delivery(point, lease._replace(parts=[part._replace(ref=None) for part in lease.parts]), batches)
-        return None
+            pieces = self._batcher.deliver(lease, chunks, point.epoch)
+            del lease, needed, chunks  # so that the stored rows can go
+            for piece, batches in pieces:
+                yield (delivery := Delivery(point, piece, deque(batches)))
+                point = point._replace(step=delivery.end)
+            return
 
 
 def _following(delivery: Delivery) -> Point | None:
@@ -278,4 +287,4 @@ def _following(delivery: Delivery) -> Point | None:
         return None
     if delivery.lease.last:
         return Point(point.generation, point.epoch + 1, 0)
-    return point._replace(step=point.step + len(delivery.batches))
+    return point._replace(step=delivery.end)

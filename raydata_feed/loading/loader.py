@@ -47,7 +47,7 @@ class _Ending:
                     self.client.close(None, urgent=False)
                 else:
                     # The other ranks come to the feed's own errors by themselves, at the same step.
-                    urgent = error is not self.client.raised or isinstance(error, TimeoutError)
+                    urgent = not (isinstance(error, FeedError) and error._reaches_all)
                     self.client.close(portable(error, f"The trainer of rank {self._rank}"), urgent)
         finally:
             self._link.close()
@@ -77,7 +77,7 @@ class Loader:
         self._owner = owner  # the feed runs for as long as one of its loaders is in use
         self._ending = _Ending(link, rank, after_close)
         self._closer = Closer(self, self._ending)
-        self._sent_away = False
+        self._sent_away = self._stop_requested = False
         self._phase = _Phase.AHEAD
         self._generation = self._passes = 0
         self._rows_before = 0  # that this rank had taken when the epoch began
@@ -101,6 +101,8 @@ class Loader:
                 raise FeedError("this loader is closed")
             batcher = Batcher(self._terms, self._format, self.rank)
             self._ending.client = Client(self._link, self._terms, self.rank, batcher)
+            if self._stop_requested:
+                self._ending.client.halt()
         return self._ending.client
 
     @property
@@ -120,10 +122,10 @@ class Loader:
     @property
     def epoch_complete(self) -> bool:
         """Whether the epoch's last step has been taken. It is false after a stop or a `break` in mid-epoch."""
-        delivery = self._taken[1]
+        taken, delivery = self._taken
         if delivery is None:
             return bool(self._start.position == EPOCH_END)
-        return delivery.lease.last and not delivery.batches
+        return delivery.lease.last and taken == delivery.end
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches. The first pass after a resume goes on from the checkpoint."""
@@ -150,7 +152,11 @@ class Loader:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
         if not self._closer.closed:
             sent = None if error is None else portable(error, f"The trainer of rank {self.rank}")
-            self._client.request_stop(sent, urgent=error is not None)
+            # Not by way of `_client`: a signal may come while that connects.
+            self._stop_requested = True
+            if self._ending.client is not None:
+                self._ending.client.halt()
+            self._link.call("request_stop", sent, error is not None)
 
     def should_stop(self) -> bool:
         """Whether this rank has had its last step, by a stop or by the epoch limit."""
@@ -263,7 +269,7 @@ class Loader:
         client, passes, generation, epoch = self._client, self._passes, self._generation, self.epoch
         while passes == self._passes:
             taken, delivery = self._taken
-            if delivery is not None and delivery.lease.last and not delivery.batches:
+            if delivery is not None and delivery.lease.last and taken == delivery.end:
                 self._leave()
                 return True
             if until is not None and self._start.step + taken >= until:

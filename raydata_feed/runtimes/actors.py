@@ -170,4 +170,4 @@ class FeedCoordinator:
 async def _ended(actor: Any) -> None:
     with contextlib.suppress(exceptions.RayActorError):
         while True:
-            await actor.__ray_ready__.remote()
+            await actor.__ray_ready__.options(max_task_retries=0).remote()

@@ -41,7 +41,8 @@ class Closer:
     def __call__(self) -> None:
         if os.getpid() != self._pid:
             return  # a forked child has the object, but none of its threads
-        if threading.current_thread().name.startswith(_THREAD_PREFIX):
+        name = threading.current_thread().name
+        if name.startswith(_THREAD_PREFIX) and not name.endswith("closer"):
             self._aside()  # closing waits for this very thread
             return
         self._run()

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.buffers import offsets_of, wrap
 from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
@@ -58,6 +58,7 @@ class FunctionStage(RowStage):
         inputs = to_rows(rows)
         try:
             for row in inputs:
+                context.check_open()
                 results.append(call(row))
         except Exception as error:
             error.add_note(str(context.error(rows, len(results), f"raised in {self.label}")))
@@ -67,7 +68,7 @@ class FunctionStage(RowStage):
     def _mapped(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> Rows:
         results = self._each(rows, context, lambda row: self._kept(call(row)))
         with self._noted("in the result of"):
-            made = from_rows(results, _like(context), hints=rows.schema)
+            made = from_rows(results, _like(context), hints=_hints(rows, results, context))
         return with_origin(made, *origin(rows))
 
     def _kept(self, result: object) -> dict[str, Any]:
@@ -178,6 +179,19 @@ class MapBatches(FunctionStage):
 def _like(context: Context) -> pa.Schema | None:
     # A function that gave no columns for the sample has not yet shown its schema.
     return context.schema if context.schema is not None and len(context.schema) else None
+
+
+def _hints(rows: Rows, results: list[dict[str, Any]], context: Context) -> pa.Schema:
+    """The input's schema, with a tensor in place of each ragged column that the function pads to one length."""
+    hints = rows.schema
+    for index, field in enumerate(rows.schema if context.schema is None else ()):
+        values = [result.get(field.name) for result in results]
+        if pa.types.is_large_list(field.type) and all(isinstance(value, np.ndarray) and value.ndim for value in values):
+            before, after = np.diff(offsets_of(rows.column(index))), {len(cast(Any, value)) for value in values}
+            # Cutting alone proves nothing: a later row may be shorter.
+            if len(after) == 1 and before.min() < min(before.max(), *after):
+                hints = hints.set(index, field.with_type(pa.list_(field.type.value_type, after.pop())))
+    return hints
 
 
 def _described(result: object) -> str:

@@ -36,6 +36,7 @@ class Context:
     report: Report
     place: Callable[[int, int, str], DataError]
     state: dict[str, object]  # the stage's own, kept for the life of the reader
+    check_open: Callable[[], None] = lambda: None  # raises once the feed has closed; a slow stage calls it between rows
 
     def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
         """One random key a row. It does not depend on where the row stands in the order."""
