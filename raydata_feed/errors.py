@@ -44,6 +44,14 @@ class EpochLimitReached(FeedError):
 class FeedTimeout(FeedError, TimeoutError):
     """A wait outlasted the time-out that the caller set. The feed goes on."""
 
+    enqueued = 0  # how many items an enqueue_many had added
+
+
+class QueueClosed(FeedError):
+    """A queue was closed: it takes no more items, or has too few left to give."""
+
+    enqueued = 0  # how many items a cancelled enqueue_many had added
+
 
 def portable(error: BaseException, where: str) -> FeedError:
     """Returns `error` as a FeedError that any process can unpickle, with the original traceback in its text."""

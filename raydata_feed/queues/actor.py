@@ -1,0 +1,40 @@
+"""The actor that holds a queue which several processes share."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+import ray
+
+from raydata_feed.errors import FeedError
+from raydata_feed.queues.state import QueueState
+
+
+class _Shell:
+    async def ready(self) -> None:
+        self._changed = asyncio.Event()
+
+    async def load(self, state: QueueState) -> None:
+        self._state = state
+
+    async def call(self, method: str, *args: Any) -> Any:
+        before = self._state.version
+        try:
+            return getattr(self._state, method)(*args), self._state.version
+        except (FeedError, ValueError) as error:
+            return error  # raised, it would be wrapped in one of Ray's
+        finally:
+            if self._state.version != before:
+                self._changed.set()
+                self._changed = asyncio.Event()
+
+    async def wait(self, version: int, timeout: float) -> None:
+        if self._state.version == version:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), timeout)
+
+
+# Each waiting thread holds one call, and they must not crowd out the call that would wake them.
+FeedQueue: Any = ray.remote(num_cpus=0, max_concurrency=100_000)(type("FeedQueue", (_Shell,), {}))  # type: ignore[call-overload]
