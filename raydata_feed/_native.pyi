@@ -7,6 +7,11 @@ from numpy.typing import NDArray
 # shuffle.c
 def permute(key: int, out: NDArray[np.uint32], /) -> None: ...
 
+# padding.c
+def pad_runs(
+    data: object, starts: NDArray[np.int64], stops: NDArray[np.int64], blank: object, out: object, /
+) -> None: ...
+
 # framing.c
 def find_tfrecord_end(data: NDArray[np.uint8], file_end: int, /) -> int: ...
 def frame_tfrecords(

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
+
+import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from raydata_feed import checks
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.checkpoint import Checkpoint, identify
-from raydata_feed.control.program import Pipeline
+from raydata_feed.control.program import Pipeline, compile_pipeline
+from raydata_feed.control.reader import Reader
+from raydata_feed.control.survey import survey
 from raydata_feed.feed import Feed
+from raydata_feed.formats.features import Feature
+from raydata_feed.formats.file_source import OnError
+from raydata_feed.formats.files import Path
+from raydata_feed.formats.image_folder import ImageFolderSource
+from raydata_feed.formats.live import QueueSource
+from raydata_feed.stages.cast import Cast
+from raydata_feed.stages.column_stage import ColumnStage
+from raydata_feed.stages.decode_raw import DecodeRaw
 from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
+from raydata_feed.stages.images import DecodeImage
+from raydata_feed.stages.images_crops import Cropping
+from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.order import BUFFER_BYTES, Batch, Remainder, Shuffle
-from raydata_feed.stages.rules import check_order
+from raydata_feed.stages.padding import CheckLengths, Padding, Shapes
+from raydata_feed.stages.parse_example import ParseExample
+from raydata_feed.stages.rules import extended
+from raydata_feed.stages.slices import Skip, Slice, Take
 from raydata_feed.stages.stage import Stage
 
 TABLE_ROWS = 256
@@ -45,6 +65,71 @@ class Dataset:
         """Replaces runs of rows with `fn(columns)`, which may return any number of rows."""
         return self._then(MapBatches(fn, format))
 
+    def load_files(self, column: str, *, root: Path | None = None) -> Dataset:
+        """Replaces each path in `column` with the file's bytes. Relative ones start at `root` or the current folder."""
+        return self._then(LoadFiles(column, root))
+
+    def decode_image(
+        self,
+        column: str,
+        *,
+        size: int | tuple[int, int] | None = None,
+        crop: str | None = None,
+        resize_shorter: int | None = None,
+        flip: bool = False,
+        channels: int = 3,
+        dtype: Any = "uint8",
+        seed: int | None = None,
+        on_error: OnError = "raise",
+    ) -> Dataset:
+        """Replaces JPEG or PNG bytes with an upright array of (height, width, channels). Floats run from 0 to 1.
+
+        `size` is (height, width); without it the column is ragged. ImageNet's training crop is `size=224,
+        crop="random", flip=True`, and its evaluation crop is `size=224, crop="center", resize_shorter=256`.
+        """
+        cropping = Cropping.checked(size, crop, resize_shorter)
+        return self._then(DecodeImage(column, cropping, flip, channels, dtype, seed, on_error))
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names of a dataset that starts with `read_images`, in the order of their labels."""
+        if not isinstance(self.pipeline.source, ImageFolderSource):
+            raise AttributeError(f"only read_images has classes, and this source is {self.pipeline.source.kind}")
+        return list(self.pipeline.source.classes)
+
+    def parse_example(
+        self,
+        column: str,
+        features: Mapping[str, Feature] | None,
+        sequence_features: Mapping[str, Feature] | None = None,
+        *,
+        on_error: OnError = "raise",
+    ) -> Dataset:
+        """Replaces a column of serialized Examples or SequenceExamples with one column a feature."""
+        return self._then_checked(ParseExample(column, features, sequence_features, on_error))
+
+    def decode_raw(self, column: str, dtype: DTypeLike, shape: int | Sequence[int] | None = None) -> Dataset:
+        """Reads a column's bytes as numbers, in the dtype's byte order. Bytes of a wrong length are a DataError.
+
+        The column is ragged without `shape`, even if all lengths are equal, and with a shape that starts with -1.
+        """
+        return self._then_checked(DecodeRaw(column, dtype, shape))
+
+    def cast(self, /, **dtypes: DTypeLike) -> Dataset:
+        """Converts columns to a number's dtype, "bool", "str" or "bytes", inside tensors and ragged columns too.
+
+        A float is rounded to the nearest that its dtype has. Any other change of value is a DataError.
+        """
+        return self._then_checked(Cast(dtypes))
+
+    def take(self, n: int) -> Dataset:
+        """Keeps the first `n` rows, or after `batch`, steps. After `shuffle`, they are others in each epoch."""
+        return self._then(Take(checks.whole("n", n, 0)))
+
+    def skip(self, n: int) -> Dataset:
+        """Leaves out the first `n` rows, or after `batch`, steps. It cannot follow `shuffle`."""
+        return self._then(Skip(checks.whole("n", n, 0)))
+
     def shuffle(self, *, seed: int = 0, buffer_bytes: int = BUFFER_BYTES) -> Dataset:
         """Gives each epoch a new order, mixing about `buffer_bytes` of decoded rows at a time."""
         return self._then(Shuffle(checks.whole("seed", seed), checks.whole("buffer_bytes", buffer_bytes, 1)))
@@ -56,6 +141,40 @@ class Dataset:
         with a boolean column `_valid` in every batch ("pad").
         """
         return self._then(Batch(checks.whole("size", size, 1), remainder))
+
+    def padded_batch(
+        self,
+        size: int,
+        padded_shapes: Shapes | None = None,
+        padding_values: Any = None,
+        *,
+        remainder: Remainder | None = None,
+    ) -> Dataset:
+        """Like `batch`, but pads each ragged column into a tensor, and adds `<name>_length` for its first dimension.
+
+        `padded_shapes` gives columns a size for each dimension; None is the batch's longest. A longer row is an error.
+        `padding_values` is one value or a dict by column; the default is 0 or "".
+        """
+        padding = Padding(padded_shapes, padding_values)
+        batch = Batch(checks.whole("size", size, 1), remainder, padding)
+        return (self._then(CheckLengths(padding)) if padding.fixed else self)._then(batch)
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns of the rows, before any batching. Stages are run on a sample to find them."""
+        rows = self._again("schema")
+        with contextlib.closing(Reader(compile_pipeline(rows.pipeline).work)) as reader:
+            schema = survey(reader).schema
+        if schema is not None:
+            return schema
+        with contextlib.closing(rows._tables()) as tables:  # no row of the sample came through
+            return next((table.schema for table in tables), pa.schema([]))
+
+    def count(self) -> int:
+        """The rows in the first epoch, before any batching. Unless the source knows, they are read."""
+        rows = self._again("count")
+        known = compile_pipeline(rows.pipeline).graph.rows
+        return sum(table.num_rows for table in rows._tables()) if known is None else known
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch in local mode, the next on each pass. Without `batch`, it yields rows."""
@@ -73,16 +192,32 @@ class Dataset:
 
     def _tables(self) -> Generator[Rows, None, None]:
         """The first epoch's rows, in runs of any size."""
-        stages = self.pipeline.stages
-        if stages and isinstance(stages[-1], Batch):
-            stages = stages[:-1]
-        if any(isinstance(stage, Batch) for stage in stages):
-            raise ValueError("this needs rows, and the dataset has stages after batch. Move them before it")
-        rows = Dataset(Pipeline(self.pipeline.source, stages))
-        with Feed(rows.batch(TABLE_ROWS), epochs=1) as feed:
+        if any(isinstance(stage, Batch) for stage in self.pipeline.stages[:-1]):
+            raise ValueError("this needs rows, and the dataset has functions after batch. Move them before it")
+        with Feed(self._rows().batch(TABLE_ROWS), epochs=1) as feed:
             for table in feed.loader(format="arrow"):
                 yield from table.to_batches()
 
+    def _then_checked(self, stage: ColumnStage) -> Dataset:
+        """Refuses a wrong column at once, where the columns are known without running anything."""
+        if all(isinstance(earlier, Shuffle) for earlier in self.pipeline.stages):
+            stage.check(self.pipeline.source.schema)
+        return self._then(stage)
+
+    def _rows(self) -> Dataset:
+        """This dataset up to its batching, as one trainer would take it."""
+        stages: list[Stage] = []
+        for stage in self.pipeline.stages:
+            if isinstance(stage, Batch):
+                stages = [type(each)(each.rows(stage.size)) if isinstance(each, Slice) else each for each in stages]
+                break
+            stages.append(stage)
+        return Dataset(Pipeline(self.pipeline.source, tuple(stages)))
+
+    def _again(self, asked: str) -> Dataset:
+        if isinstance(self.pipeline.source, QueueSource):
+            raise ValueError(f"{asked} would have to take rows from the queue, which cannot be replayed")
+        return self._rows()
+
     def _then(self, stage: Stage) -> Dataset:
-        check_order(self.pipeline.stages, stage)
-        return Dataset(Pipeline(self.pipeline.source, (*self.pipeline.stages, stage)))
+        return Dataset(Pipeline(self.pipeline.source, extended(self.pipeline.stages, stage)))

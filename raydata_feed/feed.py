@@ -12,7 +12,7 @@ from raydata_feed import checks
 from raydata_feed.control.checkpoint import Checkpoint, identify
 from raydata_feed.control.coordinator import Settings
 from raydata_feed.control.messages import Terms
-from raydata_feed.control.program import Batching, compile_pipeline
+from raydata_feed.control.program import Program, compile_pipeline
 from raydata_feed.control.steps import Steps
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loading.batches import Format
@@ -70,10 +70,10 @@ class Feed:
         prefetch = checks.whole("prefetch_bytes", prefetch_bytes, 1)
         timeout = checks.seconds("connect_timeout", connect_timeout)
 
-        program = compile_pipeline(dataset.pipeline)
+        program = compile_pipeline(dataset.pipeline, self.trainers)
         identity = identify(dataset.pipeline)
         start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
-        terms = Terms(_steps(program.batching, self.trainers), epochs, program.batching, identity, start)
+        terms = Terms(_steps(program, self.trainers), epochs, program.batching, identity, start)
 
         def settings(suitable_readers: int) -> Settings:
             return Settings(program.graph, terms, readers or suitable_readers, prefetch, timeout)
@@ -183,15 +183,15 @@ class Feed:
             loader._closer()
 
 
-def _steps(batching: Batching, trainers: int) -> Steps:
-    batch = batching.batch
+def _steps(program: Program, trainers: int) -> Steps:
+    batch = program.batching.batch
     if batch is None:
         if trainers > 1:
             raise ValueError(f"{trainers} trainers take batches, and this dataset has none. End it with .batch(size)")
-        return Steps(1, 1, "keep")
+        return Steps(1, 1, "keep", program.graph.live)
     if batch.size == 1 and trainers > 1 and batch.remainder is None:
         raise ValueError(
             f"with batch(1) and {trainers} trainers, an epoch's last step may have no row for some ranks. Say what "
             "should happen: remainder='drop', 'pad', or 'keep' for empty batches"
         )
-    return Steps(batch.size, trainers, batch.remainder or "keep")
+    return Steps(batch.size, trainers, batch.remainder or "keep", program.graph.live)

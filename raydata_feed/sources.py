@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from raydata_feed.control.program import Pipeline
 from raydata_feed.dataset import Dataset
 from raydata_feed.formats.features import Feature
 from raydata_feed.formats.file_source import OnError
-from raydata_feed.formats.files import Paths
-from raydata_feed.formats.memory import ArraySource, RangeSource
+from raydata_feed.formats.files import Path, Paths
+from raydata_feed.formats.image_folder import ImageFolderSource
+from raydata_feed.formats.live import GeneratorSource, QueueSource
+from raydata_feed.formats.memory import ArraySource, ItemSource, RangeSource
 from raydata_feed.formats.tfrecord import TFRecordSource
+from raydata_feed.queues import Queue
 
 
 def read_tfrecord(
@@ -32,9 +35,36 @@ def read_tfrecord(
     return Dataset(Pipeline(source))
 
 
+def read_images(
+    root: Path, classes: Sequence[str] | None = None, *, on_error: OnError = "raise", key_column: str | None = None
+) -> Dataset:
+    """Reads a folder with a folder for each class, as the columns `image` (the file's bytes), `label` and `path`.
+
+    A label is the folder's index in `classes`, by default the sorted folder names. `path` is relative to `root`.
+    """
+    return Dataset(Pipeline(ImageFolderSource(root, classes, on_error=on_error, key_column=key_column)))
+
+
 def from_arrays(arrays: Any) -> Dataset:
     """The rows of a dict of arrays or of a pyarrow.Table. A bare array gives the column `item`. The data is copied."""
     return Dataset(Pipeline(ArraySource(arrays)))
+
+
+def from_items(items: Iterable[Any]) -> Dataset:
+    """A row for each dict of a list. Bare values or arrays give the column `item`. The data is copied."""
+    return Dataset(Pipeline(ItemSource(items)))
+
+
+def from_generator(fn: Callable[[], Iterable[Any]]) -> Dataset:
+    """The rows that `fn()` yields, as for `from_items`. One reader calls it once an epoch. It cannot be resumed."""
+    return Dataset(Pipeline(GeneratorSource(fn)))
+
+
+def from_queue(queue: Queue) -> Dataset:
+    """The items of a queue, as rows, until it is closed and empty. It cannot be resumed."""
+    if not isinstance(queue, Queue):
+        raise TypeError(f"from_queue takes an rf.FIFOQueue or rf.RandomShuffleQueue, not a {type(queue).__name__}")
+    return Dataset(Pipeline(QueueSource(queue)))
 
 
 def range(n: int) -> Dataset:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,21 @@ def join(batches: Sequence[Rows]) -> Rows:
     if len(batches) == 1:
         return batches[0]
     return pa.concat_batches(alike(batches)) if batches else pa.RecordBatch.from_arrays([], names=[])
+
+
+def runs_of(batches: Iterable[Rows], count: int) -> Iterator[Rows]:
+    """Cuts rows into runs of `count`, wherever they were cut before."""
+    held: list[Rows] = []
+    room = count
+    for rows in batches:
+        while rows.num_rows >= room:
+            yield join([*held, rows.slice(0, room)])
+            rows, held, room = rows.slice(room), [], count
+        if rows.num_rows:
+            held.append(rows)
+            room -= rows.num_rows
+    if held:
+        yield join(held)
 
 
 def gather(batches: Sequence[Rows], order: NDArray[np.uint32], chunk_rows: int) -> list[Rows]:

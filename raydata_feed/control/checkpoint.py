@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from raydata_feed.control.chunks import Position
-from raydata_feed.control.plan import Layout
+from raydata_feed.control.plan import Layout, Mark
 from raydata_feed.control.program import Pipeline
 from raydata_feed.control.survey import Cuts
+from raydata_feed.formats.live import GeneratorSource, QueueSource
 from raydata_feed.stages.order import Batch
 from raydata_feed.stages.stage import Stage
 
 VERSION = 1  # of the format, and of the order that it points into
 EPOCH_END = "end"  # the position after an epoch's last step
 LONGEST_TEXT = 1000
+LIVE = (GeneratorSource.kind, QueueSource.kind)
 
 Identity: TypeAlias = dict[str, Any]
 
@@ -52,7 +54,7 @@ class Checkpoint:
             differences = list(_differences(state["pipeline"], identity))
             cuts = None
             if state["cuts"] is not None:
-                cuts = Cuts(tuple(Layout(*layout) for layout in state["cuts"][0]), tuple(state["cuts"][1]))
+                cuts = Cuts(tuple(map(_layout, state["cuts"][0])), tuple(state["cuts"][1]))
             sound = _counts([state["epoch"], state["step"], state["cuts"]]) and state["epoch"] + state["step"] >= 0
             if position not in (None, EPOCH_END):
                 sound = sound and cuts is not None and len(position) == 2 and _counts(position)
@@ -62,6 +64,11 @@ class Checkpoint:
             raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(differences)}")
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
+        if identity["source"] in LIVE and (state["step"] or position is not None):
+            raise ValueError(
+                f"{identity['source']} cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "
+                "write its rows to files with write_tfrecord and read those"
+            )
         return Checkpoint(state["epoch"], state["step"], copy.deepcopy(position), cuts)
 
 
@@ -96,6 +103,11 @@ def _differences(theirs: Identity, ours: Identity) -> Iterable[str]:
         yield f"its {ours['source']} had other columns, options or data"
     if theirs["stages"] != ours["stages"]:
         yield f"its stages are {theirs['stages'] or 'none'}, and these are {ours['stages'] or 'none'}"
+
+
+def _layout(numbers: list[Any]) -> Layout:
+    block, window, segment, marks = numbers
+    return Layout(block, window, segment, tuple(Mark(*mark) for mark in marks))
 
 
 def _call(stage: Stage) -> str:

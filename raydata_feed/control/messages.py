@@ -55,12 +55,12 @@ class Lease(NamedTuple):
     cuts: Cuts | None = None  # these two are sent with an epoch's first lease
     schema: pa.Schema | None = None
 
-    def step(self, index: int) -> Lease:
-        """One of its steps, as a lease."""
+    def steps(self, index: int, count: int) -> Lease:
+        """Some of its steps, as a lease."""
         assert self.cut is not None
         shift = index * self.cut.stride
-        cut = self.cut._replace(start=self.cut.start + shift, count=1, end=self.cut.end + shift)
-        return self._replace(cut=cut, last=self.last and index + 1 == self.cut.count)
+        cut = self.cut._replace(start=self.cut.start + shift, count=count, end=self.cut.end + shift)
+        return self._replace(cut=cut, last=self.last and index + count == self.cut.count)
 
     def position(self, index: int) -> Position:
         """The position after one of its steps."""

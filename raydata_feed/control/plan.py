@@ -7,13 +7,14 @@ no table of blocks: a window's blocks are computed when it is asked for.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
-from raydata_feed.formats.source import Shards
+from raydata_feed.formats.source import Block, Shards
 
 Ints: TypeAlias = NDArray[np.int64]
 
@@ -26,12 +27,22 @@ EPOCH_CALLS = 64  # a small dataset is still cut into this many calls, since its
 MOST_STREAMS = 1024  # beyond this, neighbouring row groups share a stream
 
 
+class Mark(NamedTuple):
+    """Where a `take` or `skip` before the shuffle cuts: in a block, after this many of its rows have reached it."""
+
+    ends: int  # 1 for take, 0 for skip
+    shard: int
+    start: int
+    rows: int
+
+
 class Layout(NamedTuple):
     """The numbers that fix a source's blocks and windows, in the source's own unit. A checkpoint carries them."""
 
     block: int
     window: int  # 0 without a shuffle
     segment: int  # if not 0, every shard is read as streams of this size
+    marks: tuple[Mark, ...] = ()
 
 
 class Estimate(NamedTuple):
@@ -111,6 +122,14 @@ class _Blocks:
         return joined
 
 
+def _clipped(runs: Ints, mark: Mark, block: int) -> Ints:
+    """Leaves out the blocks that lie wholly on the far side of a mark."""
+    runs = runs[runs[:, 0] <= mark.shard if mark.ends else runs[:, 0] >= mark.shard]
+    within = runs[:, 0] == mark.shard
+    runs[within, 1:] = runs[within, 1:].clip(*((0, mark.start + block) if mark.ends else (mark.start, None)))
+    return runs[runs[:, 1] < runs[:, 2]]
+
+
 class Plan:
     """A source's windows."""
 
@@ -120,6 +139,8 @@ class Plan:
         if layout.segment:
             segments = _Blocks(runs, layout.segment)
             runs = segments.at(np.arange(segments.count))
+        for mark in layout.marks:
+            runs = _clipped(runs, mark, layout.block)
         self._streamed = streamed | bool(layout.segment)
         is_stream = self._streamed[runs[:, 0]]
         self._all = _Blocks(runs, layout.block)
@@ -132,6 +153,12 @@ class Plan:
             # In file order, a window is one block, or several where the shards are smaller than a block.
             self._stride = 1 if is_stream.any() else max(1, layout.block * self._all.count // max(total, 1))
             self.windows = -(-self._all.count // self._stride)
+
+    def every_block(self) -> Iterator[tuple[bool, Block]]:
+        """The blocks in file order, each with whether it is streamed."""
+        for shard, start, stop in self._all.runs.tolist():
+            for cut in range(start, stop, self.layout.block):
+                yield bool(self._streamed[shard]), Block(shard, cut, min(cut + self.layout.block, stop))
 
     def in_order(self, window: int) -> list[Lane]:
         """A window of a source that is not shuffled."""

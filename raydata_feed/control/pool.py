@@ -118,6 +118,7 @@ class Pool:
         self._outputs: WeakSet[Output] = WeakSet()
         self._dispatch_due = False
         self.survey: Survey | None = None
+        self.surveyor: Member | None = None  # the reader that made it
         self.seconds: Counter[str] = Counter()
         self.readers_lost = 0
         self.members = [self._hire(replacement=False) for _ in range(size)]

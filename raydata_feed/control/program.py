@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TypeAlias
@@ -11,8 +12,11 @@ from numpy.typing import NDArray
 
 from raydata_feed import hashing
 from raydata_feed.control.plan import Ints
+from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Source
+from raydata_feed.stages.groups import GroupStage, ShuffleGroups
 from raydata_feed.stages.order import Batch, Shuffle
+from raydata_feed.stages.slices import Slice, Take
 from raydata_feed.stages.stage import RowStage, Stage
 
 
@@ -43,12 +47,32 @@ class ReadNode:
 
 
 @dataclass(frozen=True)
+class TapNode:
+    source: int
+
+
+@dataclass(frozen=True)
 class ChainNode:
     input: Node
     chain: int
+    grouped: bool  # its one stage takes fixed groups of rows
 
 
-Node: TypeAlias = ReadNode | ChainNode
+@dataclass(frozen=True)
+class SliceNode:
+    input: Node
+    take: bool  # or else skip
+    rows: int
+
+
+Node: TypeAlias = ReadNode | TapNode | ChainNode | SliceNode
+
+
+def reads(node: Node) -> Iterator[ReadNode]:
+    if isinstance(node, ReadNode):
+        yield node
+    elif not isinstance(node, TapNode):
+        yield from reads(node.input)
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,8 @@ class Graph:
     root: Node
     shards: tuple[tuple[Ints, NDArray[np.bool_]], ...]  # for each source, its shards' sizes and which are streamed
     shuffled: bool
+    marked: bool  # whether a `take` or `skip` comes before a shuffle
+    live: bool
     rows: int | None  # in an epoch, where that is known without reading
 
 
@@ -68,6 +94,7 @@ class Work:
     root: Node
     sources: tuple[Source, ...]
     chains: tuple[Chain, ...]
+    step_rows: int
 
 
 @dataclass(frozen=True)
@@ -85,66 +112,94 @@ class Program:
     batching: Batching
 
 
-def compile_pipeline(pipeline: Pipeline) -> Program:
-    compiler = _Compiler()
-    keyed = compiler.keyed(pipeline)
+def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
+    keyed = _keyed(pipeline)
     before = list(takewhile(lambda pair: not isinstance(pair[0], Batch), keyed))
     batch = next((stage for stage in pipeline.stages if isinstance(stage, Batch)), None)
     after = tuple((stage, key) for stage, key in keyed[len(before) + 1 :] if isinstance(stage, RowStage))
+    compiler = _Compiler(batch.size * trainers if batch else 1)
     root = compiler.node(pipeline.source, before)
-    shards = tuple((source.shards.sizes, source.shards.streamed) for source in compiler.sources)
-    graph = Graph(root, shards, compiler.shuffled, known_rows(pipeline))
-    return Program(graph, Work(root, tuple(compiler.sources), tuple(compiler.chains)), Batching(batch, after))
+    sources = tuple(compiler.sources)
+    graph = Graph(
+        root,
+        tuple((source.shards.sizes, source.shards.streamed) for source in sources),
+        shuffled=any(node.shuffle for node in reads(root)),
+        marked=any(isinstance(stage, Slice) for chain in compiler.chains for stage in chain.stages),
+        live=any(isinstance(source, LiveSource) for source in sources),
+        rows=_known_rows(pipeline, compiler.step_rows),
+    )
+    return Program(graph, Work(root, sources, tuple(compiler.chains), compiler.step_rows), Batching(batch, after))
 
 
-def known_rows(pipeline: Pipeline) -> int | None:
-    """The rows in an epoch, where that is known without reading them."""
-    stages = takewhile(lambda stage: not isinstance(stage, Batch), pipeline.stages)
-    counted = all(stage.keeps_count for stage in stages if isinstance(stage, RowStage))
-    return pipeline.source.known_count() if counted else None
+def _known_rows(pipeline: Pipeline, step_rows: int) -> int | None:
+    stages = list(takewhile(lambda stage: not isinstance(stage, Batch), pipeline.stages))
+    if not all(stage.keeps_count or isinstance(stage, Slice) for stage in stages if isinstance(stage, RowStage)):
+        return None
+    rows = pipeline.source.known_count()
+    for stage in stages:
+        if isinstance(stage, Slice) and rows is not None:
+            before = min(rows, stage.rows(step_rows))
+            rows = before if isinstance(stage, Take) else rows - before
+    return rows
 
 
 _Keyed: TypeAlias = list[tuple[Stage, int]]
 
 
+def _keyed(pipeline: Pipeline) -> _Keyed:
+    """Each stage with its key, which is 0 unless it is random."""
+    seed = next((stage.seed for stage in pipeline.stages if isinstance(stage, Shuffle)), 0)
+    keyed: _Keyed = []
+    randoms = 0
+    for stage in pipeline.stages:
+        key = 0
+        if isinstance(stage, Shuffle) and isinstance(pipeline.source, LiveSource):
+            stage = ShuffleGroups(stage.buffer_bytes)
+        if isinstance(stage, RowStage) and stage.random:
+            key = hashing.key("stage", seed if stage.own_seed is None else stage.own_seed, randoms)
+            randoms += 1
+        keyed.append((stage, key))
+    return keyed
+
+
 class _Compiler:
-    def __init__(self) -> None:
+    def __init__(self, step_rows: int):
+        self.step_rows = step_rows
         self.sources: list[Source] = []
         self.chains: list[Chain] = []
-        self.shuffled = False
-
-    def keyed(self, pipeline: Pipeline) -> _Keyed:
-        seed = next((stage.seed for stage in pipeline.stages if isinstance(stage, Shuffle)), 0)
-        keyed: _Keyed = []
-        randoms = 0
-        for stage in pipeline.stages:
-            key = 0
-            if isinstance(stage, RowStage) and stage.random:
-                key = hashing.key("stage", seed if stage.own_seed is None else stage.own_seed, randoms)
-                randoms += 1
-            keyed.append((stage, key))
-        return keyed
 
     def node(self, source: Source, stages: _Keyed) -> Node:
         index = len(self.sources)
         self.sources.append(source)
-        shuffle = next((stage for stage, _ in stages if isinstance(stage, Shuffle)), None)
-        self.shuffled |= shuffle is not None
-        # A stream in file order keeps one reader busy, so its stages go to the whole pool instead of with the read.
-        early = [] if shuffle is None and source.shards.streamed.any() else _row_stages(stages)
-        rest = stages[len(early) + (shuffle is not None) :]
-        chain = self._chain(index, early, rest)
-        node: Node = ReadNode(index, chain, shuffle, chain + 1 if _row_stages(rest) else None)
-        if rest:
-            node = ChainNode(node, self._chain(index, rest, []))
+        node, rest = (TapNode(index), stages) if isinstance(source, LiveSource) else self._read(index, stages)
+        while rest:
+            stage, run = rest[0][0], _plain(rest) or rest[:1]
+            rest = rest[len(run) :]
+            if isinstance(stage, Slice):
+                node = SliceNode(node, isinstance(stage, Take), stage.rows(self.step_rows))
+            else:
+                node = ChainNode(node, self._chain(index, run, rest), isinstance(stage, GroupStage))
         return node
+
+    def _read(self, source: int, stages: _Keyed) -> tuple[Node, _Keyed]:
+        """The node that reads a source, and the stages left after it."""
+        shuffle = next((stage for stage, _ in stages if isinstance(stage, Shuffle)), None)
+        if shuffle is not None:
+            early = list(takewhile(lambda pair: pair[0] is not shuffle, stages))
+        else:
+            # A stream in file order keeps one reader busy, so its stages go to the whole pool, not with the read.
+            early = [] if self.sources[source].shards.streamed.any() else _plain(stages)
+        rest = stages[len(early) + (shuffle is not None) :]
+        chain = self._chain(source, early, rest)
+        return ReadNode(source, chain, shuffle, chain + 1 if _plain(rest) else None), rest
 
     def _chain(self, source: int, stages: _Keyed, later: _Keyed) -> int:
         rows = tuple(stage for stage, _ in stages if isinstance(stage, RowStage))
-        keep_origin = any(isinstance(stage, RowStage) for stage, _ in later)
+        keep_origin = any(not isinstance(stage, Slice) for stage, _ in later)
         self.chains.append(Chain(source, rows, tuple(key for _, key in stages), keep_origin))
         return len(self.chains) - 1
 
 
-def _row_stages(stages: _Keyed) -> _Keyed:
-    return list(takewhile(lambda pair: isinstance(pair[0], RowStage), stages))
+def _plain(stages: _Keyed) -> _Keyed:
+    """The first stages, as far as they can share a call."""
+    return list(takewhile(lambda pair: not isinstance(pair[0], Slice | GroupStage), stages))

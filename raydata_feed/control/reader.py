@@ -22,7 +22,9 @@ from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.program import Work
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import FeedError, portable
+from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.source import Block, Report, Stream
+from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Context
 
 if TYPE_CHECKING:
@@ -62,6 +64,7 @@ class Reader:
         self.interrupted = False  # set from another thread, to end a long task early
         self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Rows, bool], None, None]] = {}
         self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
+        self.taps: dict[int, Tap] = {}  # by source
         self._states: dict[tuple[int, int], dict[str, object]] = {}
         self._seconds: Counter[str] = Counter()
 
@@ -77,11 +80,19 @@ class Reader:
         skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
         return Outcome(counts, sizes, value, self.report.skipped, skips, dict(self._seconds)), outputs
 
-    def apply(self, chain: int, rows: Rows, epoch: Epoch) -> Rows:
-        """Runs a chain's stages over rows that have their origin."""
-        for index, schema in enumerate(self.survey.schemas[chain]):
-            if rows.num_rows:
-                rows = self.apply_stage(chain, index, rows, epoch, schema)
+    def apply(self, chain: int, rows: Rows, epoch: Epoch, left: list[int] | None = None) -> Rows:
+        """Runs a chain's stages over rows that have their origin.
+
+        `left` has, for each `take` or `skip` among them, the rows still to come before its cut. It is counted down.
+        """
+        slices = 0
+        for index, stage in enumerate(self.work.chains[chain].stages):
+            if isinstance(stage, Slice) and left is not None:
+                before = min(left[slices], rows.num_rows)
+                left[slices] -= before
+                rows, slices = stage.cut(rows, before), slices + 1
+            elif rows.num_rows:
+                rows = self.apply_stage(chain, index, rows, epoch, self.survey.schemas[chain][index])
         return rows
 
     def apply_stage(self, chain: int, index: int, rows: Rows, epoch: Epoch, schema: pa.Schema | None) -> Rows:
@@ -106,6 +117,22 @@ class Reader:
         began = time.perf_counter()
         yield
         self._seconds[label] += time.perf_counter() - began  # type: ignore[assignment]
+
+    def open_tap(self, source: int) -> Tap:
+        live = self.work.sources[source]
+        assert isinstance(live, LiveSource)
+        if source in self.taps and not live.restarts:
+            self.taps[source].taken = 0  # a new tap would lose the rows that this one holds
+        else:
+            if source in self.taps:
+                self.taps[source].close()
+            self.taps[source] = Tap(live.items)
+        return self.taps[source]
+
+    def close(self) -> None:
+        self.forget()
+        for tap in self.taps.values():
+            tap.close()
 
     def forget(self, before: float = float("inf")) -> None:
         """Closes what is still open from the epochs before `before`."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from raydata_feed import hashing
-from raydata_feed.columns.joining import join
+from raydata_feed.columns.joining import join, runs_of
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import row_sizes, total_size
-from raydata_feed.control.plan import Lane, segment_of
+from raydata_feed.control.plan import Lane, Layout, Mark, segment_of
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.formats.source import Block, Report
@@ -40,83 +42,86 @@ class Read(Task):
         name = (self.source, self.window, self.lane.number, self.lane.streamed)
         pieces = reader.unfinished.pop((self.epoch, (name, self.piece)), None)
         if pieces is None:
-            pieces = _pieces(self._rows(reader), self.limit)
+            blocks = Blocks(reader, self.source, self.chain, self.epoch, self.lane.streamed)
+            pieces = _pieces(blocks.lane(self.lane), self.limit)
             for _ in range(self.piece):
                 next(pieces)
             reader.report.clear()
         rows, more = next(pieces)
         if more:
             reader.unfinished[self.epoch, (name, self.piece + 1)] = pieces
-        return [reader.finish(self.chain, rows)], Piece(more, _hash_edges(reader.report))
+        edges = _hash_edges(reader.report, reader.survey.cuts.layouts[self.source])
+        return [reader.finish(self.chain, rows)], Piece(more, edges)
 
-    def _rows(self, reader: Reader) -> Iterator[Rows]:
-        stages = reader.work.chains[self.chain].stages
-        call_rows = reader.survey.cuts.chain_rows[self.chain]
+
+class Blocks:
+    """Decodes a source's blocks, and runs the stages that go with the read."""
+
+    def __init__(self, reader: Reader, source: int, chain: int, epoch: Epoch, streamed: bool):
+        self._reader, self._number, self._chain, self._epoch, self._streamed = reader, source, chain, epoch, streamed
+        self._source, self._stages = reader.work.sources[source], reader.work.chains[chain].stages
+        self._layout = reader.survey.cuts.layouts[source]
+
+    def lane(self, lane: Lane) -> Iterator[Rows]:
+        blocks = list(map(Block._make, lane.blocks.tolist()))
+        marks, size = self._layout.marks, self._layout.block
         # A stage that sees several rows at once gets the same calls in every epoch, so they never span two blocks.
-        apart = not all(stage.row_by_row for stage in stages)
-        for blocks in self._groups(reader, apart):
-            batches = self._decode(reader, blocks)
-            if stages:
-                batches = (reader.apply(self.chain, rows, self.epoch) for rows in _calls(batches, call_rows))
-            yield from batches
+        apart = not all(stage.row_by_row for stage in self._stages)
+        if not apart and not marks:
+            return self.rows(blocks)
+        blocks = [
+            Block(shard, cut, min(cut + size, stop))
+            for shard, start, stop in blocks
+            for cut in range(start, stop, size)
+        ]
+        marked = {mark[1:3] for mark in marks}
+        groups = (list(group) for _, group in groupby(blocks, lambda block: (apart or block[:2] in marked) and block))
+        return (rows for group in groups for rows in self.rows(group, [_left(mark, group[0]) for mark in marks]))
 
-    def _groups(self, reader: Reader, apart: bool) -> Iterator[list[Block]]:
-        blocks = list(map(Block._make, self.lane.blocks.tolist()))
-        if not apart:
-            yield blocks
-            return
-        size = reader.survey.cuts.layouts[self.source].block
-        for shard, start, stop in blocks:
-            for offset in range(start, stop, size):
-                yield [Block(shard, offset, min(offset + size, stop))]
+    def rows(self, blocks: list[Block], left: list[int] | None = None) -> Iterator[Rows]:
+        """`left` is as for `Reader.apply`."""
+        batches = self._decode(blocks)
+        if not self._stages:
+            return batches
+        calls = runs_of(batches, self._reader.survey.cuts.chain_rows[self._chain])
+        return (self._reader.apply(self._chain, rows, self._epoch, left) for rows in calls)
 
-    def _decode(self, reader: Reader, blocks: list[Block]) -> Iterator[Rows]:
-        source = reader.work.sources[self.source]
-        if self.lane.streamed:
-            batches: Iterator[Rows] = (rows for block in blocks for rows in self._stream(reader, block))
+    def _decode(self, blocks: list[Block]) -> Iterator[Rows]:
+        if self._streamed:
+            batches: Iterator[Rows] = (rows for block in blocks for rows in self._stream(block))
         else:
-            batches = source.read(blocks, reader.report)
+            batches = self._source.read(blocks, self._reader.report)
         while True:
-            with reader.timing(source.kind):
+            self._reader.check_open()
+            with self._reader.timing(self._source.kind):
                 rows = next(batches, None)
             if rows is None:
                 return
             yield rows
 
-    def _stream(self, reader: Reader, block: Block) -> Iterator[Rows]:
-        source = reader.work.sources[self.source]
-        layout = reader.survey.cuts.layouts[self.source]
-        segment = Block(block.shard, *segment_of(layout, int(source.shards.sizes[block.shard]), block.start))
-        key = (self.epoch, (self.source, segment))
-        if key in reader.streams and reader.streams[key][0] <= block.start:
-            offset, stream = reader.streams.pop(key)
+    def _stream(self, block: Block) -> Iterator[Rows]:
+        streams, size = self._reader.streams, int(self._source.shards.sizes[block.shard])
+        segment = Block(block.shard, *segment_of(self._layout, size, block.start))
+        key = (self._epoch, (self._number, segment))
+        if key in streams and streams[key][0] <= block.start:
+            offset, stream = streams.pop(key)
         else:
-            offset, stream = segment.start, source.stream(segment)
+            offset, stream = segment.start, self._source.stream(segment)
         kept = False
         try:
             if offset < block.start:
                 stream.skip(block.start)
-            yield from stream.read(block.stop, reader.report)
-            if kept := block.stop < segment.stop and key not in reader.streams:
-                reader.streams[key] = block.stop, stream
+            yield from stream.read(block.stop, self._reader.report)
+            if kept := block.stop < segment.stop and key not in streams:
+                streams[key] = block.stop, stream
         finally:
             if not kept:
                 stream.close()
 
 
-def _calls(batches: Iterable[Rows], count: int) -> Iterator[Rows]:
-    """Cuts rows into runs of `count`, wherever the format happened to cut them."""
-    held: list[Rows] = []
-    room = count
-    for rows in batches:
-        while rows.num_rows >= room:
-            yield join([*held, rows.slice(0, room)])
-            rows, held, room = rows.slice(room), [], count
-        if rows.num_rows:
-            held.append(rows)
-            room -= rows.num_rows
-    if held:
-        yield join(held)
+def _left(mark: Mark, block: Block) -> int:
+    """The rows from the start of a block up to a mark: none if it is behind, and no end of them if it is ahead."""
+    return mark.rows if mark[1:3] == block[:2] else sys.maxsize * (mark[1:3] > block[:2])
 
 
 def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[Rows, bool], None, None]:
@@ -138,10 +143,13 @@ def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[Rows, bool],
     yield join(held), False
 
 
-def _hash_edges(report: Report) -> dict[int, int]:
+def _hash_edges(report: Report, layout: Layout) -> dict[int, int]:
     if not report.edges:
         return {}
     shards, cuts, found = (np.concatenate(column) for column in zip(*report.edges, strict=True))
+    for mark in layout.marks:  # the block beyond a mark is never read, so its edge is found only once
+        inner = (shards != mark.shard) | (cuts != mark.start + mark.ends * layout.block)
+        shards, cuts, found = shards[inner], cuts[inner], found[inner]
     hashes: dict[int, int] = {}
     for shard, value in zip(shards.tolist(), hashing.scramble(0, shards, cuts, found).tolist(), strict=True):
         hashes[shard] = hashes.get(shard, 0) ^ (value >> 32)

@@ -23,13 +23,19 @@ class Steps:
     batch: int
     trainers: int
     remainder: Remainder
+    eager: bool = False  # the next row may come only after a step is taken, so look ahead no more than is needed
 
     @property
     def stride(self) -> int:
         return self.batch * self.trainers
 
     def rows_needed(self, step: int) -> int:
-        """Once this many rows are known, `step` is a whole step and is not the last, however many more follow."""
+        """Once this many rows are known, `step` is a whole step however many more follow.
+
+        Unless `eager`, it is also known not to be the last.
+        """
+        if self.eager and (self.trainers == 1 or self.remainder != "keep"):
+            return (step + 1) * self.stride
         return (step + 1) * self.stride + {"keep": self.trainers, "drop": self.stride, "pad": 1}[self.remainder]
 
     def settled(self, rows: int) -> int:

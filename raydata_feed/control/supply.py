@@ -12,6 +12,7 @@ from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.control.chunks import Position, Run, Tally
 from raydata_feed.control.flow import Flow
 from raydata_feed.control.ledger import Ledger
+from raydata_feed.control.marking import FindMarks
 from raydata_feed.control.messages import Point, Terms
 from raydata_feed.control.pool import Pool
 from raydata_feed.control.program import Graph
@@ -103,14 +104,21 @@ class Supply:
             ledger.abandon()
 
     async def _make_survey(self) -> Survey:
-        survey: Survey = (await self._pool.run(MakeSurvey())).outcome.value
+        done = await self._pool.run(MakeSurvey())
+        if self._graph.live and self._pool.readers_lost:
+            raise FeedError("a reader died while it read a generator or a queue, which cannot be replayed")
+        self._pool.surveyor = done.reader
+        survey: Survey = done.outcome.value
         return survey
 
     async def _run(self, generation: int, start: Checkpoint) -> None:
         fills: set[asyncio.Task[None]] = set()
         try:
             survey = await asyncio.shield(self._survey)
-            self._pool.survey = survey = replace(survey, cuts=start.cuts or survey.cuts)
+            cuts = start.cuts or survey.cuts
+            if self._graph.marked and start.cuts is None:
+                cuts = (await self._pool.run(FindMarks(survey))).outcome.value
+            self._pool.survey = survey = replace(survey, cuts=cuts)
             flow = Flow(self._graph, survey.cuts, self._pool, self._shuffler)
             epoch, position, previous = start.epoch, start.position, None
             while self._terms.epochs is None or epoch < self._terms.epochs:
@@ -139,7 +147,7 @@ class Supply:
         del previous
         try:
             await self._changed.until(lambda: pump.done() or ledger.abandoned)
-            if position is not None or self.epoch_rows is None:
+            if not self._graph.live and (position is not None or self.epoch_rows is None):
                 await self._changed.until(pump.done, COUNTING_SECONDS)
             if ledger.error is not None:
                 # Reading on is of use only to ranks that leave the epoch before they come to the error.
@@ -150,7 +158,7 @@ class Supply:
         total = ledger.rows
         if ledger.ended and ledger.error is None:
             self.epoch_rows = total if position is None else self.epoch_rows
-        elif position is None and self.epoch_rows is not None:
+        elif position is None and self.epoch_rows is not None and not self._graph.live:
             total = max(total, self.epoch_rows)
         else:
             self.uncounted += 1

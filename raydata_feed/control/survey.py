@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.joining import gather, join
-from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.origin import Rows, visible, with_origin
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.plan import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, lay_out
-from raydata_feed.control.program import ChainNode, Node, ReadNode
+from raydata_feed.control.program import ChainNode, Node, ReadNode, SliceNode, TapNode
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch
+from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
+from raydata_feed.stages.groups import GroupStage
 
 STAGE_SAMPLE = 64  # rows; stages may be slow, and the first batch waits for them
 LEAST_CALL_ROWS = 16
@@ -33,6 +36,7 @@ class Survey:
     cuts: Cuts
     schemas: tuple[tuple[pa.Schema | None, ...], ...]  # by chain and stage; None where no row of the sample came out
     schema: pa.Schema | None  # of the pipeline's rows
+    tapped: dict[int, pa.Schema | None]  # by live source
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,11 @@ def survey(reader: Reader) -> Survey:
         for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
     )
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
-    return Survey(Cuts(layouts, rows), schemas, flow.schema)  # type: ignore[arg-type]
+    return Survey(Cuts(layouts, rows), schemas, flow.schema, surveyor.tapped)  # type: ignore[arg-type]
+
+
+def tapped_rows(rows: list[dict[str, Any]], first: int, schema: pa.Schema | None) -> Rows:
+    return with_origin(from_rows(rows, schema), 0, np.arange(first, first + len(rows)))
 
 
 class _Flow(NamedTuple):
@@ -86,6 +94,7 @@ class _Surveyor:
         self.layouts: dict[int, Layout] = {}
         self.chain_rows: dict[int, int] = {}
         self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
+        self.tapped: dict[int, pa.Schema | None] = {}
         self.unsettled = False
 
     def node(self, node: Node) -> _Flow:
@@ -94,6 +103,24 @@ class _Surveyor:
                 return self._read(node)
             case ChainNode():
                 return self._chain(node.chain, self.node(node.input))
+            case TapNode():
+                return self._tap(node.source)
+            case SliceNode():
+                return self.node(node.input)
+
+    def _tap(self, source: int) -> _Flow:
+        reader = self._reader
+        tap = reader.taps.get(source) or reader.open_tap(source)
+        # A shuffle must not depend on timing. Otherwise the sample waits only for what the first step needs anyway.
+        fixed = any(isinstance(stage, GroupStage) for chain in reader.work.chains for stage in chain.stages)
+        count = STAGE_SAMPLE if fixed else reader.work.step_rows
+        while (found := tap.peek(count, POLL_SECONDS)) is None:
+            reader.check_open()
+        found = found[:count] if fixed else tap.peek(TAP_ROWS, POLL_SECONDS) or tap.peek(0, 0) or []
+        rows = tapped_rows(found, 0, None) if found else join([])
+        self.layouts[source], self.tapped[source] = Layout(1, 0, 0), visible(rows).schema if found else None
+        row_bytes = total_size(rows) / len(found) if found else 1024.0
+        return _Flow(rows.slice(0, self._most_rows), self.tapped[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
 
     def _read(self, node: ReadNode) -> _Flow:
         source = self._reader.work.sources[node.source]
@@ -123,6 +150,8 @@ class _Surveyor:
         self.schemas[chain] = tuple(schemas)
         spread = max(start.total / EPOCH_CALLS, LEAST_CALL_ROWS)
         self.chain_rows[chain] = max(1, int(min(CALL_BYTES / widest, spread, *(stage.most_rows for stage in stages))))
+        if len(stages) == 1 and isinstance(stages[0], GroupStage):
+            self.chain_rows[chain] = stages[0].group_rows(start.rows, start.row_bytes, self._reader.work.step_rows)
         return flow
 
     def _stage(self, chain: int, index: int, flow: _Flow) -> _Flow:

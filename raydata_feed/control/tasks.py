@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raydata_feed import hashing
-from raydata_feed.columns.joining import gather
+from raydata_feed.columns.joining import gather, join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch, Mix
@@ -30,15 +30,15 @@ class Gather(Task):
 
 @dataclass(frozen=True)
 class Transform(Task):
-    """Runs a chain over part of a chunk."""
+    """Runs a chain over the next rows, which may lie in several chunks."""
 
     chain: int
     epoch: Epoch
-    start: int
-    rows: int
+    spans: list[tuple[int, int]]  # in each input, the first row and the number of rows
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        rows = reader.apply(self.chain, inputs[0].slice(self.start, self.rows), self.epoch)
+        rows = join([rows.slice(*span) for rows, span in zip(inputs, self.spans, strict=True)])
+        rows = reader.apply(self.chain, rows, self.epoch)
         return [reader.finish(self.chain, rows)], None
 
 

@@ -53,7 +53,7 @@ class _Window:
 
 
 class Windows:
-    def __init__(self, node: ReadNode, *, graph: Graph, cuts: Cuts, pool: Pool, shuffler: ShufflerLink):
+    def __init__(self, node: ReadNode, graph: Graph, cuts: Cuts, pool: Pool, shuffler: ShufflerLink):
         self._node, self._pool, self._shuffler = node, pool, shuffler
         self._layout = cuts.layouts[node.source]
         self._plan = Plan(*graph.shards[node.source], self._layout)

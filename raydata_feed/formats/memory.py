@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from raydata_feed.columns.buffers import running_total, wrap
 from raydata_feed.columns.digest import digest
-from raydata_feed.columns.from_python import from_columns, from_table
+from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import Rows, with_origin
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.errors import DataError
@@ -93,6 +94,27 @@ class ArraySource(_CountedSource):
         else:
             rows = pa.concat_batches([self._rows.slice(int(numbers[0]) if len(numbers) else 0, len(numbers))])
         return with_origin(rows, 0, numbers)
+
+
+class ItemSource(ArraySource):
+    kind = "from_items"
+
+    def __init__(self, items: Iterable[object]):
+        if isinstance(items, Mapping | str | bytes) or not isinstance(items, Iterable):
+            raise TypeError(f"from_items takes a list of rows, not a {type(items).__name__}. Wrap one row in a list")
+        rows = [as_row(item) for item in items]
+        super().__init__(from_rows(rows) if rows else {"item": []})
+
+
+def as_row(item: Any) -> Mapping[str, Any]:
+    """A dict or a named tuple is a row. Any other value is the column `item`."""
+    if isinstance(item, dict | Mapping):
+        return item
+    if not isinstance(item, tuple):
+        return {"item": item}
+    if hasattr(item, "_fields"):
+        return dict(zip(item._fields, item, strict=True))
+    raise TypeError("a row is a tuple, whose values have no column names. Make it a dict, such as {'x': x, 'y': y}")
 
 
 class RangeSource(_CountedSource):

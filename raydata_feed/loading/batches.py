@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -12,14 +12,16 @@ import pyarrow as pa
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import is_bytes, wrap
 from raydata_feed.columns.from_python import from_columns, from_table
-from raydata_feed.columns.joining import alike
+from raydata_feed.columns.joining import alike, join, runs_of
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
 from raydata_feed.columns.types import conform
+from raydata_feed.control.ledger import LEASE_BYTES
 from raydata_feed.control.messages import Lease, Part, Terms
 from raydata_feed.control.steps import Cut
 from raydata_feed.errors import FeedError
 from raydata_feed.stages.functions import FunctionStage, MapBatches
+from raydata_feed.stages.padding import Padding, padded
 
 Format = Literal["numpy", "arrow"]
 VALID = "_valid"
@@ -37,30 +39,50 @@ class Batcher:
         self._states: list[dict[str, object]] = [{} for _ in terms.batching.stages]
 
     def deliver(self, lease: Lease, chunks: Sequence[Rows], epoch: int) -> Iterator[tuple[Lease, list[Any]]]:
-        """The lease's batches, in runs, each with its part of the lease. Nothing keeps `chunks`, or refers to them."""
+        """The lease's batches, in runs, each with its part of the lease."""
         cut, parts = lease.cut, [part for part in lease.parts if part.ref is not None]
         lease = lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
         if cut is None:
             return iter([(lease, [])])
         self._schema = self._schema or lease.schema
-        rows = self._own_rows(cut, parts, chunks)
-        if self._batching.batch is None:
-            return iter([(lease, to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count))])
-        if self._steps.remainder == "pad":
-            rows = self._padded(rows, cut)
-        stages = self._batching.stages
-        arrow = _takes_arrow(stages[0][0]) if stages else self._format == "arrow"
-        batches = _tables(rows, cut.count) if arrow else _arrays(rows, cut.count)
-        if not stages:
-            return iter([(lease, batches)])
-        # A function may be slow, fail, or make its batch far larger, so it runs only just ahead of the trainer.
-        return (
-            (lease.step(index), [self._staged(batch, epoch, lease.position(index))])
-            for index, batch in enumerate(batches)
+        slices, batch = (
+            [self._typed(visible(rows)) for rows in self._own_rows(cut, parts, chunks)],
+            self._batching.batch,
         )
+        if batch is None:
+            rows = pa.concat_batches(alike(slices))
+            return iter([(lease, to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count))])
+        if batch.remainder == "pad":
+            slices = self._filled(slices, cut)
+        stages = self._batching.stages
+        split = _tables if (_takes_arrow(stages[0][0]) if stages else self._format == "arrow") else _arrays
+        if batch.padding is None:
+            runs = iter([split(pa.concat_batches(alike(slices)), cut.count)])
+        else:
+            runs = self._padded(slices, cut.count, batch.padding, split)
+        if stages:
+            # A function may be slow, fail, or make its batch far larger, so it runs only just ahead of the trainer.
+            batches = enumerate(batch for run in runs for batch in run)
+            runs = ([self._staged(batch, epoch, lease.position(index))] for index, batch in batches)
+        return _with_leases(lease, runs)
 
-    def _own_rows(self, cut: Cut, parts: Sequence[Part], chunks: Sequence[Rows]) -> Rows:
-        """A copy of the rank's rows; if it has none, of one row that padding can repeat."""
+    def _padded(
+        self, slices: list[Rows], count: int, padding: Padding, split: Callable[[Rows, int], list[Any]]
+    ) -> Iterator[list[Any]]:
+        """Padding can make a lease many times larger, so it comes in runs of about a lease's size."""
+        plan, rows = padding.plan(slices[0].schema), sum(each.num_rows for each in slices)
+        run, size = [], 0
+        for batch in runs_of(slices, rows // count) if rows else slices[:1]:
+            batch = padded(batch, plan)
+            run += split(batch, 1)
+            if (size := size + batch.get_total_buffer_size()) >= LEASE_BYTES:
+                yield run
+                run, size = [], 0
+        if run:
+            yield run
+
+    def _own_rows(self, cut: Cut, parts: Sequence[Part], chunks: Sequence[Rows]) -> list[Rows]:
+        """The rank's rows; if it has none, one row that padding can repeat."""
         firsts = [part.first for part in parts]
         if cut.size == cut.stride:
             runs = [(cut.start, cut.start + cut.size * cut.count)]
@@ -73,9 +95,10 @@ class Batcher:
                 part = parts[index]
                 low, high = max(start, part.first), min(stop, part.first + part.rows)
                 slices.append(chunks[index].slice(part.start + low - part.first, high - low))
-        rows = pa.concat_batches(alike(slices))
-        if self._schema is None:
-            self._schema = visible(rows).schema
+        return slices
+
+    def _typed(self, rows: Rows) -> Rows:
+        self._schema = self._schema or rows.schema
         if not rows.schema.equals(self._schema):
             rows = conform(rows, self._schema)
             for field in self._schema:
@@ -88,13 +111,13 @@ class Batcher:
                     )
         return rows
 
-    def _padded(self, rows: Rows, cut: Cut) -> Rows:
-        if VALID in rows.schema.names:
+    def _filled(self, slices: list[Rows], cut: Cut) -> list[Rows]:
+        if VALID in slices[0].schema.names:
             raise FeedError(f"remainder='pad' adds the column {VALID!r}, which the data has already. Rename that one")
-        index = np.arange(self._steps.batch * cut.count)
-        if cut.size < self._steps.batch:
-            rows = rows.take(wrap(index % rows.num_rows))
-        return visible(rows).append_column(VALID, wrap(index < cut.size * cut.count))
+        if cut.size == self._steps.batch:
+            return [rows.append_column(VALID, wrap(np.ones(rows.num_rows, np.bool_))) for rows in slices]
+        index, rows = np.arange(self._steps.batch), join(slices)
+        return [rows.take(wrap(index % rows.num_rows)).append_column(VALID, wrap(index < cut.size))]
 
     def _staged(self, batch: Any, epoch: int, position: object) -> Any:
         """Runs the stages written after `batch`. Their last result may be anything."""
@@ -111,12 +134,19 @@ class Batcher:
         return _as_table(batch) if self._format == "arrow" else _copied(_as_arrays(batch))
 
 
+def _with_leases(lease: Lease, runs: Iterator[list[Any]]) -> Iterator[tuple[Lease, list[Any]]]:
+    first = 0
+    for run in runs:
+        yield lease.steps(first, len(run)), run
+        first += len(run)
+
+
 def _takes_arrow(stage: object) -> bool:
     return isinstance(stage, MapBatches) and stage.format == "arrow"
 
 
 def _tables(rows: Rows, count: int) -> list[pa.Table]:
-    rows, size = visible(rows), rows.num_rows // count
+    size = rows.num_rows // count
     return [pa.Table.from_batches([rows.slice(index * size, size)]) for index in range(count)]
 
 

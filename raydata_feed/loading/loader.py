@@ -171,6 +171,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves the feed to a checkpoint. Every rank must call it, with the same one."""
         self._check_open()
+        if self._terms.steps.eager:
+            raise ValueError("a generator or a queue cannot be replayed, so its feed cannot be moved to a checkpoint")
         start = Checkpoint.from_dict(state, self._terms.identity)
         try:
             self._client.seek(start)

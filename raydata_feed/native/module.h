@@ -8,5 +8,6 @@
 extern PyMethodDef example_methods[];
 extern PyMethodDef framing_methods[];
 extern PyMethodDef shuffle_methods[];
+extern PyMethodDef padding_methods[];
 
 #endif

@@ -55,7 +55,7 @@ class _ReaderThread:
             if job[2].set_running_or_notify_cancel():
                 job[2].set_result(self._reader.run(job[0], job[1]))
             del job
-        self._reader.forget()
+        self._reader.close()
 
 
 class _Crew:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from raydata_feed.stages.padding import Padding
 from raydata_feed.stages.stage import Stage
 
 Remainder = Literal["keep", "drop", "pad"]
@@ -27,6 +28,7 @@ class Batch(Stage):
     kind = "batch"
     size: int
     remainder: Remainder | None  # None is "keep", not asked for by name
+    padding: Padding | None = None
 
     def __post_init__(self) -> None:
         if self.remainder is not None and self.remainder not in get_args(Remainder):

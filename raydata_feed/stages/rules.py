@@ -2,25 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 
-from raydata_feed.stages.functions import Filter
+from raydata_feed.stages.functions import Filter, FunctionStage
 from raydata_feed.stages.order import Batch, Shuffle
-from raydata_feed.stages.stage import Stage
+from raydata_feed.stages.slices import Skip, Slice
+from raydata_feed.stages.stage import RowStage, Stage
 
 
-def check_order(before: Sequence[Stage], stage: Stage) -> None:
-    """Raises ValueError if `stage` cannot follow the stages `before`."""
+def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
+    """The stages `before`, then `stage`. Raises ValueError if it cannot follow them.
 
-    def after(kind: type[Stage]) -> bool:
-        return any(isinstance(earlier, kind) for earlier in before)
-
-    if after(Batch):
-        if isinstance(stage, Batch):
-            raise ValueError(f"{stage.kind} cannot follow batch: the rows are in batches already")
+    A stage written after `batch` goes before it where that gives the same result, so that it runs on the readers.
+    """
+    shuffled = any(isinstance(earlier, Shuffle) for earlier in before)
+    batch = next((index for index, earlier in enumerate(before) if isinstance(earlier, Batch)), None)
+    if isinstance(stage, Skip) and shuffled:
+        raise ValueError(
+            "skip cannot follow shuffle: each epoch would skip other rows, so a split made this way leaks. "
+            "Put take and skip before shuffle, where they cut in file order"
+        )
+    if batch is None:
         if isinstance(stage, Shuffle):
-            raise ValueError("shuffle cannot follow batch: the order would depend on the batch size. Put shuffle first")
-        if isinstance(stage, Filter):
-            raise ValueError("filter cannot follow batch: ranks would take unequal numbers of steps. Put filter first")
-    if isinstance(stage, Shuffle) and after(Shuffle):
+            _check_shuffle(before, shuffled)
+        return (*before, stage)
+    if isinstance(stage, Batch):
+        raise ValueError(f"{stage.kind} cannot follow batch: the rows are in batches already")
+    if isinstance(stage, Shuffle):
+        raise ValueError("shuffle cannot follow batch: the order would depend on the batch size. Put shuffle first")
+    if isinstance(stage, Filter):
+        raise ValueError("filter cannot follow batch: ranks would take unequal numbers of steps. Put filter first")
+    if isinstance(stage, FunctionStage):
+        return (*before, stage)
+    if isinstance(stage, Slice):
+        stage = replace(stage, by_step=True)
+    elif batch + 1 < len(before) or not (isinstance(stage, RowStage) and stage.row_by_row):
+        raise ValueError(f"{stage.kind} works on rows, so it cannot follow {before[-1].kind} here. Put it before batch")
+    return (*before[:batch], stage, *before[batch:])
+
+
+def _check_shuffle(before: tuple[Stage, ...], shuffled: bool) -> None:
+    if shuffled:
         raise ValueError("this dataset is shuffled already. For a better mix, raise buffer_bytes= of the one shuffle")
+    random = varies = False
+    for stage in before:
+        if isinstance(stage, Slice) and varies:
+            raise ValueError(
+                f"{stage.kind} before shuffle cuts at one place in the files, but a random stage decides which rows "
+                f"reach it. Put {stage.kind} before the random stage"
+            )
+        if isinstance(stage, RowStage) and not isinstance(stage, Slice):
+            varies |= random and not stage.keeps_count
+            random |= stage.random

@@ -1,0 +1,59 @@
+"""Ragged columns made into tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydata_feed import _native
+from raydata_feed.columns.buffers import is_list, number_dtype, offsets_of, tensor, validity, values_of, wrap
+
+
+def dimensions(type: pa.DataType) -> tuple[list[int | None], pa.DataType]:
+    """The size of each dimension of one value, None where it is ragged, and the type of its items."""
+    sizes = []
+    while is_list(type):
+        sizes.append(getattr(type, "list_size", None))
+        type = type.value_type
+    return sizes, type
+
+
+def lengths(array: pa.Array) -> NDArray[np.int64]:
+    """The length of each list; zero for a missing one."""
+    found, valid = np.diff(offsets_of(array)), validity(array)
+    return found if valid is None else found * valid
+
+
+def pad(array: pa.Array, sizes: Sequence[int | None], fill: pa.Array) -> pa.Array:
+    """Pads each dimension at its end with `fill[0]`, to its size or, for None, to the longest. None may be longer."""
+    shape = [len(array)]
+    starts, counts = offsets_of(array)[:-1], lengths(array)
+    for axis, size in enumerate(sizes):
+        shape.append(int(counts.max(initial=0)) if size is None else size)
+        array, dtype = array.values, number_dtype(array.type.value_type)
+        if dtype is not None and dtype.kind != "b" and not array.null_count:
+            return tensor(
+                wrap(_runs(values_of(array, dtype), starts, counts, shape[-1], values_of(fill, dtype))), shape
+            )
+        # Only the items that these rows cover, since `array` may be the whole of a large chunk's.
+        low = int(starts[counts > 0].min(initial=len(array)))
+        array = array.slice(low, int((starts + counts)[counts > 0].max(initial=low)) - low)
+        blank = np.array([len(array)])
+        index = _runs(np.arange(len(array)), (starts - low) * (counts > 0), counts, shape[-1], blank)
+        if axis + 1 < len(sizes):
+            starts, counts = offsets_of(array)[index], np.append(lengths(array), 0)[index]
+    return tensor(pa.concat_arrays([array, fill]).take(wrap(index)), shape)
+
+
+def _runs(
+    values: NDArray[Any], starts: NDArray[np.int64], counts: NDArray[np.int64], width: int, fill: NDArray[Any]
+) -> NDArray[Any]:
+    # Arrow's allocator reuses its pages; numpy's would fault in new ones for every batch.
+    size = values.itemsize
+    out = np.frombuffer(pa.allocate_buffer(len(starts) * width * size), values.dtype)
+    _native.pad_runs(values, starts * size, (starts + counts) * size, fill.repeat(width), out)
+    return out

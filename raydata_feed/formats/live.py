@@ -1,0 +1,147 @@
+"""Sources whose rows come from running Python, once: a generator, or a queue."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.origin import Rows
+from raydata_feed.errors import DataError
+from raydata_feed.formats.memory import as_row
+from raydata_feed.formats.source import Block, Report, Sample, Shards, Source
+
+TAP_ROWS, TAP_BYTES = 1024, 4 << 20  # how far a tap runs ahead
+POLL_SECONDS = 0.05
+
+
+class Tap:
+    """One pass over a live source, on a thread of its own, so that no reader ever waits in the user's code."""
+
+    def __init__(self, items: Callable[[Callable[[], bool]], Iterator[Any]]):
+        self._rows: deque[tuple[dict[str, Any], int]] = deque()
+        self._size = 0
+        self._changed = threading.Condition()
+        self._closed = self._ended = False
+        self._error: BaseException | None = None
+        self.taken = 0
+        self._thread = threading.Thread(target=self._run, args=[items], name="raydata-feed-tap", daemon=True)
+        self._thread.start()
+
+    def peek(self, least: int, timeout: float) -> list[dict[str, Any]] | None:
+        """The rows at hand, once they are `least`, all that the tap holds, or the last. None after `timeout`."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: len(self._rows) >= least or self._full() or self._ended, timeout):
+                return None
+            return [row for row, _ in self._rows]
+
+    def take(self) -> list[dict[str, Any]] | None:
+        """The rows at hand, after a short wait for one. None at the end."""
+        with self._changed:
+            rows = self.peek(1, POLL_SECONDS) or []
+            if not rows and self._ended:
+                if self._error is not None:
+                    raise self._error
+                return None
+            self._rows.clear()
+            self._size, self.taken = 0, self.taken + len(rows)
+            self._changed.notify_all()
+        return rows
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join(1)  # a generator that is blocked cannot be interrupted; the thread ends when it next yields
+
+    def _full(self) -> bool:
+        return len(self._rows) >= TAP_ROWS or self._size >= TAP_BYTES
+
+    def _run(self, items: Callable[[Callable[[], bool]], Iterator[Any]]) -> None:
+        try:
+            for item in items(lambda: self._closed):
+                # A generator may fill the same array again for its next row.
+                row = {name: _own(value) for name, value in as_row(item).items()}
+                size = sum(map(_size, row.values()))
+                with self._changed:
+                    self._rows.append((row, size))
+                    self._size += size
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._closed or not self._full())
+                if self._closed:
+                    break
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+
+def _own(value: Any) -> Any:
+    if isinstance(value, np.ndarray) or (type(value) is list and set(map(type, value)) <= {int, float, str, bytes}):
+        return value.copy()
+    if isinstance(value, list | Mapping | bytearray):
+        return copy.deepcopy(value)
+    return np.asarray(value).copy() if hasattr(value, "__array__") and not isinstance(value, np.generic) else value
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, list):
+        return len(value) * _size(value[0]) if value else 0
+    return len(value) if isinstance(value, bytes | str) else int(getattr(value, "nbytes", 8))
+
+
+class LiveSource(Source, ABC):
+    """It has no blocks. One reader opens a tap on it for each epoch, and its columns are those of its first rows."""
+
+    schema = pa.schema([])
+    shards = Shards([], np.zeros(0, np.int64), np.zeros(0, np.bool_))
+    restarts: bool  # whether each tap starts from the first row
+
+    @abstractmethod
+    def items(self, closed: Callable[[], bool]) -> Iterator[Any]: ...
+
+    def sample(self) -> Sample:
+        raise NotImplementedError(f"{self.kind} is read through a tap")
+
+    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+        raise NotImplementedError(f"{self.kind} is read through a tap")
+
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        return DataError(f"row {offset} of {self.kind}: {cause}")
+
+
+class GeneratorSource(LiveSource):
+    kind, restarts = "from_generator", True
+
+    def __init__(self, fn: Callable[[], Iterable[Any]]):
+        if not callable(fn):
+            raise TypeError(
+                f"from_generator takes a function that it calls for each epoch, not a {type(fn).__name__}. "
+                "Pass it uncalled, or use from_items for a list"
+            )
+        self._fn = fn
+
+    def items(self, closed: Callable[[], bool]) -> Iterator[Any]:
+        yield from self._fn()
+
+
+class Polled(Protocol):
+    def _poll(self, most: int, timeout: float) -> list[Any] | None: ...
+
+
+class QueueSource(LiveSource):
+    kind, restarts = "from_queue", False
+
+    def __init__(self, queue: Polled):
+        self._queue = queue
+
+    def items(self, closed: Callable[[], bool]) -> Iterator[Any]:
+        while not closed() and (items := self._queue._poll(256, POLL_SECONDS)) is not None:
+            yield from items

@@ -1,0 +1,43 @@
+"""Stages that work on fixed groups of rows, and carry nothing from one group to the next."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from raydata_feed import hashing
+from raydata_feed.columns.joining import gather
+from raydata_feed.columns.origin import Rows
+from raydata_feed.stages.stage import Context, RowStage
+
+
+class GroupStage(RowStage):
+    """Each call gets the next `group_rows` rows, wherever chunks are cut. Only an epoch's last group is smaller."""
+
+    @property
+    def row_by_row(self) -> bool:
+        return False
+
+    @abstractmethod
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int) -> int:
+        """It shapes the order, and a checkpoint carries it."""
+
+
+class ShuffleGroups(GroupStage):
+    """The shuffle of a live source, whose rows cannot be drawn from across the data."""
+
+    kind = "shuffle"
+
+    def __init__(self, buffer_bytes: int):
+        self._buffer_bytes = buffer_bytes
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int) -> int:
+        # Python makes small rows too slowly for the first batch to wait for a whole buffer of them.
+        return max(1, min(int(self._buffer_bytes / row_bytes), self.most_rows))
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        key = int(context.row_keys(rows.slice(0, 1))[0])
+        return gather([rows], hashing.permutation(key, rows.num_rows), rows.num_rows)[0]

@@ -1,0 +1,109 @@
+"""Padding: what `padded_batch` does to a batch, and the check that no row is too long for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed import checks
+from raydata_feed.columns.buffers import is_bytes, number_dtype, present_items, validity, wrap
+from raydata_feed.columns.casts import Misfit, cast
+from raydata_feed.columns.infer import from_values
+from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.padding import dimensions, lengths, pad
+from raydata_feed.errors import FeedError
+from raydata_feed.stages.stage import Context, RowStage
+
+Shapes = Mapping[str, int | Sequence[int | None] | None]
+
+
+class Padding:
+    def __init__(self, shapes: Shapes | None = None, values: Any = None):
+        if shapes is not None and not isinstance(shapes, Mapping):
+            raise TypeError(f"padded_shapes is {shapes!r}; it must be a dict by column, such as {{'tokens': [128]}}")
+        self.shapes = {name: _shape(name, shape) for name, shape in (shapes or {}).items() if shape is not None}
+        self._values: dict[str, Any] = dict(values) if isinstance(values, Mapping) else {}
+        self._every = None if isinstance(values, Mapping) else values
+
+    @property
+    def fixed(self) -> bool:
+        return any(size is not None for shape in self.shapes.values() for size in shape)
+
+    def plan(self, schema: pa.Schema) -> dict[str, tuple[list[int | None], pa.Array]]:
+        """The sizes and the filling of each column that is padded."""
+        for name in {*self.shapes, *self._values} - set(schema.names):
+            raise FeedError(f"padded_batch names the column {name!r}, but the columns are {schema.names}")
+        plan = {}
+        for field in schema:
+            own, item = dimensions(field.type)
+            asked = self.shapes.get(field.name, [None] * len(own))
+            if len(asked) != len(own):
+                raise FeedError(
+                    f"padded_shapes gives {field.name!r} {len(asked)} dimension(s), but its values have {len(own)}"
+                )
+            sizes = [mine if size is None else size for size, mine in zip(asked, own, strict=True)]
+            if None in own or (own and field.name in self.shapes):
+                if f"{field.name}_length" in schema.names:
+                    raise FeedError(f"padding adds the column '{field.name}_length', which the data has. Rename that")
+                plan[field.name] = sizes, self._fill(field.name, item)
+        return plan
+
+    def _fill(self, name: str, item: pa.DataType) -> pa.Array:
+        value, dtype = self._values.get(name, self._every), number_dtype(item)
+        if name not in self._values and isinstance(value, str | bytes) != is_bytes(item):
+            value = None  # one value for all columns serves those of its kind
+        if dtype is not None and (value is None or (dtype.kind == "f" and isinstance(value, int | float))):
+            return wrap(np.array([value or 0], dtype))
+        if value is None and not is_bytes(item):
+            return pa.nulls(1, item)
+        if pa.types.is_large_binary(item) and not isinstance(value, bytes):
+            value = str(value or "").encode()
+        try:
+            return cast(from_values(["" if value is None else value], item), item)
+        except Misfit:
+            raise FeedError(f"the padding value {value!r} does not fit column {name!r}, which holds {item}") from None
+
+
+def padded(rows: Rows, plan: dict[str, tuple[list[int | None], pa.Array]]) -> Rows:
+    """A copy of a batch, with its ragged columns padded and their lengths added."""
+    columns = {}
+    for name, column in zip(rows.schema.names, rows.columns, strict=True):
+        if name in plan:
+            columns[name] = pad(column, *plan[name])
+            columns[f"{name}_length"] = wrap(lengths(column), validity(column))
+        else:
+            columns[name] = pa.concat_arrays([column])
+    return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+class CheckLengths(RowStage):
+    """Refuses a row that is longer than a fixed size. It runs on a reader, which knows where the row came from."""
+
+    kind = "padded_shapes"
+
+    def __init__(self, padding: Padding):
+        self._padding = padding
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        for name, (sizes, _) in self._padding.plan(visible(rows).schema).items():
+            array, owners = rows.column(name), np.arange(rows.num_rows)
+            for axis, size in enumerate(sizes):
+                counts, array = present_items(array)
+                if size is not None and counts.max(initial=0) > size:
+                    first = int(np.argmax(counts > size))
+                    cause = (
+                        f"column {name!r} has {counts[first]} items in dimension {axis}, but padded_shapes allows "
+                        f"{size}. Padding never cuts: raise the size, or shorten such rows with map"
+                    )
+                    raise context.error(rows, int(owners[first]), cause)
+                if axis + 1 < len(sizes):
+                    owners = owners.repeat(counts)
+        return rows
+
+
+def _shape(name: str, shape: int | Sequence[int | None]) -> list[int | None]:
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    return [None if size in (None, -1) else checks.whole(f"a padded size of {name!r}", size, 0) for size in sizes]
