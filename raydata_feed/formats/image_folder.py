@@ -1,0 +1,169 @@
+"""A folder with one folder of images for each class. Each file is a shard, and holds one row."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.buffers import running_total, wrap
+from raydata_feed.columns.origin import Rows
+from raydata_feed.errors import DataError
+from raydata_feed.formats.file_source import FileSource, OnError, _strings
+from raydata_feed.formats.files import _PASSED_OVER, NoFilesError, Path, _absolute, _local_path
+from raydata_feed.formats.source import Block, Report, Sample, Shards
+from raydata_feed.formats.storage import Ints, Storage
+
+FILE_BYTES = 1 << 30  # the largest file that becomes one value
+BATCH_BYTES = 32 << 20
+SAMPLE_FILES = 64
+SAMPLE_BYTES = 16 << 20
+
+# Types that decode_image refuses are rows too: the user may decode them, and otherwise gets an error for each.
+_IMAGE_SUFFIX = re.compile(
+    r"jpe?g|jpe|jfif?|pjpeg|mpo|a?png|gif|bmp|dib|webp|tiff?|avif|hei[cf]|jxl|jp2|j2k|p[bgpnfa]m|tga|pcx|ico|psd|svg"
+    r"|exr|hdr|qoi|dds|dcm|dng|cr[23]|nef|arw|orf|raf|rw2"
+)
+_OTHER_SUFFIX = re.compile(r"txt|md|csv|tsv|jsonl?|xml|ya?ml|html?|xmp|np[yz]|mat")  # often one beside each image
+_SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{4}\0{4}",
+    "WebP": rb"RIFF.{4}WEBP",
+    "TIFF": rb"II\*\0|MM\0\*",
+    "HEIF": rb".{4}ftyp(?:hei[cx]|mif1)",
+    "AVIF": rb".{4}ftypavi[fs]",
+}
+_SIGNATURE = re.compile(b"|".join(b"(?P<%b>%b)" % (name.encode(), text) for name, text in _SIGNATURES.items()), re.S)
+_SIGNATURE_BYTES = 12
+
+
+def image_type(data: bytes | memoryview) -> str | None:
+    """The name of the image format that `data` starts like."""
+    match = _SIGNATURE.match(data)
+    return match.lastgroup if match else None
+
+
+def too_large(size: int) -> str:
+    return f"the file has {size:,} bytes, and the limit for one value is {FILE_BYTES:,}; split or remove it"
+
+
+def read_whole(storage: Storage, files: Ints) -> pa.Array:
+    """The bytes of these files, as a column."""
+    sizes = storage.sizes[files]
+    offsets = running_total(sizes)
+    data = np.empty(offsets[-1], np.uint8)
+    storage.read_ranges(files, np.zeros_like(sizes), sizes, data, offsets[:-1])
+    return pa.Array.from_buffers(pa.large_binary(), len(files), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+class ImageFolderSource(FileSource):
+    kind = "read_images"
+
+    def __init__(self, root: Path, classes: Iterable[str] | None, *, on_error: OnError, key_column: str | None):
+        if not isinstance(root, str | os.PathLike):
+            raise TypeError(f"root is {root!r}; it must be the one folder that holds a folder for each class")
+        named = None if classes is None else _checked(classes)
+        super().__init__(root, on_error=on_error, key_column=key_column)
+        folder = _absolute(_local_path(root)).rstrip("/") + "/"
+        if not self.storage.paths[0].startswith(folder):
+            raise ValueError(f"root is {os.fspath(root)!r}; it must be a folder, not a file or a glob")
+        self._files = _images_among(self.storage)
+        if not len(self._files):
+            raise NoFilesError(f"no file below {folder!r} is an image; check the path, and unpack any archives")
+        self.names = [self.storage.paths[file][len(folder) :] for file in self._files.tolist()]
+        self.classes, self._labels = _labelled(folder, self.names, named)
+        self._sizes = self.storage.sizes[self._files]
+        # A shard of size zero would be in no block, and an empty file must be reported, not lost.
+        self.shards = Shards(self.names, np.maximum(self._sizes, 1), np.zeros(len(self.names), np.bool_))
+        self.set_columns(pa.schema({"image": pa.large_binary(), "label": pa.int64(), "path": pa.large_string()}))
+
+    def arguments(self) -> dict[str, object]:
+        return {"classes": self.classes}
+
+    def known_count(self) -> int | None:
+        return len(self.names) if self._sizes.max() <= FILE_BYTES else None
+
+    def sample(self) -> Sample:
+        shards = np.unique(np.arange(SAMPLE_FILES) * len(self.names) // SAMPLE_FILES)
+        shards = shards[self._sizes[shards] <= FILE_BYTES]
+        shards = shards[:: 1 + int(self._sizes[shards].sum()) // SAMPLE_BYTES]
+        return Sample(self._rows(shards), float(self.shards.sizes[shards].sum()))
+
+    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+        shards = np.array([shard for shard, start, _ in blocks if not start], np.int64)
+        fits = self._sizes[shards] <= FILE_BYTES
+        for shard in shards[~fits].tolist():
+            self.reject(shard, 0, too_large(int(self._sizes[shard])), report)
+        shards = shards[fits]
+        batch = np.cumsum(self._sizes[shards]) // BATCH_BYTES
+        if len(shards):
+            yield from map(self._rows, np.split(shards, np.flatnonzero(np.diff(batch)) + 1))
+
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        return DataError(cause, self.storage.paths[self._files[shard]])
+
+    def _rows(self, shards: Ints) -> Rows:
+        paths = _strings([self.names[shard] for shard in shards.tolist()])
+        columns = [read_whole(self.storage, self._files[shards]), wrap(self._labels[shards]), paths]
+        rows = pa.RecordBatch.from_arrays(columns, names=["image", "label", "path"])
+        return self.finish(rows, shards, np.zeros_like(shards))
+
+
+def _checked(classes: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(classes, str | set | frozenset | dict) or not isinstance(classes, Iterable):
+        raise TypeError(f"classes is a {type(classes).__name__}; it must be a list of folder names in label order")
+    names = tuple(classes)
+    for name, count in Counter(names).items():
+        if not isinstance(name, str):
+            raise TypeError(f"classes holds {name!r}; each class must be the name of a folder, as a str")
+        if count > 1:
+            raise ValueError(f"classes holds {name!r} {count} times; name each class once")
+    return tuple(map(str, names))
+
+
+def _images_among(storage: Storage) -> Ints:
+    """The files that are images: by suffix or, where that says nothing, by their first bytes."""
+    suffixes = [path[path.rfind(".") + 1 :].lower() if "." in path[-6:] else "" for path in storage.paths]
+    images = {suffix for suffix in set(suffixes) if _IMAGE_SUFFIX.fullmatch(suffix)}
+    known = images | {suffix for suffix in set(suffixes) if _OTHER_SUFFIX.fullmatch(suffix)}
+    chosen = np.array([suffix in images for suffix in suffixes])
+    doubtful = np.flatnonzero(np.array([suffix not in known for suffix in suffixes]) & (storage.sizes > 0))
+    heads = np.zeros((len(doubtful), _SIGNATURE_BYTES), np.uint8)
+    stops = np.minimum(storage.sizes[doubtful], _SIGNATURE_BYTES)
+    places = np.arange(len(doubtful)) * _SIGNATURE_BYTES
+    storage.read_ranges(doubtful, np.zeros_like(stops), stops, heads.reshape(-1), places)
+    chosen[doubtful] = [image_type(head.data) is not None for head in heads]
+    return np.flatnonzero(chosen)
+
+
+def _labelled(root: str, names: list[str], classes: tuple[str, ...] | None) -> tuple[tuple[str, ...], Ints]:
+    """The class names, and each file's label."""
+    folders = [name[: name.find("/") + 1] for name in names]
+    found = {folder[:-1] for folder in set(folders)}
+    if "" in found:
+        raise ValueError(
+            f"the image {root + names[folders.index('')]!r} is in no class folder. Move it into one, or give the "
+            "folder above as root. For images without labels, list their paths and use load_files"
+        )
+    if classes is None:
+        classes = tuple(sorted(found))
+        # Counting such a folder, or not, would be a guess that shifts every later label.
+        for name in sorted(set(os.listdir(root)) - found) if os.path.isdir(root) else ():
+            if os.path.isdir(root + name) and not _PASSED_OVER.fullmatch(name):
+                raise ValueError(
+                    f"the folder {root + name!r} holds no image, so it is not clear whether it is a class. "
+                    "Name the classes with classes=[...], or remove it"
+                )
+    elif unnamed := sorted(found.difference(classes)):
+        raise ValueError(
+            f"the folder {root + unnamed[0]!r} holds images, but classes does not name it. "
+            "Name every class, and leave out those you do not want with filter"
+        )
+    labels = {name + "/": label for label, name in enumerate(classes)}
+    return classes, np.array([labels[folder] for folder in folders], np.int64)
