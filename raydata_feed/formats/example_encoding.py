@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 _FLOAT32_OVERFLOW = 2**128 - 2**103  # the least magnitude that rounds to infinity
+_FLOAT32_UNDERFLOW = 2.0**-150  # the greatest that rounds to zero
 _LIST_FOR_DTYPE = {"b": "int64_list", "i": "int64_list", "u": "int64_list", "f": "float_list"}
 _LIST_FOR_DTYPE |= {"S": "bytes_list", "U": "bytes_list", "T": "bytes_list"}
 
@@ -25,8 +26,13 @@ def encode_example(row: Mapping[str, object]) -> bytes:
     return encode_sequence_example(row, {})  # a SequenceExample with no lists is an Example, byte for byte
 
 
-def encode_sequence_example(context: Mapping[str, object], feature_lists: Mapping[str, object]) -> bytes:
-    """As `encode_example`. A feature list is a list or array with one feature an element; None leaves it out."""
+def encode_sequence_example(
+    context: Mapping[str, object], feature_lists: Mapping[str, object], *, uniform: bool = False
+) -> bytes:
+    """As `encode_example`. A feature list is a list or array with one feature an element; None leaves it out.
+
+    The wire format lets a list's elements differ in type, though no parser reads that. `uniform` gives them one type.
+    """
     message = message_class("SequenceExample")()
     message.context.SetInParent()
     add = message.context.entries.add
@@ -48,6 +54,8 @@ def encode_sequence_example(context: Mapping[str, object], feature_lists: Mappin
             feature = stored.features.add()
             if not _is_missing(element):
                 _store(feature, name, element)
+        if uniform:
+            _settle_kind(name, stored.features, elements)
     return bytes(message.SerializeToString())
 
 
@@ -81,6 +89,7 @@ def _pool() -> Any:
         "FeatureListEntry": ["optional bytes key", "optional FeatureList value"],
         "FeatureLists": ["repeated FeatureListEntry entries"],
         "SequenceExample": ["optional Features context", "optional FeatureLists feature_lists"],
+        "SerializedParts": ["optional bytes context", "optional bytes feature_lists"],  # the same on the wire
     }
     file = descriptor_pb2.FileDescriptorProto(name="raydata_feed/example.proto", package="raydata_feed")
     for name, declarations in layout.items():
@@ -113,6 +122,17 @@ def _sorted_keys(row: Mapping[str, object]) -> list[tuple[str, bytes]]:
     return [(name, name.encode()) for name in sorted(row)]
 
 
+def _settle_kind(name: str, features: Any, elements: Iterable[object]) -> None:
+    """Gives a feature list's empty elements the type of the others, and refuses a mix of types."""
+    kinds = {feature.WhichOneof("kind") for feature in features} - {None}
+    if len(kinds) > 1:
+        raise TypeError(f"column {name!r} mixes {' and '.join(sorted(kinds))}, but a feature list has one type")
+    for kind in kinds:
+        for feature, element in zip(features, elements, strict=True):
+            if not _is_missing(element):
+                getattr(feature, kind).SetInParent()
+
+
 def _is_missing(value: object) -> bool:
     return value is None or (isinstance(value, np.ndarray) and not value.ndim and np.ma.is_masked(value))
 
@@ -121,7 +141,7 @@ def _store(feature: Any, name: str, value: object) -> None:
     # Single Python values are most of what is written, and need none of the work below.
     if type(value) is int and -(2**63) <= value < 2**63:
         feature.int64_list.value.append(value)
-    elif type(value) is float and abs(value) < _FLOAT32_OVERFLOW:
+    elif type(value) is float and (not value or _FLOAT32_UNDERFLOW < abs(value) < _FLOAT32_OVERFLOW):
         feature.float_list.value.append(value)
     elif type(value) is bytes:
         feature.bytes_list.value.append(value)
@@ -131,7 +151,7 @@ def _store(feature: Any, name: str, value: object) -> None:
         if kind:
             stored = getattr(feature, kind)
             stored.SetInParent()
-            stored.value.extend(_checked(name, kind, values))
+            stored.value.extend(checked_values(name, kind, values))
 
 
 def _flatten(name: str, value: object) -> tuple[str | None, list[Any]]:
@@ -156,6 +176,13 @@ def _flatten(name: str, value: object) -> tuple[str | None, list[Any]]:
     return "float_list" if "float_list" in kinds else next(iter(kinds), None), values
 
 
+def holds_lists(value: object) -> bool:
+    """Whether `value` is a list or object array with lists or arrays in it. A tensor is not."""
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
+        return _is_nested(next((item for item in value if item is not None), None))
+    return False
+
+
 def _is_nested(value: object) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
@@ -170,7 +197,8 @@ def _list_for_type(name: str, found: type) -> str:
     raise _unsupported(name, found.__name__)
 
 
-def _checked(name: str, kind: str, values: list[Any]) -> Iterable[object]:
+def checked_values(name: str, kind: str, values: list[Any]) -> Iterable[object]:
+    """The values as the Feature field `kind` takes them. Raises ValueError for one that it cannot hold."""
     if kind == "bytes_list":
         try:
             return [value.encode() if isinstance(value, str) else bytes(value) for value in values]
@@ -186,6 +214,10 @@ def _checked(name: str, kind: str, values: list[Any]) -> Iterable[object]:
     for number in numbers:
         if _FLOAT32_OVERFLOW <= abs(number) < math.inf:
             raise ValueError(f"column {name!r} holds {number}, which does not fit in float32; scale it, or store bytes")
+        if 0 < abs(number) <= _FLOAT32_UNDERFLOW:
+            raise ValueError(
+                f"column {name!r} holds {number}, which float32 would store as 0; scale it, or cast it to float32 first"
+            )
     return map(float, numbers)
 
 

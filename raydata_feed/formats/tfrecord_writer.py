@@ -7,11 +7,11 @@ import os
 import warnings
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import BinaryIO, Literal, Self
 
 from raydata_feed.formats.compression import Compression
-from raydata_feed.formats.example_encoding import encode_example, encode_sequence_example
+from raydata_feed.formats.example_encoding import encode_sequence_example, holds_lists
 from raydata_feed.formats.tfrecord_framing import PAYLOAD_LIMIT, frame_payload
 
 
@@ -20,10 +20,19 @@ class TFRecordWriter:
 
     Until then it has a hidden name in the same folder, which is made if need be. An exception in a `with` block or a
     failed write discards it, and so does dropping the writer unclosed, with a warning. `compression` is "gzip", "zlib"
-    or None, which means gzip for a name that ends in .gz and otherwise no compression.
+    or None, which means gzip for a name that ends in .gz and otherwise no compression. `sequence_columns` names the
+    columns that `write` stores as feature lists whatever their values.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, compression: Literal["gzip", "zlib"] | None = None):
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        compression: Literal["gzip", "zlib"] | None = None,
+        sequence_columns: Collection[str] = (),
+    ):
+        self._lists = column_names(sequence_columns)
+        self._features: set[str] = set()
         name = os.fsdecode(path)
         if "://" in name:
             raise ValueError(f"path is {name!r}, but shards are written to the local file system; give a local path")
@@ -42,9 +51,12 @@ class TFRecordWriter:
         self._abandon = weakref.finalize(self, _abandon, self._file, self._temporary, self.path, os.getpid())
 
     def write(self, row_or_bytes: Mapping[str, object] | bytes | bytearray | memoryview) -> None:
-        """Adds a dict as an Example, or bytes as they are. A value that is refused leaves the file as it was."""
+        """Adds a dict as an Example, or bytes as they are. A value that is refused leaves the file as it was.
+
+        A list of lists or of arrays is a feature list, in this row and later ones, and makes a SequenceExample.
+        """
         if isinstance(row_or_bytes, Mapping):
-            self._add(encode_example(row_or_bytes))
+            self._add_row(row_or_bytes)
         elif isinstance(row_or_bytes, bytes | bytearray | memoryview):
             self._add(bytes(row_or_bytes))
         else:
@@ -55,7 +67,7 @@ class TFRecordWriter:
 
     def write_sequence(self, context: Mapping[str, object], feature_lists: Mapping[str, object]) -> None:
         """Adds a SequenceExample."""
-        self._add(encode_sequence_example(context, feature_lists))
+        self._add(encode_sequence_example(context, feature_lists, uniform=True))
 
     def close(self) -> None:
         """Puts the finished file in place. Closing again does nothing."""
@@ -84,6 +96,22 @@ class TFRecordWriter:
         else:
             self._discard(failed=False)
 
+    def _add_row(self, row: Mapping[str, object]) -> None:
+        context, lists = {}, {}
+        for name, value in row.items():
+            if name in self._lists or holds_lists(value):
+                if name in self._features:
+                    raise ValueError(
+                        f"column {name!r} holds lists, which make a feature list, but earlier rows stored it as one "
+                        f"feature; pass sequence_columns=[{name!r}] to the writer"
+                    )
+                lists[name] = value
+            elif value is not None and not (isinstance(value, list | tuple) and not value):  # those may yet be either
+                context[name] = value
+        self._add(encode_sequence_example(context, lists, uniform=True))
+        self._features.update(context)
+        self._lists.update(lists)
+
     def _add(self, payload: bytes) -> None:
         if self._file.closed:
             raise ValueError(f"the writer of {self.path} is closed; write before closing it")
@@ -100,6 +128,14 @@ class TFRecordWriter:
         self._failed |= failed
         self._abandon.detach()
         _remove(self._file, self._temporary)
+
+
+def column_names(sequence_columns: Collection[str]) -> set[str]:
+    """The argument as a set, if it is a collection of names."""
+    names: object = sequence_columns
+    if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f'sequence_columns is {names!r}; it must be a list of column names, such as ["frames"]')
+    return set(sequence_columns)
 
 
 def _remove(file: BinaryIO, temporary: str) -> None:
