@@ -8,7 +8,21 @@ from raydata_feed.formats.features import FixedLen, VarLen
 from raydata_feed.formats.tfrecord_writer import TFRecordWriter
 from raydata_feed.loading.loader import Loader
 from raydata_feed.queues import FIFOQueue, RandomShuffleQueue
-from raydata_feed.sources import from_arrays, from_generator, from_items, from_queue, range, read_images, read_tfrecord
+from raydata_feed.sources import (
+    from_arrays,
+    from_generator,
+    from_items,
+    from_queue,
+    range,
+    read_csv,
+    read_fixed_length,
+    read_images,
+    read_jsonl,
+    read_parquet,
+    read_text,
+    read_tfrecord,
+    read_webdataset,
+)
 from raydata_feed.writing import write_parquet, write_tfrecord
 
 __all__ = [
@@ -33,8 +47,14 @@ __all__ = [
     "from_queue",
     "load",
     "range",
+    "read_csv",
+    "read_fixed_length",
     "read_images",
+    "read_jsonl",
+    "read_text",
+    "read_parquet",
     "read_tfrecord",
+    "read_webdataset",
     "write_parquet",
     "write_tfrecord",
 ]

@@ -29,6 +29,83 @@ def join_ranges(
 def masked_crc32c(data: bytes, by_table: bool = False, /) -> int: ...
 def read_ranges(paths: bytes, ranges: NDArray[np.int64], out: NDArray[np.uint8], /) -> tuple[int, int]: ...
 
+# lines.c
+def check_utf8(
+    data: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64], out: NDArray[np.bool_], /
+) -> None: ...
+def frame_lines(
+    data: NDArray[np.uint8], spans: NDArray[np.int64], outcomes: NDArray[np.int64], split_on_cr: bool, limit: int, /
+) -> tuple[bytes, bytes]: ...
+def parse_json_lines(
+    plan: NDArray[np.int64],
+    keys: bytes,
+    data: NDArray[np.uint8],
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    outcomes: NDArray[np.int64],
+    /,
+) -> list[tuple[bytes, bytes, bytes]]: ...
+
+# csv.c. A dialect is (delimiter, quote or -1).
+# A column is (kind, bytes a value, inferred, decimal mark, thousands mark, format, markers); see csv.h.
+def count_csv_values(
+    column: tuple[int, int, bool, int, bytes, bytes, bytes], data: pa.Buffer, offsets: NDArray[np.int64], /
+) -> int: ...
+def frame_csv(
+    dialect: tuple[int, int],
+    multiline: bool,
+    limit: int,
+    data: NDArray[np.uint8],
+    spans: NDArray[np.int64],
+    outcomes: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    /,
+) -> int:
+    """Returns the number of records, or -1 if `starts` and `stops` are too short for them."""
+
+def join_csv_text(
+    dialect: tuple[int, int],
+    data: NDArray[np.uint8],
+    places: NDArray[np.int64],
+    offsets: NDArray[np.int64],
+    out: pa.Buffer,
+    /,
+) -> None: ...
+def parse_csv(
+    dialect: tuple[int, int],
+    columns: tuple[tuple[int, int, bool, int, bytes, bytes, bytes], ...],
+    layouts: tuple[tuple[bytes, int, int, int, bool, bytes], ...],
+    data: NDArray[np.uint8],
+    records: NDArray[np.int64],
+    values: tuple[pa.Buffer, ...],
+    missing: NDArray[np.bool_],
+    results: NDArray[np.int32],
+    /,
+) -> int:
+    """Returns the number of rows. A text column's values are places for `join_csv_text`.
+
+    A layout is (targets, width, most, body, trim, header). `records` has four rows: starts, stops, offsets and layouts.
+    `results` gets two: each record's outcome, and the field at fault.
+    """
+
+def split_csv(dialect: tuple[int, int], record: bytes, /) -> list[bytes]: ...
+
+# tar.c
+def frame_tar(
+    data: NDArray[np.uint8], spans: NDArray[np.int64], outcomes: NDArray[np.int64], records: NDArray[np.int64], /
+) -> int: ...
+def seek_tar_samples(data: NDArray[np.uint8], walks: NDArray[np.int64], /) -> int: ...
+def list_tar_members(
+    data: NDArray[np.uint8],
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    members: NDArray[np.int64],
+    names: NDArray[np.uint8],
+    problems: NDArray[np.uint8],
+    /,
+) -> int: ...
+
 # example.c
 def parse_examples(
     plan: tuple[tuple[bytes, int, int, bytes, bool, bool, bool, bool], ...],

@@ -5,15 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from raydata_feed.control.program import Pipeline
 from raydata_feed.dataset import Dataset
+from raydata_feed.formats.csv.options import Options
+from raydata_feed.formats.csv.source import CsvSource
 from raydata_feed.formats.features import Feature
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.files import Path, Paths
+from raydata_feed.formats.fixed_length import FixedLengthSource
 from raydata_feed.formats.image_folder import ImageFolderSource
+from raydata_feed.formats.jsonl import JsonlSource
 from raydata_feed.formats.live import GeneratorSource, QueueSource
 from raydata_feed.formats.memory import ArraySource, ItemSource, RangeSource
+from raydata_feed.formats.parquet import ParquetSource
+from raydata_feed.formats.text import TextSource
 from raydata_feed.formats.tfrecord import TFRecordSource
+from raydata_feed.formats.webdataset import WebDatasetSource
 from raydata_feed.queues import Queue
 
 
@@ -35,6 +44,36 @@ def read_tfrecord(
     return Dataset(Pipeline(source))
 
 
+def read_parquet(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    defaults: Mapping[str, object] | None = None,
+    on_error: OnError = "raise",
+    key_column: str | None = None,
+) -> Dataset:
+    """Reads Parquet files under one schema, with a column for each `key=value` folder. Only `columns` are read.
+
+    `defaults` gives, by column, the value for a null and for a file that lacks the column.
+    """
+    return Dataset(Pipeline(ParquetSource(paths, columns, defaults, on_error=on_error, key_column=key_column)))
+
+
+def read_webdataset(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    raw: bool = False,
+    on_error: OnError = "raise",
+    key_column: str | None = None,
+) -> Dataset:
+    """Reads plain or gzip tar files, as a row for each sample: `__key__` and a column for each extension.
+
+    Members are bytes, but `.cls` is an integer, `.txt` and `.json` are text, and `.gz` is unzipped, unless `raw`.
+    """
+    return Dataset(Pipeline(WebDatasetSource(paths, columns, raw, on_error=on_error, key_column=key_column)))
+
+
 def read_images(
     root: Path, classes: Sequence[str] | None = None, *, on_error: OnError = "raise", key_column: str | None = None
 ) -> Dataset:
@@ -43,6 +82,100 @@ def read_images(
     A label is the folder's index in `classes`, by default the sorted folder names. `path` is relative to `root`.
     """
     return Dataset(Pipeline(ImageFolderSource(root, classes, on_error=on_error, key_column=key_column)))
+
+
+def read_text(
+    paths: Paths,
+    *,
+    skip_header_lines: int = 0,
+    encoding: str = "utf-8",
+    split_on_cr: bool | None = None,
+    on_error: OnError = "raise",
+    key_column: str | None = None,
+) -> Dataset:
+    """Reads each line, without its end, into the column `text`. `skip_header_lines` applies to each file.
+
+    Lines end in LF or CRLF. A lone CR ends one too if `split_on_cr`, which by default holds for files with no LF.
+    """
+    source = TextSource(
+        paths,
+        skip_header_lines=skip_header_lines,
+        encoding=encoding,
+        split_on_cr=split_on_cr,
+        on_error=on_error,
+        key_column=key_column,
+    )
+    return Dataset(Pipeline(source))
+
+
+def read_jsonl(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    on_error: OnError = "raise",
+    key_column: str | None = None,
+) -> Dataset:
+    """Reads JSON Lines: a row for each object, and a column for each key, or for each of `columns`.
+
+    Keys and types that `types` does not give are inferred from the first lines, and a later line that differs is an
+    error. A key that is absent or null takes its value from `defaults`, or else is missing.
+    """
+    source = JsonlSource(
+        paths, columns=columns, types=types, defaults=defaults, on_error=on_error, key_column=key_column
+    )
+    return Dataset(Pipeline(source))
+
+
+def read_fixed_length(
+    paths: Paths,
+    dtype: DTypeLike,
+    header_bytes: int = 0,
+    footer_bytes: int = 0,
+    *,
+    on_error: OnError = "raise",
+    key_column: str | None = None,
+) -> Dataset:
+    """Reads records of one numpy dtype: a column for each field, or the column `item` if it has no fields.
+
+    Each file has its own header and footer, counted after decompression. A partial record is an error.
+    """
+    source = FixedLengthSource(paths, dtype, header_bytes, footer_bytes, on_error=on_error, key_column=key_column)
+    return Dataset(Pipeline(source))
+
+
+def read_csv(
+    paths: Paths,
+    *,
+    names: Sequence[str] | None = None,
+    header: bool | None = None,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | Sequence[Any] | None = None,
+    defaults: Mapping[str, Any] | Sequence[Any] | None = None,
+    na_values: str | float | Sequence[str | float] | None = None,
+    delimiter: str | None = None,
+    quote: str | None = '"',
+    decimal: str | None = None,
+    thousands: str | None = None,
+    skip_rows: int | None = None,
+    trim: bool | None = None,
+    encoding: str = "utf-8",
+    scan: bool = False,
+    on_error: OnError = "raise",
+    key_column: str | None = None,
+) -> Dataset:
+    """Reads CSV or TSV files, plain or gzip, matching their columns by name.
+
+    `names` or `header=False` is for files with no header, and `columns` selects. `types` and `defaults` are dicts by
+    name, or lists with one entry a column. The delimiter, titles, types and the spelling of numbers are worked out from
+    the first rows unless given. Where a file is ambiguous, or a later value does not fit, a DataError names the fix.
+    """
+    options = Options(
+        names, header, columns, types, defaults, na_values,
+        delimiter, quote, decimal, thousands, skip_rows, trim, encoding, scan,
+    )  # fmt: skip
+    return Dataset(Pipeline(CsvSource(paths, options, on_error=on_error, key_column=key_column)))
 
 
 def from_arrays(arrays: Any) -> Dataset:

@@ -5,9 +5,12 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+extern PyMethodDef csv_methods[];
 extern PyMethodDef example_methods[];
 extern PyMethodDef framing_methods[];
+extern PyMethodDef lines_methods[];
 extern PyMethodDef shuffle_methods[];
+extern PyMethodDef tar_methods[];
 extern PyMethodDef padding_methods[];
 
 #endif

@@ -1,0 +1,282 @@
+"""Files of records of one size, such as CIFAR-10's binary files and MNIST's idx files.
+
+A record's place follows from its number, so nothing is framed or guessed. It belongs to the block in which it starts.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from raydata_feed.checks import whole
+from raydata_feed.columns import buffers
+from raydata_feed.columns.joining import join
+from raydata_feed.columns.origin import Rows
+from raydata_feed.errors import DataError
+from raydata_feed.formats.arena import BATCH_BYTES
+from raydata_feed.formats.compression import Compression, InflateError, Inflater, detect, probe, spread
+from raydata_feed.formats.file_source import FileSource, OnError
+from raydata_feed.formats.files import Paths
+from raydata_feed.formats.framing import binary_column
+from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
+from raydata_feed.formats.storage import Bytes, Ints
+
+RECORD_LIMIT = 1 << 30
+_ORIGIN_BYTES = 32  # what a row costs besides its record while a batch is made
+# The sample shapes the order, so a change to any of these four breaks checkpoints.
+_SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_STREAM_STEP = 8, 128, 128 << 10, 4096
+_MAGIC = (b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # gzip, and zlib at each level
+
+
+class FixedLengthSource(FileSource):
+    """A column for each field of a structured dtype, or the column `item` for any other."""
+
+    kind = "read_fixed_length"
+
+    def __init__(
+        self,
+        paths: Paths,
+        dtype: DTypeLike,
+        header_bytes: int = 0,
+        footer_bytes: int = 0,
+        *,
+        on_error: OnError = "raise",
+        key_column: str | None = None,
+    ):
+        self.dtype = _record_dtype(dtype)
+        self.header, self.footer = whole("header_bytes", header_bytes, 0), whole("footer_bytes", footer_bytes, 0)
+        columns = self._columns(np.empty(0, np.uint8)).schema
+        super().__init__(paths, on_error=on_error, key_column=key_column)
+        self.compression, self._presumed = detect(self.storage, _is_plain)
+        self.shards = Shards(self.names, self.storage.sizes, self.compression != Compression.PLAIN)
+        self.set_columns(columns)
+        self.batch_rows = max(BATCH_BYTES // (self.dtype.itemsize + _ORIGIN_BYTES), 1)
+        bodies = self.storage.sizes - self.header - self.footer
+        self._counts: Ints = np.maximum(bodies, 0) // self.dtype.itemsize
+        self._uneven = (self._counts * self.dtype.itemsize != bodies) & (self.storage.sizes > 0) & ~self.shards.streamed
+        # Most often the dtype is wrong, and then so is every row: that cannot wait until the file's end is read.
+        if on_error == "raise":
+            for shard in np.flatnonzero(self._uneven)[:1].tolist():
+                self._check_compression(np.array([shard]))
+                self.check_size(shard, int(self.storage.sizes[shard]), Report())
+
+    def arguments(self) -> dict[str, object]:
+        return {"record_bytes": self.dtype.itemsize, "header_bytes": self.header, "footer_bytes": self.footer}
+
+    def known_count(self) -> int | None:
+        return None if self.shards.streamed.any() or self._uneven.any() else int(self._counts.sum())
+
+    def sample(self) -> Sample:
+        size = self.dtype.itemsize
+        count = max(min(_SAMPLE_RECORDS, _SAMPLE_BYTES // size), 1)
+        parts, stored = [self.rows(np.empty(0, np.uint8), *np.empty((2, 0), np.int64))], 0.0
+        filled = np.flatnonzero(np.where(self.shards.streamed, self.storage.sizes, self._counts))
+        chosen = spread(filled, min(_SAMPLE_FILES, max(BATCH_BYTES // size, 2))).tolist()
+        for tried, shard in enumerate(chain(chosen, filled.tolist())):
+            if tried >= len(chosen) and stored:  # a compressed file can be empty, so others are tried if need be
+                break
+            if self.shards.streamed[shard]:
+                with closing(_FixedStream(self, shard)) as stream:
+                    rows, ratio = stream.head(count)
+            else:
+                first = np.array([[shard], [0], [min(count, self._counts[shard])]], np.int64)
+                rows, ratio = self._read_runs(*first), 1.0
+            parts.append(rows)
+            stored += rows.num_rows * size * ratio
+        return Sample(join(parts) if stored else parts[0], stored)
+
+    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+        shards, starts, stops = np.fromiter(chain.from_iterable(blocks), np.int64, 3 * len(blocks)).reshape(-1, 3).T
+        self._check_compression(shards[starts == 0])
+        for shard in shards[self._uneven[shards] & (starts < stops) & (stops >= self.storage.sizes[shards])].tolist():
+            self.check_size(shard, int(self.storage.sizes[shard]), report)
+        firsts, lasts = (
+            np.clip(-((self.header - cuts) // self.dtype.itemsize), 0, self._counts[shards]) for cuts in (starts, stops)
+        )
+        bounds = buffers.running_total(lasts - firsts)
+        for low in range(0, int(bounds[-1]), self.batch_rows):
+            part = np.clip(bounds, low, low + self.batch_rows)
+            counts, begins = np.diff(part), firsts + part[:-1] - bounds[:-1]
+            yield self._read_runs(shards[counts > 0], begins[counts > 0], counts[counts > 0])
+
+    def stream(self, segment: Block) -> Stream:
+        self._check_compression(np.array([segment.shard]))
+        stream = _FixedStream(self, segment.shard)
+        stream.skip(segment.start)
+        return stream
+
+    def rows(self, data: Bytes, shards: Ints, offsets: Ints) -> Rows:
+        """Finished rows for whole records, side by side. They may keep `data`."""
+        return self.finish(self._columns(data), shards, offsets)
+
+    def check_size(self, shard: int, size: int, report: Report) -> None:
+        """Rejects the end of a file whose contents, of `size` bytes, are not a header, whole records and a footer."""
+        body, record = size - self.header - self.footer, self.dtype.itemsize
+        mend = "check dtype, header_bytes and footer_bytes; if the file was cut short, copy it again"
+        if size and body < 0:
+            cause = f"the file has {size:,} bytes, fewer than its header and footer of {size - body:,}; {mend}"
+            self.reject(shard, 0, cause, report)
+        elif size and (left := body % record):
+            cause = (
+                f"the last record is partial: the {body:,} bytes between header and footer are {body // record:,} "
+                f"records of {record:,} bytes, with {left:,} left over; {mend}"
+            )
+            self.reject(shard, self.header + body - left, cause, report)
+
+    def _read_runs(self, shards: Ints, firsts: Ints, counts: Ints) -> Rows:
+        """`counts[i]` records from number `firsts[i]` of `shards[i]`, with one read for them all."""
+        size, bounds = self.dtype.itemsize, buffers.running_total(counts)
+        starts, places = self.header + firsts * size, bounds[:-1] * size
+        data = _allocate(int(bounds[-1]) * size)
+        self.storage.read_ranges(shards, starts, starts + counts * size, data, places)
+        offsets = np.repeat(starts - places, counts) + np.arange(0, len(data), size)
+        return self.rows(data, np.repeat(shards, counts), offsets)
+
+    def _columns(self, data: Bytes) -> Rows:
+        records = data.view(self.dtype)
+        names = self.dtype.names or ()
+        return pa.RecordBatch.from_arrays([_column(name, records[name]) for name in names], names=names)
+
+    def _check_compression(self, shards: Ints) -> None:
+        shards = shards[self._presumed[shards]]
+        if len(shards):
+            for shard in shards[probe(self.storage, shards, _is_plain) != self.compression[shards]].tolist():
+                raise DataError(
+                    "the file is not compressed as the others with its suffix are; "
+                    "end the names of gzip files, and no others, in .gz, and those of zlib files in .zlib",
+                    self.storage.paths[shard],
+                )
+
+
+class _FixedStream(Stream):
+    """A record is given once a footer's worth of bytes has followed it, since the file's size is not known."""
+
+    def __init__(self, source: FixedLengthSource, shard: int):
+        self._source, self._shard, self._size = source, shard, int(source.storage.sizes[shard])
+        self._inflater = Inflater(source.storage, shard, Compression(source.compression[shard]))
+        self._held = bytearray()  # what has been inflated of the records from `_offset`
+        self._offset, self._inflated, self._ended = source.header, 0, False
+
+    def read(self, stop: int, report: Report) -> Iterator[Rows]:
+        return (self._rows(offset, data) for offset, data in self._advance(stop, report))
+
+    def skip(self, stop: int) -> None:
+        for _ in self._advance(stop, Report()):  # skipped damage was counted when this part was first read
+            pass
+
+    def close(self) -> None:
+        self._ended, self._held = True, bytearray()
+        self._inflater.close()
+
+    def head(self, count: int) -> tuple[Rows, float]:
+        """Up to `count` first rows, and the stored size of an inflated byte."""
+        stop, found, size = 0, bytearray(), count * self._source.dtype.itemsize
+        with suppress(InflateError):
+            while len(found) < size and stop < self._size:
+                stop = min(stop + _SAMPLE_STREAM_STEP, self._size)
+                for part in self._inflater.inflate(stop):
+                    self._hold(part)
+                    found += self._take(self._source.batch_rows)[1][: size - len(found)].data
+        return self._rows(self._source.header, np.frombuffer(found, np.uint8)), stop / max(self._inflated, 1)
+
+    def _advance(self, stop: int, report: Report) -> Iterator[tuple[int, Bytes]]:
+        if self._ended:
+            return
+        source, damage = self._source, None
+        try:
+            for part in self._inflater.inflate(stop):
+                self._hold(part)
+                while self._ready() >= source.batch_rows:
+                    yield self._take(source.batch_rows)
+        except InflateError as error:
+            damage = str(error) + "; the rest of this compressed file is lost" * (source.on_error == "skip")
+        if self._ready():
+            yield self._take(source.batch_rows)
+        if damage or stop >= self._size:
+            self.close()
+            if damage:
+                source.reject(self._shard, self._offset, damage, report)
+            else:
+                source.check_size(self._shard, self._inflated, report)
+
+    def _hold(self, part: bytes) -> None:
+        self._held += memoryview(part)[max(self._source.header - self._inflated, 0) :]
+        self._inflated += len(part)
+
+    def _ready(self) -> int:
+        return max(len(self._held) - self._source.footer, 0) // self._source.dtype.itemsize
+
+    def _take(self, most: int) -> tuple[int, Bytes]:
+        """The offset and the bytes of the records that are ready."""
+        size = min(self._ready(), most) * self._source.dtype.itemsize
+        data, self._held = np.frombuffer(self._held, np.uint8, size), self._held[size:]
+        self._offset += size
+        return self._offset - size, data
+
+    def _rows(self, offset: int, data: Bytes) -> Rows:
+        offsets = np.arange(offset, offset + len(data), self._source.dtype.itemsize)
+        return self._source.rows(data, np.full_like(offsets, self._shard), offsets)
+
+
+def _record_dtype(given: DTypeLike) -> np.dtype[Any]:
+    example = "such as [('label', 'u1'), ('image', 'u1', (3, 32, 32))]"
+    try:
+        if given is None:
+            raise TypeError  # which numpy would take for float64
+        dtype = np.dtype(given)
+    except (TypeError, ValueError):
+        raise TypeError(f"dtype is {given!r}; it must be a numpy dtype, {example}") from None
+    if not 0 < dtype.itemsize <= RECORD_LIMIT:
+        raise ValueError(f"dtype has {dtype.itemsize:,} bytes; a record must have 1 to {RECORD_LIMIT:,}, {example}")
+    if dtype.hasobject:
+        raise TypeError(f"dtype is {given!r}, which holds Python objects; it must have numbers or bytes, {example}")
+    return dtype if dtype.names else np.dtype([("item", dtype)])
+
+
+def _is_plain(head: bytes) -> bool:
+    """Records are arbitrary bytes, and a label followed by flat pixels can pass for zlib with an unusual header."""
+    if not head.startswith(_MAGIC):
+        return True
+    try:
+        zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(head, 1)  # 32: either header
+    except zlib.error:
+        return True
+    return False
+
+
+def _allocate(size: int) -> Bytes:
+    """Arrow's pool keeps freed memory, where numpy's would cost a page fault every 4 KiB each time."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
+def _column(name: str, values: NDArray[Any]) -> pa.Array:
+    """Copies a field at most once, and not at all if it is the whole record, in this machine's byte order."""
+    dtype, count = values.dtype, math.prod(values.shape)
+    if dtype.names:
+        fields = {
+            field: _column(f"{name}.{field}", values[field].reshape(-1, *dtype[field].shape)) for field in dtype.names
+        }
+        return buffers.tensor(buffers.struct(fields, count), values.shape)
+    if not dtype.itemsize or dtype.kind not in "biufSV" or (dtype.kind == "f" and dtype.itemsize > 8):
+        raise TypeError(
+            f"the field {name!r} is {dtype}; it must be a boolean, an integer, a float of up to 64 bits, "
+            "or bytes of some length, such as 'S8' or 'V8'"
+        )
+    if not (values.flags.c_contiguous and values.flags.aligned and dtype.isnative):
+        copy = _allocate(values.nbytes).view(dtype.newbyteorder("=")).reshape(values.shape)
+        copy[...] = values
+        values = copy
+    flat = values.reshape(-1)
+    if dtype.kind in "SV":
+        starts = np.arange(count) * dtype.itemsize
+        lengths = np.strings.str_len(flat) if dtype.kind == "S" else dtype.itemsize
+        return buffers.tensor(binary_column(flat.view(np.uint8), starts, starts + lengths), values.shape)
+    return buffers.tensor(buffers.wrap(flat), values.shape)

@@ -1,0 +1,113 @@
+/* Finds where lines lie, and which of them are not UTF-8. formats/framing.py defines spans and their outcomes. */
+#include "lines.h"
+
+#include <string.h>
+
+#include "example_wire.h"
+
+typedef struct {
+    int64_t begin, stop, end, file_end, guess;
+} LineSpan;
+
+typedef struct {
+    int64_t count, first, next, need, state;
+} LineOutcome;
+
+enum { LINES_DONE, LINES_SHORT, LINES_BROKEN, SEARCH_STEP = 4096 };
+
+bool is_text(const uint8_t *at, const uint8_t *end) { return is_utf8((Span){at, end}); }
+
+/* The position after the end of the line that holds `at`, or -1 if the bytes at hand do not show it. */
+static int64_t line_end(const uint8_t *data, int64_t at, const LineSpan *span, int split_on_cr) {
+    /* In steps, so that a file with only one kind of line end is not searched to its end for the other. */
+    for (; at < span->end; at += SEARCH_STEP) {
+        size_t size = span->end - at < SEARCH_STEP ? span->end - at : SEARCH_STEP;
+        const uint8_t *lf = memchr(data + at, '\n', size);
+        const uint8_t *cr = split_on_cr ? memchr(data + at, '\r', lf ? (size_t)(lf - data - at) : size) : NULL;
+        if (cr) {
+            int64_t after = cr - data + 1;
+            if (after < span->end) return after + (data[after] == '\n');
+            break;
+        }
+        if (lf) return lf - data + 1;
+    }
+    return span->end >= span->file_end ? span->end : -1;
+}
+
+static bool frame_span(const uint8_t *data, const LineSpan *span, int split_on_cr, int64_t limit, LineOutcome *outcome,
+                       Growing *starts, Growing *stops) {
+    /* The byte before a cut shows whether a line starts right at it. */
+    int64_t at = span->guess ? line_end(data, span->begin - 1, span, split_on_cr) : span->begin;
+    if (at < 0) {
+        *outcome = (LineOutcome){.first = -1, .next = span->begin, .state = LINES_BROKEN};
+        return true;
+    }
+    *outcome = (LineOutcome){.first = at, .next = at, .state = LINES_DONE};
+    while (at < span->file_end) {
+        int64_t end = line_end(data, at, span, split_on_cr);
+        if ((end < 0 ? span->end : end) - at > limit) outcome->state = LINES_BROKEN;
+        else if (end < 0) outcome->state = LINES_SHORT;
+        /* The line past `stop` is measured too: if it is over the limit, that is this block's to report. */
+        if (outcome->state != LINES_DONE || at >= span->stop || end == at) break;
+        if (!append(starts, &at, 8) || !append(stops, &end, 8)) return false;
+        outcome->count++;
+        outcome->next = at = end;
+    }
+    return true;
+}
+
+/* frame_lines(data, spans, outcomes, split_on_cr, limit) -> (starts, stops), each the bytes of an int64 array. */
+static PyObject *frame_lines(PyObject *self, PyObject *args) {
+    Py_buffer data, table, out;
+    int split_on_cr;
+    long long limit;
+    if (!PyArg_ParseTuple(args, "y*y*w*pL", &data, &table, &out, &split_on_cr, &limit)) return NULL;
+    const LineSpan *spans = table.buf;
+    Py_ssize_t count = table.len / (Py_ssize_t)sizeof *spans;
+    Growing starts = {0}, stops = {0};
+    bool valid = out.len == count * (Py_ssize_t)sizeof(LineOutcome), room = true;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; valid && room && i < count; i++) {
+        LineSpan span = spans[i];
+        valid = within(span.begin, span.end, data.len) && span.begin >= (span.guess != 0);
+        if (valid) room = frame_span(data.buf, &span, split_on_cr, limit, (LineOutcome *)out.buf + i, &starts, &stops);
+    }
+    Py_END_ALLOW_THREADS
+    PyObject *result = !valid  ? PyErr_Format(PyExc_ValueError, "a span lies outside its buffer")
+                       : !room ? PyErr_NoMemory()
+                               : Py_BuildValue("NN", copy_out(&starts), copy_out(&stops));
+    free(starts.data);
+    free(stops.data);
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&out);
+    return result;
+}
+
+/* check_utf8(data, starts, stops, out): sets out[i] to whether data[starts[i]:stops[i]] is UTF-8. */
+static PyObject *check_utf8(PyObject *self, PyObject *args) {
+    Py_buffer data, from, to, out;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", &data, &from, &to, &out)) return NULL;
+    const int64_t *starts = from.buf, *stops = to.buf;
+    const uint8_t *bytes = data.buf;
+    bool valid = from.len == to.len && from.len == 8 * out.len;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; valid && i < out.len; i++) {
+        int64_t start = starts[i], stop = stops[i];
+        if ((valid = within(start, stop, data.len))) ((uint8_t *)out.buf)[i] = is_text(bytes + start, bytes + stop);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&from);
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&out);
+    if (!valid) return PyErr_Format(PyExc_ValueError, "a range lies outside its buffer");
+    Py_RETURN_NONE;
+}
+
+PyMethodDef lines_methods[] = {
+    {"frame_lines", frame_lines, METH_VARARGS, NULL},
+    {"check_utf8", check_utf8, METH_VARARGS, NULL},
+    {"parse_json_lines", parse_json_lines, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
