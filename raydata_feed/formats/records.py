@@ -69,14 +69,18 @@ class RecordSource(FileSource):
         self.framing = framing
         self._compression, self._presumed = detect(self.storage, framing.is_plain)
         self.shards = Shards(self.names, self.storage.sizes, self._compression != Compression.PLAIN)
-        self._index = BoundaryIndex(self.storage, framing)
+        self.prepare()
+        self._index = BoundaryIndex(self.storage, self.framing)
         records = self.heads.records
         self._record_bytes = len(records.data) // max(len(records.starts), 1) + 1
         small = self.storage.local and self.storage.sizes[~self.shards.streamed].sum() <= ALWAYS_SCAN_BYTES
-        self._always_scan = bool(small) or framing.misleads(records)
+        self._always_scan = bool(small) or self.framing.misleads(records)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "heads"}
+
+    def prepare(self) -> None:
+        """Called before anything is framed. A format whose files decide its `framing` or its streams sets them here."""
 
     @abstractmethod
     def decode(self, records: Records) -> Decoded:

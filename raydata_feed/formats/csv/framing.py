@@ -1,0 +1,78 @@
+"""Where a CSV file's records lie, and the fields in one. The rules are in native/csv.h."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata_feed import _native
+from raydata_feed.formats.framing import FAR, Frames, Framing, Records, Spans
+from raydata_feed.formats.storage import Bytes, Ints
+
+RECORD_LIMIT = 64 << 20
+_SEARCH_STEP = 1 << 20
+
+
+class Dialect(NamedTuple):
+    delimiter: int
+    quote: int  # -1 if there is none
+
+    def split(self, record: bytes) -> list[bytes]:
+        """A record's fields, without their quotes. A field whose quotes are broken runs to the end, as it stands."""
+        return _native.split_csv(self, record)
+
+
+class Head(NamedTuple):
+    """The first bytes of a file."""
+
+    data: bytes
+    whole: bool
+
+    def frame(self, dialect: Dialect) -> tuple[Ints, Ints]:
+        """Where its complete records start and stop."""
+        span = Spans.one(len(self.data), 0, file_end=len(self.data) if self.whole else FAR)
+        frames = CsvFraming(dialect).frame(np.frombuffer(self.data, np.uint8), span)
+        return frames.starts, frames.stops
+
+    def filled(self, dialect: Dialect) -> int:
+        """The number of its complete records that are more than a line end."""
+        starts, _ = self.frame(dialect)
+        return int((~np.isin(np.frombuffer(self.data, np.uint8)[starts], list(b"\r\n"))).sum())
+
+
+class CsvFraming(Framing):
+    """`multiline` says that quoted line ends were seen, and `scan` that no boundary may be guessed."""
+
+    lookbehind = 1
+    limit = RECORD_LIMIT
+
+    def __init__(self, dialect: Dialect, multiline: bool = False, scan: bool = False):
+        self.dialect, self._multiline, self._scan = dialect, multiline, scan
+
+    def frame(self, data: Bytes, spans: Spans) -> Frames:
+        table, outcomes = np.array(spans, np.int64).T.copy(), np.empty((len(spans.begin), 5), np.int64)
+        room, count = int((spans.end - spans.begin).sum()) // 32 + 64, -1
+        while count < 0:
+            starts, stops = np.empty((2, room), np.int64)
+            count = _native.frame_csv(self.dialect, self._multiline, self.limit, data, table, outcomes, starts, stops)
+            room *= 6
+        return Frames(starts[:count], stops[:count], np.zeros(count, np.bool_), *outcomes.T)
+
+    def misleads(self, records: Records) -> bool:
+        return self._scan
+
+    def explain(self, head: bytes, offset: int, remaining: int) -> str:
+        return (
+            f"the line that starts with {head[:40]!r} is longer than the limit of {self.limit >> 20} MiB; "
+            "check that the file is CSV, and keep larger values in files of their own"
+        )
+
+    def resume(self, read: Callable[[int, int], Bytes], offset: int, size: int, suspect: int | None) -> int:
+        for start in range(offset + self.limit - 1, size, _SEARCH_STEP):
+            data = read(start, start + _SEARCH_STEP + 1).tobytes()
+            ends = [at for end in (b"\r", b"\n") if (at := data.find(end, 0, _SEARCH_STEP)) >= 0]
+            if ends:
+                return start + min(ends) + 1 + data.startswith(b"\r\n", min(ends))
+        return size

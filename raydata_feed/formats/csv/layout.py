@@ -1,0 +1,280 @@
+"""What a file's first lines mean: its delimiter, the titles to pass over, and the header.
+
+Where two readings are likely and would give different rows, this raises `Unclear` rather than choose.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from raydata_feed.formats.csv.encoding import Encoding
+from raydata_feed.formats.csv.framing import Dialect, Head
+
+LINES = 100  # that are looked at
+_DELIMITERS = "\t;,|"  # in the order that settles a tie: commas also occur in numbers, and bars in text
+_DECLARED = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([^\w\r\n"\x80-\xff])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+_VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/'T -]*(?:[eE][-+]?\d+|Z)?|true|false", re.IGNORECASE)
+_ABSENT = re.compile(r"|[-?.]|#?n/?a|null|none|nan|[-+]?inf", re.IGNORECASE)
+
+
+class Unclear(Exception):
+    """Its arguments are the cause and the offset."""
+
+
+class Layout(NamedTuple):
+    """How one file holds its columns."""
+
+    names: tuple[str, ...]
+    most: int  # fields in a record; those past `names` must be empty
+    body: int  # the offset past the titles and the header
+    header: bytes  # without its line end
+    trim: bool
+
+
+class _Line(NamedTuple):
+    start: int
+    stop: int
+    fields: list[str]  # as they stand
+    cells: list[str]  # stripped
+    apart: bool  # whether an empty row comes before it
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def wordy(self) -> bool:
+        return not any(map(_VALUE.fullmatch, self.cells))
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the caller has said about the files."""
+
+    names: tuple[str, ...] | None
+    header: bool | None
+    skip_rows: int | None
+    quote: int
+    trim: bool | None
+    encoding: Encoding
+    markers: tuple[str, ...]
+
+    @property
+    def headed(self) -> bool:
+        return self.names is None if self.header is None else self.header
+
+    def delimiter(self, head: Head) -> int:
+        """The one that the file declares, or else the one that cuts most of its lines alike."""
+        if declared := _DECLARED.match(head.data):
+            return declared[1][0]
+        scores = {}
+        for delimiter in map(ord, _DELIMITERS):
+            lines = self._lines(head, Dialect(delimiter, self.quote))
+            widths = [len(line.cells) for line in lines]
+            titles = next((index for index, width in enumerate(widths) if width > 1), len(widths))
+            width = self._width(lines)
+            count = sum(
+                found == width or (found > width and not any(line.cells[width:]))
+                for found, line in zip(widths, lines, strict=True)
+            )
+            if width > 1 and titles <= 3 * count and (not titles or len(widths) - titles <= 2 * count):
+                scores[delimiter] = count
+        if scores:
+            return max(scores, key=scores.__getitem__)
+        lines = self._lines(head, Dialect(ord(" "), self.quote))
+        rows = [[cell for cell in line.cells if cell] for line in lines]
+        single = self.names is not None and len(self.names) == 1
+        table = list(zip(*rows, strict=True)) if len(rows) > 1 and len(set(map(len, rows))) == 1 else []
+        if not single and len(table) > 1 and any(all(map(_VALUE.fullmatch, column[1:])) for column in table):
+            fix = "pass delimiter=' ' if they separate columns, or delimiter=',' if there is one column"
+            raise Unclear(f"the lines hold no comma, semicolon, tab or bar, but spaces; {fix}", lines[0].start)
+        # One column. A delimiter that it lacks keeps its values whole, but only where the caller says that it is one.
+        return next((ord(mark) for mark in _DELIMITERS if single and mark.encode() not in head.data), ord(","))
+
+    def layout(self, head: Head, dialect: Dialect, model: Layout | None) -> Layout | None:
+        """None for a file with no line. `model` is the first file's layout, unless this is that file."""
+        lines = self._lines(head, dialect)
+        if not lines:
+            return None
+        width = len(model.names) if model and not self.headed else self._width(lines)
+        known = model.names if model and self.names is None and self.headed else self.names
+        found = next((index for index, line in enumerate(lines) if known and _spells(line, known)), None)
+        if self.headed:
+            start = found if found is not None and self.skip_rows is None else self._titles(lines, width)
+        else:
+            start = self._leading_text(lines, width)
+        first, rest = lines[start], lines[start + 1 :]
+        # `names` may repeat a header that the files have, if in the same order.
+        named = self.header is None and self.names is not None and _spells(first, self.names)
+        headed = self.headed or named
+        self._check(first, rest, headed, model is None, width)
+        rows = rest if headed else lines[start:]
+
+        if self.names is not None and not named:
+            names = self.names
+        elif headed and self.names is None:
+            names = self._names(first, rows, model)
+        elif self.names is not None:
+            spelled = {name.casefold(): name for name in self.names}
+            names = tuple(spelled[cell.casefold()] for cell in first.cells if cell)
+        else:
+            names = tuple(f"column_{index + 1}" for index in range(width))
+        # A delimiter may end every line, or every line but the header.
+        usual = Counter(len(line.cells) for line in rows).most_common(1)
+        spare = max(usual[0][0] if usual else 0, len(first.cells) * headed, len(names)) - len(names)
+        if model:  # files that start alike must be read alike, since one is not looked into if it starts as the model
+            spare = max(spare, model.most - len(model.names))
+        trim = self.trim
+        if trim is None:
+            trim = (model.trim if model else _padded(rows)) or (headed and _padded([first]))
+        header = head.data[first.start : first.stop].removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+        body = first.stop if headed else first.start
+        return Layout(names, len(names) + spare, body, header if headed and len(names) > 1 else b"", trim)
+
+    def _lines(self, head: Head, dialect: Dialect) -> list[_Line]:
+        """The first lines that are not empty, after those that the caller or the file says to pass over."""
+        starts, stops = head.frame(dialect)
+        lines: list[_Line] = []
+        apart = False
+        skip = max(self.skip_rows or 0, bool(_DECLARED.match(head.data)))
+        for start, stop in islice(zip(starts, stops, strict=True), skip, None):
+            record = head.data[start:stop] if start else head.data[:stop].removeprefix(codecs.BOM_UTF8)
+            if record.strip(b" \t\r\n" + bytes([dialect.delimiter])):
+                fields = [field.decode(self.encoding.parsed, "surrogateescape") for field in dialect.split(record)]
+                lines.append(_Line(int(start), int(stop), fields, [field.strip() for field in fields], apart))
+                apart = False
+            else:
+                apart = True
+            if len(lines) == LINES:
+                break
+        return lines
+
+    def _width(self, lines: Sequence[_Line]) -> int:
+        """The usual number of fields, leaving aside lines of one, which may be titles."""
+        counts = Counter(len(line.cells) for line in lines if len(line.cells) > 1)
+        if self.names is not None:
+            return len(self.names) if max(counts, default=1) >= len(self.names) else 1
+        return max(counts, key=lambda width: (counts[width], width), default=1)
+
+    def _titles(self, lines: Sequence[_Line], width: int) -> int:
+        """The number of lines above the header."""
+        if self.skip_rows is not None:
+            return 0
+        # The header is sure where words stand above numbers.
+        sure = next((at for at in range(min(len(lines), 30)) if self._heads(lines[at], lines[at + 1 :])), 0)
+        for index, (line, below) in enumerate(pairwise(lines)):
+            count, remark = len(line.cells), line.cells[0].startswith("#")
+            lone = line.filled == 1 and bool(line.cells[0])
+            if width > 1 and (count == 1 or (remark and count != width)):
+                continue
+            # With two columns, "name," may as well be a header with a blank name.
+            if lone and (width > 2 or (width == 2 and below.apart)) and (below.wordy or index < sure):
+                continue
+            if index < sure and (count != width or 2 * line.filled <= width or remark or lines[sure].apart):
+                continue
+            if count < width and any(later.apart and later.wordy for later in lines[index + 1 : index + 8]):
+                continue
+            return index
+        return len(lines) - 1
+
+    def _leading_text(self, lines: Sequence[_Line], width: int) -> int:
+        """The number of titles in a file with no header, where only a line that cannot be a row is one."""
+        if self.skip_rows is not None or width == 1:
+            return 0
+        for index, line in enumerate(lines):
+            if len(line.cells) >= width or not (line.cells[0].startswith("#") or (len(line.cells) == 1 and line.wordy)):
+                return index
+        return 0
+
+    def _heads(self, line: _Line, below: Sequence[_Line]) -> bool:
+        """Whether a line of words stands above a column of numbers."""
+        return line.wordy and self._words_over_numbers(line, below) > 0
+
+    def _words_over_numbers(self, line: _Line, below: Sequence[_Line]) -> int:
+        rows, count = [row.cells for row in below[:20] if len(row.cells) >= len(line.cells)], 0
+        for index, cell in enumerate(line.cells):
+            if not self._absent(cell) and not _VALUE.fullmatch(cell):
+                values = [row[index] for row in rows if not self._absent(row[index])]
+                count += bool(values) and all(map(_VALUE.fullmatch, values))
+        return count
+
+    def _absent(self, cell: str) -> bool:
+        return cell in self.markers or bool(_ABSENT.fullmatch(cell))
+
+    def _check(self, first: _Line, rest: Sequence[_Line], headed: bool, model: bool, width: int) -> None:
+        """Refuses a header that looks like a row, and a row that looks like a header."""
+        if self.header is not None:
+            return
+        shown = repr(first.cells[:6])[1:-1][:120]
+        if not headed:
+            if first.filled == width and self._heads(first, rest):
+                fix = "pass header=True to replace it with names=, or header=False if it is a row"
+                raise Unclear(f"this line ({shown}) looks like a header; {fix}", first.start)
+            return
+        if not model or self.names is not None:
+            return
+        numbers, words = (
+            sum(bool(_VALUE.fullmatch(cell)) for cell in first.cells),
+            self._words_over_numbers(first, rest),
+        )
+        others = [row.cells for row in rest if row.cells != first.cells]
+        repeats = sum(
+            any(cell and cell == value for cell, value in zip(first.cells, row, strict=False)) for row in others
+        )
+        if numbers > words or (not words and repeats > 1):
+            raise Unclear(
+                f"this line ({shown}) looks like a row, not a header; pass names=[...] or header=False if the file has "
+                "no header, header=True if this is it, or skip_rows= or delimiter= if it is a title or is cut wrongly",
+                first.start,
+            )
+        if len(rest) > 2 and self._words_over_numbers(rest[0], rest[1:]) > (width > 2) and rest[0].wordy:
+            raise Unclear(
+                f"this line ({repr(rest[0].cells[:6])[1:-1][:120]}) looks like a second header; pass skip_rows= with "
+                "the number of lines above the header, or names= and skip_rows= to pass over both, or header=True if "
+                "it is a row",
+                rest[0].start,
+            )
+        # "names", then "Smith, John", "Doe, Jane": a title and a header, or one column whose commas are not quoted.
+        if first.start and not first.apart and not words and self.skip_rows is None and _padded([first]):
+            fix = "pass skip_rows= if the lines above are titles, or delimiter='\\t' if the file has one column"
+            raise Unclear(f"this line ({shown}) has more fields than the first; {fix}", first.start)
+
+    def _names(self, header: _Line, rows: Sequence[_Line], model: Layout | None) -> tuple[str, ...]:
+        """A blank name is `column_N`, and a repeated one ends in `_2`. Empty columns at the end are left out."""
+        cells, names = list(header.cells), dict[str, None]()
+        for cell in cells:
+            if re.search("[\udc80-\udcff]", cell):
+                raise Unclear(self.encoding.refusal(cell.encode(errors="surrogateescape")), header.start)
+        while len(cells) > 1 and not cells[-1]:
+            last = len(cells) - 1
+            if f"column_{last + 1}" in model.names if model else any(any(row.cells[last : last + 1]) for row in rows):
+                break
+            cells.pop()
+        given = set(cells)
+        for index, cell in enumerate(cells):
+            name = stem = cell or f"column_{index + 1}"
+            number = 1
+            while name in names or (name != cell and name in given):
+                number += 1
+                name = f"{stem}_{number}"
+            names[name] = None
+        return tuple(names)
+
+
+def _spells(line: _Line, names: Sequence[str]) -> bool:
+    """Whether a line holds just these names, in any order and letter case."""
+    cells = [cell.casefold() for cell in line.cells[: len(names)]]
+    return line.filled == len(names) and sorted(cells) == sorted(name.casefold() for name in names)
+
+
+def _padded(lines: Sequence[_Line]) -> bool:
+    """Whether nearly every delimiter has a space beside it, as in `a, b` and in aligned columns."""
+    pairs = [(left, right) for line in lines for left, right in pairwise(line.fields) if right]
+    spaced = sum(right.startswith(" ") or left.endswith(" ") for left, right in pairs)
+    return spaced > 0.8 * len(pairs)

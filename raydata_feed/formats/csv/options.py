@@ -1,0 +1,119 @@
+"""The arguments of `read_csv`, checked where they are written."""
+
+from __future__ import annotations
+
+import numbers
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.checks import whole
+from raydata_feed.formats.csv.columns import Column, declare
+from raydata_feed.formats.csv.encoding import Encoding
+from raydata_feed.formats.csv.layout import Rules
+
+
+@dataclass(frozen=True)
+class Options:
+    names: Sequence[str] | None = None
+    header: bool | None = None
+    columns: Sequence[str] | None = None
+    types: Mapping[str, Any] | Sequence[Any] | None = None
+    defaults: Mapping[str, Any] | Sequence[Any] | None = None
+    na_values: str | float | Sequence[str | float] | None = None
+    delimiter: str | None = None
+    quote: str | None = '"'
+    decimal: str | None = None
+    thousands: str | None = None
+    skip_rows: int | None = None
+    trim: bool | None = None
+    encoding: str = "utf-8"
+    scan: bool = False
+
+    def rules(self) -> Rules:
+        for name in ("header", "trim", "scan"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise TypeError(f"{name} is {value!r}; it must be True or False")
+        for name in ("delimiter", "quote"):
+            if (value := getattr(self, name)) is not None and not _is_mark(value, "\0\r\n+-."):
+                raise ValueError(f"{name} is {value!r}; it must be one ASCII character that is not part of a number")
+        if self.quote is not None and self.quote in (self.delimiter, *" \t,;|"):
+            raise ValueError(f"quote is {self.quote!r}, which separates fields; it must be another character, or None")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal is {self.decimal!r}; it must be '.' or ','")
+        group = self.thousands
+        if group is not None and (not isinstance(group, str) or group[1:] or group.isalnum() or group == self.decimal):
+            raise ValueError(f"thousands is {group!r}; it must be one character other than the decimal mark, or ''")
+        _names("columns", self.columns)
+        skip_rows = None if self.skip_rows is None else whole("skip_rows", self.skip_rows, 0)
+        quote = -1 if self.quote is None else ord(self.quote)
+        names, encoding = _names("names", self.names), Encoding(self.encoding)
+        return Rules(names, self.header, skip_rows, quote, self.trim, encoding, self.markers() or ())
+
+    def markers(self) -> tuple[str, ...] | None:
+        if (values := self.na_values) is None:
+            return None
+        markers = list(values) if isinstance(values, list | tuple | set | frozenset) else [values]
+        if not all(isinstance(marker, str | numbers.Real) and "\0" not in str(marker) for marker in markers):
+            raise TypeError(f"na_values is {values!r}; it must be a list of strings or numbers, such as ['?', -999]")
+        return tuple(map(str, markers))
+
+    def select(self, found: Sequence[str], encoding: Encoding) -> list[Column]:
+        """The columns to read from files that have those `found`. One whose type is yet to be inferred has null's."""
+        names = list(found if self.columns is None else self.columns)
+        types, defaults = (_by_name(name, getattr(self, name), names, found) for name in ("types", "defaults"))
+        columns = []
+        for name in names:
+            default, given = defaults.get(name), types.get(name)
+            column = Column(name, pa.null(), encoding, na_values=self.markers())
+            if isinstance(default, list | tuple | np.ndarray) and np.size(default) < 2:  # as TensorFlow writes them
+                given = default.dtype if given is None and isinstance(default, np.ndarray) else given
+                column, default = (
+                    replace(column, required=not np.size(default)),
+                    next(iter(np.ravel(np.array(default, object))), None),
+                )
+            if isinstance(default, np.number | np.bool_):
+                given, default = default.dtype if given is None else given, default.item()
+            if name not in found and default is None:
+                raise ValueError(f"columns has {name!r}, but the files have only {list(found)}")
+            column = replace(column, default=default)
+            columns.append(column if given is None else declare(column, given))
+        return columns
+
+
+def _is_mark(value: object, others: str) -> bool:
+    return (
+        isinstance(value, str) and len(value) == 1 and value.isascii() and not value.isalnum() and value not in others
+    )
+
+
+def _names(argument: str, names: Sequence[str] | None) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} is {names!r}; it must be a list of column names")
+    if not names:
+        raise ValueError(f"{argument} is empty; name at least one column, or leave it out")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{argument} has {repeated[0]!r} twice; every column needs a name of its own")
+    return tuple(names)
+
+
+def _by_name(argument: str, values: object, names: Sequence[str], found: Sequence[str]) -> Mapping[str, Any]:
+    if values is None:
+        return {}
+    if isinstance(values, Mapping):
+        if unknown := set(values) - {*names, *found}:
+            raise ValueError(f"{argument} has {min(map(repr, unknown))}, but the files have only {list(found)}")
+        return values
+    if not isinstance(values, list | tuple):
+        raise TypeError(
+            f"{argument} is {values!r}; it must be a dict by column name, or a list with one entry a column"
+        )
+    if len(values) != len(names):
+        raise ValueError(f"{argument} has {len(values)} entries; it needs one for each of the columns {list(names)}")
+    return dict(zip(names, values, strict=True))

@@ -1,0 +1,250 @@
+"""CSV and TSV files as a source.
+
+The first file that has a line is the model: it gives the delimiter and the columns' names. Types come from the first
+rows of a few files. Any other file is first looked into when one of its blocks is read.
+"""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.errors import DataError
+from raydata_feed.formats.compression import Compression, InflateError, spread
+from raydata_feed.formats.csv.columns import BYTES, Ambiguous, Column, Inference
+from raydata_feed.formats.csv.decoding import Decoder
+from raydata_feed.formats.csv.encoding import Contents
+from raydata_feed.formats.csv.framing import RECORD_LIMIT, CsvFraming, Dialect, Head
+from raydata_feed.formats.csv.layout import Layout, Unclear
+from raydata_feed.formats.csv.options import Options
+from raydata_feed.formats.file_source import OnError
+from raydata_feed.formats.files import Paths
+from raydata_feed.formats.framing import FAR, Records
+from raydata_feed.formats.records import Decoded, RecordSource
+from raydata_feed.formats.scanning import StreamScan
+from raydata_feed.formats.source import Shards
+from raydata_feed.formats.storage import Ints
+
+# These decide types, and so shape the order.
+_SAMPLE_FILES, _SAMPLE_BYTES = 8, 1 << 20
+_LAYOUT_BYTES, _HEAD_STEP = 16 << 10, 16 << 10
+_ENOUGH_LINES = 8  # in a head, however long they are
+_SKIP_LINES_UP_TO = 256 << 10  # a skipped record past this offset gets no line number, which would cost a scan each
+
+
+class CsvSource(RecordSource):
+    kind = "read_csv"
+
+    def __init__(self, paths: Paths, options: Options, *, on_error: OnError = "raise", key_column: str | None = None):
+        self._options, self._rules = options, options.rules()
+        self._dialect = Dialect(ord(options.delimiter or ","), self._rules.quote)
+        self._layouts: dict[int, Layout] = {}
+        super().__init__(paths, CsvFraming(self._dialect), on_error=on_error, key_column=key_column)
+        self.set_columns(self._decoder.schema)
+
+    def prepare(self) -> None:
+        if self._rules.encoding.streamed:
+            self.shards = Shards(self.names, self.storage.sizes, self.storage.sizes > 0)
+        filled = np.flatnonzero(self.storage.sizes)
+        chosen = spread(filled, _SAMPLE_FILES).tolist()
+        size = _SAMPLE_BYTES // max(len(chosen), 1)
+        first, head, self._model = self._find_model(filled.tolist(), size)
+        # A file that starts with the same bytes has the same layout.
+        start = head.data[: self._model.body]
+        self._start = start if self._model.header and start.endswith(b"\n") else None
+        self._selected = self._options.select(self._model.names, self._rules.encoding)
+        heads = {first: head} if head.data else {}
+        heads |= {shard: self._read_head(shard, size) for shard in chosen if shard != first}
+        self._layouts = {shard: self._layout(shard, head) for shard, head in heads.items()}
+        sample = self._sample_records(heads)
+        self._decoder = Decoder(self._dialect, self._infer(sample))
+        ended = np.isin(sample.data[sample.stops - 1], list(b"\r\n"))
+        multiline = _line_ends(sample.data.tobytes()) > int(ended.sum())
+        self.framing = CsvFraming(self._dialect, multiline, bool(self._options.scan))
+
+    def arguments(self) -> dict[str, object]:
+        model = self._model
+        return {
+            "dialect": list(self._dialect),
+            "body": model.body,
+            "encoding": codecs.lookup(self._options.encoding).name,
+        }
+
+    def decode(self, records: Records) -> Decoded:
+        return self._decoder.decode(records, *self._layouts_of(records.shards))
+
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        counted = self.on_error == "raise" or offset <= _SKIP_LINES_UP_TO
+        return DataError(cause, self.storage.paths[shard], offset, self._line(shard, offset) if counted else None)
+
+    def _open(self, shard: int) -> StreamScan:
+        return StreamScan(self._contents(shard), int(self.storage.sizes[shard]), self.framing, shard)
+
+    def _contents(self, shard: int) -> Contents:
+        return Contents(self.storage, shard, Compression(self._compression[shard]), self._rules.encoding)
+
+    def _parts(self, shard: int, step: int) -> Iterator[bytes]:
+        """A file's contents as the parser sees them. Raises InflateError."""
+        with closing(self._contents(shard)) as contents:
+            for stop in range(step, int(self.storage.sizes[shard]) + step, step):
+                yield from contents.inflate(stop)
+
+    def _line(self, shard: int, offset: int) -> int:
+        line, last = 1, b""
+        parts = self._parts(shard, min(max(offset, 1 << 10), 1 << 20))
+        try:
+            while offset > 0 and (part := next(parts, None)) is not None:
+                part = part[:offset]
+                line += _line_ends(part) - (last + part[:1] == b"\r\n")
+                offset, last = offset - len(part), part[-1:] or last
+        except InflateError:
+            pass  # the offset is that of the damage itself
+        return line
+
+    def _read_head(self, shard: int, size: int) -> Head:
+        """At least `size` bytes of a file, and more if they hold too few lines to go by."""
+        data, parts, whole = bytearray(), self._parts(shard, _HEAD_STEP), False
+        lines = _ENOUGH_LINES + (self._rules.skip_rows or 0)
+        try:
+            while True:
+                while len(data) <= size and not whole:
+                    part = next(parts, None)
+                    data += part or b""
+                    whole = part is None
+                head = Head(bytes(data[:size]), whole and len(data) <= size)
+                self._check_text(shard, head.data)
+                if head.whole or size > RECORD_LIMIT or head.filled(self._dialect) > lines:
+                    return head
+                size = min(size * 4, RECORD_LIMIT + 1)
+        except InflateError as error:
+            head = Head(bytes(data), False)
+            if self.on_error == "raise" and not len(head.frame(self._dialect)[0]):
+                raise DataError(str(error), self.storage.paths[shard]) from None
+            return head  # the damage is reported when it is reached
+
+    def _check_text(self, shard: int, data: bytes) -> None:
+        encoding = self._rules.encoding
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            cause = "the file starts with the byte order mark of UTF-16; pass encoding='utf-16'"
+        elif encoding.code_page and data.startswith(codecs.BOM_UTF8):
+            cause = (
+                f"the file starts with the byte order mark of UTF-8, but encoding= is {encoding.name!r}; leave it out"
+            )
+        elif b"\0" in data[:16]:
+            cause = (
+                f"the file starts with {data[:16]!r}, which is not {encoding.name} text; pass its encoding=, such as "
+                "'utf-16-le', or, if it is a workbook or an archive, save it as CSV, plain or gzip"
+            )
+        else:
+            return
+        raise DataError(cause, self.storage.paths[shard])
+
+    def _find_model(self, shards: Sequence[int], size: int) -> tuple[int, Head, Layout]:
+        for shard in shards:
+            head = self._read_head(shard, size)
+            try:
+                if self._options.delimiter is None:
+                    self._dialect = self._dialect._replace(delimiter=self._rules.delimiter(head))
+                if layout := self._rules.layout(head, self._dialect, None):
+                    return shard, head, layout
+            except Unclear as unclear:
+                raise self._unclear(shard, *unclear.args) from None
+            self._check_blank(shard, head)
+        if self._rules.names is None:
+            raise DataError("the file is empty, so its columns are unknown; pass names=[...]", self.storage.paths[0])
+        return -1, Head(b"", True), Layout(self._rules.names, len(self._rules.names), FAR, b"", False)
+
+    def _check_blank(self, shard: int, head: Head) -> None:
+        if len(head.data) > RECORD_LIMIT:
+            raise DataError(self.framing.explain(head.data, 0, 0), self.storage.paths[shard])
+
+    def _unclear(self, shard: int, cause: str, offset: int) -> DataError:
+        return DataError(cause, self.storage.paths[shard], offset, self._line(shard, offset))
+
+    def _layout(self, shard: int, head: Head) -> Layout:
+        """A file whose columns differ is whole, so that is an error even where damage is skipped."""
+        if self._start and head.data.startswith(self._start):
+            return self._model
+        try:
+            layout = self._rules.layout(head, self._dialect, self._model)
+        except Unclear as unclear:
+            raise self._unclear(shard, *unclear.args) from None
+        if layout is None:
+            self._check_blank(shard, head)
+            return self._model._replace(body=len(head.data))
+        names = set(layout.names)
+        lacking = [column.name for column in self._selected if column.name not in names and column.default is None]
+        new = [] if self._options.columns else sorted(names - set(self._model.names))
+        if lacking or new or names.isdisjoint(self._model.names):
+            fault = f"lacks the columns {lacking}" if lacking else f"has the new columns {new or sorted(names)}"
+            raise self._unclear(
+                shard,
+                f"the file {fault}: its header is {list(layout.names)}, but the first file's is "
+                f"{list(self._model.names)}; choose the columns that they share with columns=, give defaults= for "
+                "those that some lack, and save all files with the same delimiter",
+                max(layout.body - len(layout.header) - 1, 0),
+            )
+        return self._model if layout == self._model else layout
+
+    def _layouts_of(self, shards: Ints) -> tuple[list[Layout], Ints]:
+        """The distinct layouts of these records' files, and which each record has."""
+        firsts = np.flatnonzero(np.diff(shards, prepend=-1))
+        runs = shards[firsts].tolist()
+        if unknown := [shard for shard in runs if shard not in self._layouts]:
+            self._look_into(np.array(unknown, np.int64))
+        distinct: dict[int, tuple[int, Layout]] = {}
+        layouts = map(self._layouts.__getitem__, runs)
+        numbers = [distinct.setdefault(id(layout), (len(distinct), layout))[0] for layout in layouts]
+        which = np.repeat(np.array(numbers, np.int64), np.diff(firsts, append=len(shards)))
+        return [layout for _, layout in distinct.values()], which
+
+    def _look_into(self, shards: Ints) -> None:
+        self._check_compression(shards)
+        if self._start and len(plain := shards[~self.shards.streamed[shards]]):
+            start = np.frombuffer(self._start, np.uint8)
+            heads, places = np.zeros((len(plain), len(start)), np.uint8), np.arange(len(plain)) * len(start)
+            stops = np.minimum(self.storage.sizes[plain], len(start))
+            self.storage.read_ranges(plain, np.zeros_like(plain), stops, heads.reshape(-1), places)
+            self._layouts.update(dict.fromkeys(plain[(heads == start).all(axis=1)].tolist(), self._model))
+        for shard in shards.tolist():
+            if shard not in self._layouts:
+                self._layouts[shard] = self._layout(shard, self._read_head(shard, _LAYOUT_BYTES))
+
+    def _sample_records(self, heads: dict[int, Head]) -> Records:
+        parts, columns, base = [], [np.zeros((4, 0), np.int64)], 0
+        for shard, head in heads.items():
+            starts, stops = head.frame(self._dialect)
+            parts.append(head.data[: stops[-1] if len(stops) else 0])
+            columns.append(np.array([starts + base, stops + base, np.full_like(starts, shard), starts]))
+            base += len(parts[-1])
+        starts, stops, shards, offsets = np.concatenate(columns, axis=1)
+        data = np.frombuffer(b"".join(parts), np.uint8)
+        return Records(data, starts, stops, np.zeros(len(starts), np.bool_), shards, offsets)
+
+    def _infer(self, sample: Records) -> list[Column]:
+        options, encoding, chosen = self._options, self._rules.encoding, {column.name for column in self._selected}
+        markers = options.markers()
+        others = [
+            Column(name, pa.null(), encoding, na_values=markers) for name in self._model.names if name not in chosen
+        ]
+        raw = Decoder(self._dialect, [Column(column.name, BYTES, encoding) for column in chain(self._selected, others)])
+        rows, errors, omitted = raw.decode(sample, *self._layouts_of(sample.shards))
+        texts = dict(zip(rows.schema.names, rows.columns, strict=True))
+        inference = Inference(texts, chr(self._dialect.delimiter), options.decimal, options.thousands)
+        try:
+            return inference.settle(self._selected, others)
+        except Ambiguous as ambiguous:
+            cause, row = ambiguous.args
+            left_out = [index for index, _ in errors] + ([] if omitted is None else omitted.tolist())
+            record = np.delete(np.arange(len(sample.starts)), np.array(left_out, np.int64))[row]
+            raise self._unclear(int(sample.shards[record]), cause, int(sample.offsets[record])) from None
+
+
+def _line_ends(data: bytes) -> int:
+    returns = data.count(b"\r")
+    return data.count(b"\n") + (returns and returns - data.count(b"\r\n"))

@@ -1,0 +1,109 @@
+/* Cuts a CSV record into fields and stores them in columns. */
+#include "csv_numbers.h"
+
+Place csv_content_end(Place p, Place end) {
+    if (end > p && end[-1] == '\n') end--;
+    return end > p && end[-1] == '\r' ? end - 1 : end;
+}
+
+int csv_field(Dialect dialect, Place *at, Place end, CsvField *field) {
+    Place p = *at;
+    while (p < end && (is_blank(dialect, *p) || *p == ' ')) p++; /* where a space is the delimiter, a run is one */
+    if (p == end || *p != dialect.quote) {
+        Place start = dialect.delimiter == ' ' ? p : *at, stop = memchr(p, dialect.delimiter, end - p);
+        *field = (CsvField){start, *at = stop ? stop : end, 0};
+        return CSV_ROW;
+    }
+    Place close = closing_quote(p + 1, end, dialect.quote);
+    if (!close) return CSV_UNCLOSED;
+    *field = (CsvField){p + 1, close, 1};
+    for (p = close + 1; p < end && is_blank(dialect, *p);) p++;
+    *at = p;
+    return p == end || *p == dialect.delimiter ? CSV_ROW : CSV_AFTER_QUOTE;
+}
+
+int64_t csv_unquote(Place p, Place end, int quote, uint8_t *out) {
+    int64_t size = 0;
+    while (p < end) {
+        Place found = quote < 0 ? NULL : memchr(p, quote, end - p), stop = found ? found + 1 : end;
+        memcpy(out + size, p, stop - p);
+        size += stop - p;
+        p = stop + (stop < end);
+    }
+    return size;
+}
+
+static void trim(Dialect dialect, CsvField *field) {
+    while (field->start < field->stop && is_blank(dialect, *field->start)) field->start++;
+    while (field->start < field->stop && is_blank(dialect, field->stop[-1])) field->stop--;
+}
+
+static void leave_missing(CsvTable *table, int32_t target) {
+    const CsvColumn *column = table->columns + target;
+    table->missing[target * table->room + table->rows] = 1;
+    memset(column->values + table->rows * column->size, 0, column->size);
+}
+
+static int store(CsvTable *table, const CsvLayout *layout, int32_t target, CsvField field) {
+    const CsvColumn *column = table->columns + target;
+    void *out = column->values + table->rows * column->size;
+    if (column->kind < CSV_UTF8 || (layout->trim && !field.quoted)) trim(table->dialect, &field);
+    if (csv_is_missing(column, field.start, field.stop)) return leave_missing(table, target), 1;
+    if (column->kind >= CSV_UTF8) { /* a start below zero marks quoted text */
+        int64_t start = field.start - table->data, place[] = {field.quoted ? ~start : start, field.stop - field.start};
+        memcpy(out, place, sizeof place);
+    }
+    return csv_convert(column, field.start, field.stop, out);
+}
+
+static int store_fields(CsvTable *table, const CsvLayout *layout, Place p, Place end, int32_t *index) {
+    const Dialect dialect = table->dialect;
+    const int64_t row = table->rows, width = layout->width;
+    int32_t misfit = -1; /* it is told last, since a wrong number of fields would be its cause */
+    int64_t i = 0;
+    for (;; p++) {
+        int32_t target = i < width ? layout->targets[i] : -1;
+        Place stop = NULL;
+        if (target >= 0 && p < end) { /* a bare number needs no search for the field's end */
+            const CsvColumn *column = table->columns + target;
+            void *out = column->values + row * column->size;
+            if (column->kind <= CSV_UINT) stop = read_integer(column, p, end, out);
+            else if (column->kind == CSV_FLOAT && column->decimal != dialect.delimiter)
+                stop = read_float(column, p, end, out);
+        }
+        if (stop && (stop == end || *stop == dialect.delimiter)) p = stop;
+        else {
+            CsvField field;
+            Place at = p;
+            int fault = csv_field(dialect, &at, end, &field);
+            if (fault) return *index = (int32_t)i, fault;
+            p = at;
+            if (i >= width) {
+                trim(dialect, &field);
+                if (field.start < field.stop || (i >= layout->most && dialect.delimiter != ' ')) return CSV_FIELD_COUNT;
+            } else if (target >= 0 && misfit < 0 && !store(table, layout, target, field)) misfit = (int32_t)i;
+        }
+        i++;
+        if (p == end) break;
+    }
+    if (i < width) return CSV_FIELD_COUNT;
+    return misfit < 0 ? CSV_ROW : (*index = misfit, CSV_MISFIT);
+}
+
+int csv_row(CsvTable *table, const CsvLayout *layout, Place p, Place end, int64_t offset, int32_t *index) {
+    if (offset < layout->body) return CSV_NO_ROW;
+    end = csv_content_end(p, end);
+    Place first = past_mark(p, end), filled = first; /* files joined by `cat` have a mark before each header */
+    while (filled < end && (*filled == table->dialect.delimiter || is_blank(table->dialect, *filled))) filled++;
+    if (filled == end || (*filled == 0x1a && filled + 1 == end)) return CSV_NO_ROW; /* DOS ends a file with Ctrl-Z */
+    if (end - first == layout->header.size && !memcmp(first, layout->header.at, end - first)) return CSV_NO_ROW;
+
+    int outcome = store_fields(table, layout, offset ? p : first, end, index);
+    if (outcome != CSV_ROW) {
+        for (int64_t i = 0; i < table->column_count; i++) table->missing[i * table->room + table->rows] = 0;
+        return outcome;
+    }
+    for (int64_t i = layout->width; i < layout->count; i++) leave_missing(table, layout->targets[i]);
+    table->rows++;
+    return CSV_ROW;
+}
