@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import threading
+from collections.abc import Iterable
 
 
 def whole(name: str, value: object, least: int | None = None) -> int:
@@ -24,3 +25,14 @@ def seconds(name: str, value: object) -> float | None:
     if not float(value) >= 0:
         raise ValueError(f"{name} is {value}; it must not be negative")
     return None if float(value) > threading.TIMEOUT_MAX / 2 else float(value)
+
+
+def column_names(name: str, value: object) -> list[str]:
+    """Returns `value` as a list, if it names at least one column and none twice, in a fixed order."""
+    ordered = isinstance(value, Iterable) and not isinstance(value, str | set | frozenset)
+    names = list(value) if isinstance(value, Iterable) and ordered else [None]
+    if not all(isinstance(item, str) for item in names):
+        raise TypeError(f"{name} is {value!r}; it must be a list of column names, such as ['label']")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"{name} is {value!r}; it must name at least one column, and none twice")
+    return [str(item) for item in names]
