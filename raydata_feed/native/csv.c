@@ -142,7 +142,8 @@ static PyObject *join_csv_text(PyObject *self, PyObject *args) {
         int64_t start = quoted ? ~places[2 * i] : places[2 * i], size = places[2 * i + 1];
         if (!(valid = between(0, size, out.len - at) && start <= data.len - size)) break;
         Place p = (Place)data.buf + start;
-        offsets[i + 1] = at += size ? csv_unquote(p, p + size, quoted ? dialect.quote : -1, (uint8_t *)out.buf + at) : 0;
+        if (size) at += csv_unquote(p, p + size, quoted ? dialect.quote : -1, (uint8_t *)out.buf + at);
+        offsets[i + 1] = at;
     }
     Py_END_ALLOW_THREADS
     Py_buffer *held[] = {&data, &table, &ends, &out};

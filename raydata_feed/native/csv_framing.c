@@ -1,7 +1,7 @@
 /* Where CSV records lie. */
 #include "csv.h"
 
-/* The next LF, CR and quote. Each is searched for again only once it is passed, so a file with none costs one search. */
+/* The next LF, CR and quote. Each is sought again only once it is passed, so a file with none costs one search. */
 typedef struct {
     Place end, lf, cr, quote;
 } Sights;
@@ -54,8 +54,8 @@ static Place record_end(Dialect dialect, Sights *sights, Place p, Place end, int
     }
 }
 
-/* Whether the line start `line` lies inside quotes: 1, 0, or -1 if the bytes do not tell. It is told by the first run of
- * quotes that can only open a value, only close one, or only lie in one. */
+/* Whether the line start `line` lies inside quotes: 1, 0, or -1 if the bytes do not tell. It is told by the first run
+ * of quotes that can only open a value, only close one, or only lie in one. */
 static int inside_quotes(const CsvFramer *framer, Place line, Place end) {
     Dialect dialect = framer->dialect;
     int flipped = 0, unsure = framer->multiline;

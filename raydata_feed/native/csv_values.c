@@ -205,6 +205,11 @@ int csv_convert(const CsvColumn *column, Place p, Place end, void *out) {
         return 1;
     }
     if (p == end) return 0;
+    if (column->kind <= CSV_FLOAT && end - p > 3 && end - p < GROUPED_BYTES && !memcmp(p, "\xe2\x88\x92", 3)) {
+        uint8_t text[GROUPED_BYTES] = {'-'}; /* for the minus sign of typesetters */
+        memcpy(text + 1, p + 3, end - p - 3);
+        return csv_convert(column, text, text + (end - p - 2), out);
+    }
     if (column->kind == CSV_BOOL) return boolean(column, p, end, out);
     if (column->kind == CSV_DATE || column->kind == CSV_TIME) return moment(column, p, end, out);
     return plain_number(column, p, end, out) || grouped_number(column, p, end, out) ||

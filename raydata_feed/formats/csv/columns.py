@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import _native
-from raydata_feed.columns.buffers import number_dtype, offsets_of
+from raydata_feed.columns.buffers import number_dtype, offsets_of, running_total
 from raydata_feed.columns.casts import normal_type
 from raydata_feed.formats.csv.encoding import Encoding
 
@@ -22,6 +22,10 @@ USUAL_MARKERS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N")
 TEXT, BYTES, DATE, TIME = pa.large_string(), pa.large_binary(), pa.date32(), pa.timestamp("us")
 _NAMED = {"str": TEXT, "string": TEXT, "bytes": BYTES, "date": DATE, "timestamp": TIME}
 _GROUPS = ("'", "\u2019", "\u00a0", "\u202f", " ")
+
+# Placeholders, spreadsheet errors, totals and an accountant's negatives. Among numbers they are faults, not text.
+_STRAY = re.compile(rb"\s*(?:[-?.]|#[A-Z/0]+[!?]|#+|(?i:(?:grand |sub)?totals?|sum):?|\([\d.,]+\)|[\d.,]+-)\s*")
+_NUMBER = re.compile(rb"\s*(?:[-+]|\xe2\x88\x92)?[\d.,]*\d(?:[eE][-+]?\d+)?\s*")
 
 
 class Kind(IntEnum):
@@ -129,10 +133,12 @@ class Inference:
     """Settles types and the decimal mark from the sample's texts, by column name."""
 
     def __init__(self, texts: Mapping[str, pa.Array], delimiter: str, decimal: str | None, thousands: str | None):
-        self._texts, self._delimiter, self._decimal, self._thousands = texts, delimiter, decimal, thousands
+        self._texts, self._delimiter, self._decimal, self._thousands = dict(texts), delimiter, decimal, thousands
 
     def settle(self, columns: Sequence[Column], others: Sequence[Column]) -> list[Column]:
         """A column of the null type is inferred. `others` are not read, but may show which decimal mark is in use."""
+        for column in columns:
+            self._blank_strays(column)
         if self._decimal or self._thousands in (".", ","):
             mark = self._decimal or ("," if self._thousands == "." else ".")
             return [self._typed(column, self._reading(column, mark)) for column in columns]
@@ -156,6 +162,18 @@ class Inference:
         european = "," in shown or (self._delimiter == ";" and self._groups_by_dots(readings))
         mark = "," if european and "." not in shown else "."
         return [self._typed(replace(column, decimal=mark), readings[column.name][mark]) for column in columns]
+
+    def _blank_strays(self, column: Column) -> None:
+        """Keeps a few odd cells from turning numbers into text unnoticed. They fail when they are read."""
+        texts = self._texts[column.name]
+        if not pa.types.is_null(column.type) or replace(column, type=pa.float64()).count(texts) >= 0:
+            return
+        if any(_NUMBER.fullmatch(value) for value in texts[:100].to_pylist()):
+            values = texts.to_pylist()
+            strays = {value for value in set(values) if _STRAY.fullmatch(value)}
+            kept = [b"" if value in strays else value for value in values]
+            buffers = [None, pa.py_buffer(running_total(list(map(len, kept)))), pa.py_buffer(b"".join(kept))]
+            self._texts[column.name] = pa.Array.from_buffers(BYTES, len(kept), buffers)
 
     def _groups_by_dots(self, readings: Mapping[str, Mapping[str, Column | None]]) -> bool:
         return any(found[","] and found[","].thousands == "." and not found["."] for found in readings.values())

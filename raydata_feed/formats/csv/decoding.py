@@ -165,7 +165,7 @@ def _misfit(column: Column, value: bytes) -> str:
     for decimal, thousands in ((",", ""), (".", ","), (",", ".")):
         if fits(type=real, inferred=True, decimal=decimal, thousands=thousands):
             return f"{rule}; say how numbers are spelled with decimal= and thousands=, and pass {types('float64')}"
-    return f"{rule}; pass {types('str')}, or {marker}"
+    return f"{rule}; pass {types('str')}, or {marker}, or on_error='skip' to leave out such rows"
 
 
 def _default(column: Column) -> Any:

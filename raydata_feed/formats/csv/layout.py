@@ -233,13 +233,16 @@ class Rules:
                 "no header, header=True if this is it, or skip_rows= or delimiter= if it is a title or is cut wrongly",
                 first.start,
             )
-        if len(rest) > 2 and self._words_over_numbers(rest[0], rest[1:]) > (width > 2) and rest[0].wordy:
+        if len(rest) > 2 and self._heads(rest[0], rest[1:]):
             raise Unclear(
                 f"this line ({repr(rest[0].cells[:6])[1:-1][:120]}) looks like a second header; pass skip_rows= with "
                 "the number of lines above the header, or names= and skip_rows= to pass over both, or header=True if "
                 "it is a row",
                 rest[0].start,
             )
+        if width == 2 and not first.cells[1] and rest and rest[0].filled == 2 and rest[0].wordy:
+            fix = "pass skip_rows= if it is a title, or header=True if it is the header"
+            raise Unclear(f"this line ({shown}) names one column of two; {fix}", first.start)
         # "names", then "Smith, John", "Doe, Jane": a title and a header, or one column whose commas are not quoted.
         if first.start and not first.apart and not words and self.skip_rows is None and _padded([first]):
             fix = "pass skip_rows= if the lines above are titles, or delimiter='\\t' if the file has one column"

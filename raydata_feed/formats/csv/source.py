@@ -135,7 +135,7 @@ class CsvSource(RecordSource):
             cause = (
                 f"the file starts with the byte order mark of UTF-8, but encoding= is {encoding.name!r}; leave it out"
             )
-        elif b"\0" in data[:16]:
+        elif b"\0" in data[:8]:
             cause = (
                 f"the file starts with {data[:16]!r}, which is not {encoding.name} text; pass its encoding=, such as "
                 "'utf-16-le', or, if it is a workbook or an archive, save it as CSV, plain or gzip"
