@@ -1,0 +1,110 @@
+"""Reads everything, and prints each bad record with its place."""
+
+from __future__ import annotations
+
+import argparse
+
+import numpy as np
+
+from raydata_feed.cli.call import Call
+from raydata_feed.cli.detection import idx_layout
+from raydata_feed.cli.flags import add_source_arguments
+from raydata_feed.cli.messages import describe
+from raydata_feed.cli.terminal import Progress, counted, remark, say
+from raydata_feed.cli.walking import Notifying, walk
+from raydata_feed.columns.origin import Rows
+from raydata_feed.dataset import Dataset
+from raydata_feed.errors import DataError
+from raydata_feed.formats.files import list_files
+from raydata_feed.formats.fixed_length import FixedLengthSource
+from raydata_feed.formats.source import Report, Source
+from raydata_feed.stages.stage import Context, RowStage
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser, without=("on_error", "key_column"))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    call, findings = Call.of(arguments, lenient=True), _Findings()
+    dataset = _open(call, findings)
+    if dataset is not None:
+        if call.format == "images":
+            dataset = dataset.decode_image("image", on_error="skip")
+        _read(dataset, findings)
+    summary = f"{counted(findings.rows, 'good row')} in {counted(findings.files, 'file')}"
+    remark(f"{counted(findings.faults, 'fault')}; {summary}")
+    return int(findings.faults > 0)
+
+
+class _Findings:
+    def __init__(self) -> None:
+        self.rows = self.files = self.faults = 0
+
+    def bad_record(self, error: DataError) -> None:
+        self.faults += 1
+        say(describe(error).replace(", or pass --on-error skip", ""))
+
+    def bad_file(self, error: DataError) -> None:
+        cause = f"{error.cause} (the rest of this file was not checked)"
+        self.bad_record(DataError(cause, error.path, error.offset, error.line))
+
+
+def _open(call: Call, findings: _Findings) -> Dataset | None:
+    """The dataset of all the files but those that its reader refuses, or None if it refuses all."""
+    files = None
+    while True:
+        try:
+            return call.open(on_error="skip")
+        except DataError as error:
+            files = list(list_files(call.paths).paths) if files is None else files
+            if error.path not in files or call.format == "images":
+                raise
+            if call.infers_features and "CRC" in error.cause:  # no record is sound, and each is to be reported
+                call.options["raw"] = True
+                continue
+            findings.bad_file(error)
+            findings.files += 1
+            files.remove(error.path)
+            if not files:
+                return None
+            call.paths = files
+
+
+def _read(dataset: Dataset, findings: _Findings) -> None:
+    source, behind = dataset.pipeline.source, 0
+    with Progress(int(source.shards.sizes.sum())) as progress:
+        for shard, size in enumerate(source.shards.sizes.tolist()):
+            report, before = Notifying(findings.bad_record), findings.rows
+            try:
+                for rows, done in walk(source, shard, report):
+                    findings.rows += _staged(dataset, rows, report).num_rows
+                    progress.show(
+                        behind + done, f"{counted(findings.rows, 'row')}, {counted(findings.faults, 'fault')}"
+                    )
+                if not report.skipped:
+                    _check_idx(source, shard, findings.rows - before, report)
+            except DataError as error:
+                findings.bad_file(error)
+            findings.files += 1
+            behind += size
+
+
+def _staged(dataset: Dataset, rows: Rows, report: Report) -> Rows:
+    for stage in dataset.pipeline.stages:
+        assert isinstance(stage, RowStage)
+        rows = stage.apply(rows, Context(0, None, report, dataset.pipeline.source.error, {}))
+    return rows
+
+
+def _check_idx(source: Source, shard: int, count: int, report: Report) -> None:
+    """Only its header can show that an idx file was cut between two records."""
+    if isinstance(source, FixedLengthSource) and (layout := idx_layout(source.storage, shard)):
+        options, declared = dict(layout[0].options), layout[1]
+        as_idx = (source.header, source.dtype.itemsize) == (
+            options["header_bytes"],
+            np.dtype(options["dtype"]).itemsize,
+        )
+        if as_idx and count != declared:
+            cause = f"the idx header declares {declared:,} records, but the file has {count:,}; copy it again"
+            report.skip(source.error(shard, 0, cause))
