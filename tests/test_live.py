@@ -25,6 +25,13 @@ def test_items():
     assert list(rf.from_items([]).batch(2)) == []
     with pytest.raises(TypeError, match="Make it a dict"):
         rf.from_items([(1, 2.5)])
+    with pytest.raises(TypeError, match="no column names"):
+        rf.from_arrays((np.ones(2), np.ones(2)))
+
+
+def test_a_generator_may_reuse_an_array_within_a_tuple():
+    data = rf.from_generator(lambda: ({"id": (row["pair"],)} for row in counting())).take(3)
+    assert [row["id"].tolist() for row in data] == [[[id, id]] for id in range(3)]
 
 
 def test_a_generator_runs_once_an_epoch(mode):

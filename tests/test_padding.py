@@ -58,6 +58,14 @@ def test_defaults_tensors_and_the_last_step(mode):
     assert (last["t"].tolist(), last["_valid"].tolist()) == ([[7], [7]], [True, False])
 
 
+def test_a_padding_value_never_changes_silently():
+    data = rf.from_items([np.ones(1, np.float16), np.ones(2, np.float16)])
+    with pytest.raises(rf.FeedError, match="does not fit"):
+        list(data.padded_batch(2, padding_values=-1e9))
+    with pytest.raises(ValueError, match="before batch"):
+        data.padded_batch(2, padding_values=-1).cast(item="str")
+
+
 def test_a_rank_with_no_rows():
     with rf.Feed(rf.from_items([[1, 2]]).padded_batch(2), trainers=2, epochs=1) as feed:
         assert [batches[0]["item"].shape for batches in on_every_rank(feed, list)] == [(1, 2), (0, 0)]
@@ -69,6 +77,7 @@ def test_a_rank_with_no_rows():
         ({"padded_shapes": {"item": 2}}, "row 1 of from_items: column 'item' has 3 items"),
         ({"padded_shapes": {"item": [None, None]}}, "2 dimension"),
         ({"padding_values": {"itme": 0}}, "'itme'"),
+        ({"padding_values": "-1"}, "'-1' does not fit"),
         ({"padding_values": 0.5}, "0.5 does not fit"),
     ],
 )

@@ -70,6 +70,18 @@ def test_cuts_that_would_leak_are_refused():
         rf.range(9).random_map(lambda row, rng: row).filter(len).take(2).shuffle()
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_rows_that_are_left_out_reach_no_stage(shuffled):
+    def values(data):
+        return sorted(order(data.shuffle() if shuffled else data, column="item"))
+
+    texts = rf.from_items(["title", "1", "2", "300", "total"])
+    assert values(texts.skip(1).take(2).cast(item="uint8")) == [1, 2]
+    assert values(texts.map(lambda row: {"item": int(row["item"])}).skip(1).take(3)) == [1, 2, 300]
+    late = rf.from_items(["x"] * 2000 + ["7"]).skip(2000).cast(item="int64")
+    assert values(late) == [7]
+
+
 def test_schema_follows_the_stages():
     data = rf.range(5000).filter(lambda row: row["id"] > 4990).map(lambda row: {"x": np.float32(row["id"])})
     assert rf.range(3).shuffle().batch(2).schema == pa.schema([("id", pa.int64())])

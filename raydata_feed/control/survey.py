@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,14 +12,15 @@ import pyarrow as pa
 
 from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.joining import gather, join
-from raydata_feed.columns.origin import Rows, visible, with_origin
+from raydata_feed.columns.origin import Rows, origin, visible, with_origin
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.plan import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, lay_out
-from raydata_feed.control.program import ChainNode, Node, ReadNode, SliceNode, TapNode
+from raydata_feed.control.program import ChainNode, Node, ReadNode, SliceNode, TapNode, reads
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
 from raydata_feed.stages.groups import GroupStage
+from raydata_feed.stages.slices import Skip, Slice, Take
 
 STAGE_SAMPLE = 64  # rows; stages may be slow, and the first batch waits for them
 LEAST_CALL_ROWS = 16
@@ -62,17 +64,19 @@ class AdoptSurvey(Task):
 
 def survey(reader: Reader) -> Survey:
     surveyor = _Surveyor(reader, STAGE_SAMPLE)
-    flow = surveyor.node(reader.work.root)
     if surveyor.unsettled:
         # A filter let nothing through, or a column held only None: the whole sample may tell more.
         surveyor = _Surveyor(reader, None)
-        flow = surveyor.node(reader.work.root)
+    if surveyor.unsettled and surveyor.sliced:
+        # The rows that `skip` leaves out are mostly like those that it keeps, but they may be a header.
+        with contextlib.suppress(Exception):
+            surveyor = _Surveyor(reader, STAGE_SAMPLE, obey_slices=False)
     layouts, rows, schemas = (
         tuple(value for _, value in sorted(found.items()))
         for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
     )
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
-    return Survey(Cuts(layouts, rows), schemas, flow.schema, surveyor.tapped)  # type: ignore[arg-type]
+    return Survey(Cuts(layouts, rows), schemas, surveyor.schema, surveyor.tapped)  # type: ignore[arg-type]
 
 
 def tapped_rows(rows: list[dict[str, Any]], first: int, schema: pa.Schema | None) -> Rows:
@@ -89,24 +93,34 @@ class _Flow(NamedTuple):
 
 
 class _Surveyor:
-    def __init__(self, reader: Reader, most_rows: int | None):
-        self._reader, self._most_rows = reader, most_rows
+    def __init__(self, reader: Reader, most_rows: int | None, obey_slices: bool = True):
+        self._reader, self._most_rows, self._obey_slices = reader, most_rows, obey_slices
         self.layouts: dict[int, Layout] = {}
         self.chain_rows: dict[int, int] = {}
         self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
         self.tapped: dict[int, pa.Schema | None] = {}
-        self.unsettled = False
+        self.unsettled = self.sliced = False
+        self.schema = self.node(reader.work.root).schema
 
-    def node(self, node: Node) -> _Flow:
+    def node(self, node: Node, sliced: bool = False) -> _Flow:
+        """`sliced` says that a `take` or `skip` follows."""
         match node:
             case ReadNode():
-                return self._read(node)
+                return self._read(node, sliced)
             case ChainNode():
-                return self._chain(node.chain, self.node(node.input))
+                return self._chain(node.chain, self.node(node.input, sliced))
             case TapNode():
                 return self._tap(node.source)
             case SliceNode():
-                return self.node(node.input)
+                flow = self.node(node.input, sliced=True)
+                shuffled = any(read.shuffle for read in reads(node.input))
+                return flow if shuffled else self._slice(flow, (Take if node.take else Skip)(node.rows))
+
+    def _slice(self, flow: _Flow, stage: Slice) -> _Flow:
+        self.sliced = True
+        if not self._obey_slices:
+            return flow
+        return flow._replace(rows=stage.cut(flow.rows, min(stage.count, flow.rows.num_rows)))
 
     def _tap(self, source: int) -> _Flow:
         reader = self._reader
@@ -122,18 +136,23 @@ class _Surveyor:
         row_bytes = total_size(rows) / len(found) if found else 1024.0
         return _Flow(rows.slice(0, self._most_rows), self.tapped[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
 
-    def _read(self, node: ReadNode) -> _Flow:
+    def _read(self, node: ReadNode, sliced: bool) -> _Flow:
         source = self._reader.work.sources[node.source]
         sample = source.sample()
         rows, count = sample.rows, sample.rows.num_rows
         record = sample.size / count if count and sample.size else 1024.0
         row_bytes = total_size(rows) / count if count else record
         records = max(int(source.shards.sizes.sum()) / record, 1)
-        if self._most_rows and count > self._most_rows:
+        stages = self._reader.work.chains[node.chain].stages
+        sliced = (sliced and not node.shuffle) or any(isinstance(stage, Slice) for stage in stages)
+        if sliced and self._obey_slices and count:
+            shards = origin(rows)[0]  # only the first shard's rows are at known places in the order
+            rows = rows.slice(0, min(int((shards == shards[0]).sum()), self._most_rows or count))
+        elif self._most_rows and count > self._most_rows:
             spread = (np.arange(self._most_rows) * count // self._most_rows).astype(np.uint32)
             rows = gather([rows], spread, self._most_rows)[0]
         flow = self._chain(node.chain, _Flow(rows, source.schema, row_bytes, records))
-        stage_rows = self.chain_rows[node.chain] if self._reader.work.chains[node.chain].stages else 0
+        stage_rows = self.chain_rows[node.chain] if stages else 0
         estimate = Estimate(record, flow.row_bytes * flow.total / records, sample.grain, stage_rows)
         self.layouts[node.source] = lay_out(
             source.shards, estimate, node.shuffle.buffer_bytes if node.shuffle else None
@@ -143,8 +162,8 @@ class _Surveyor:
     def _chain(self, chain: int, start: _Flow) -> _Flow:
         stages = self._reader.work.chains[chain].stages
         flow, widest, schemas = start, start.row_bytes, []
-        for index in range(len(stages)):
-            flow = self._stage(chain, index, flow)
+        for index, stage in enumerate(stages):
+            flow = self._slice(flow, stage) if isinstance(stage, Slice) else self._stage(chain, index, flow)
             widest = max(widest, flow.row_bytes * flow.total / start.total)
             schemas.append(flow.schema)
         self.schemas[chain] = tuple(schemas)

@@ -173,7 +173,7 @@ class Windows:
         cause = (
             "two neighbouring blocks disagree on where a record starts, so this epoch has wrong or missing rows. "
             "Either the file changed during the run, or a record longer than a block holds text or bytes that look "
-            "like records; compress such a file with gzip, so that it is read from its start"
+            "like records. Pass scan=True for a CSV file; compress any other with gzip, so that it is read in order"
         )
         if not whole_epoch:
             cause = f"in this file or another of the source, {cause}"

@@ -86,14 +86,16 @@ class Tap:
 def _own(value: Any) -> Any:
     if isinstance(value, np.ndarray) or (type(value) is list and set(map(type, value)) <= {int, float, str, bytes}):
         return value.copy()
-    if isinstance(value, list | Mapping | bytearray):
+    if isinstance(value, list | tuple | Mapping | bytearray):
         return copy.deepcopy(value)
     return np.asarray(value).copy() if hasattr(value, "__array__") and not isinstance(value, np.generic) else value
 
 
 def _size(value: Any) -> int:
-    if isinstance(value, list):
-        return len(value) * _size(value[0]) if value else 0
+    if isinstance(value, list | tuple):
+        return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(_size, value))
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
     return len(value) if isinstance(value, bytes | str) else int(getattr(value, "nbytes", 8))
 
 

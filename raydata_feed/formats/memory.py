@@ -45,6 +45,8 @@ class ArraySource(_CountedSource):
             self._rows = from_table(arrays)
         elif isinstance(arrays, Mapping):
             self._rows = from_columns(arrays)
+        elif isinstance(arrays, tuple):
+            raise TypeError("from_arrays was given a tuple, which has no column names. Pass {'x': x, 'y': y}")
         elif hasattr(arrays, "columns"):
             # As one array, a data frame would lose its names and have its numbers brought to one dtype.
             raise TypeError(

@@ -29,6 +29,10 @@ class Padding:
         self._every = None if isinstance(values, Mapping) else values
 
     @property
+    def has_values(self) -> bool:
+        return bool(self._values or self._every)
+
+    @property
     def fixed(self) -> bool:
         return any(size is not None for shape in self.shapes.values() for size in shape)
 
@@ -53,9 +57,10 @@ class Padding:
 
     def _fill(self, name: str, item: pa.DataType) -> pa.Array:
         value, dtype = self._values.get(name, self._every), number_dtype(item)
-        if name not in self._values and isinstance(value, str | bytes) != is_bytes(item):
-            value = None  # one value for all columns serves those of its kind
-        if dtype is not None and (value is None or (dtype.kind == "f" and isinstance(value, int | float))):
+        if name not in self._values and is_bytes(item) and not isinstance(value, str | bytes):
+            value = None  # a number given for all columns leaves text its default
+        rounds = dtype is not None and dtype.kind == "f" and isinstance(value, int | float)
+        if dtype is not None and (value is None or (rounds and not float(np.finfo(dtype).max) < abs(value) < np.inf)):
             return wrap(np.array([value or 0], dtype))
         if value is None and not is_bytes(item):
             return pa.nulls(1, item)

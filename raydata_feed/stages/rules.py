@@ -25,7 +25,7 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
     if batch is None:
         if isinstance(stage, Shuffle):
             _check_shuffle(before, shuffled)
-        return (*before, stage)
+        return _sliced(before, stage) if isinstance(stage, Slice) else (*before, stage)
     if isinstance(stage, Batch):
         raise ValueError(f"{stage.kind} cannot follow batch: the rows are in batches already")
     if isinstance(stage, Shuffle):
@@ -35,10 +35,20 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
     if isinstance(stage, FunctionStage):
         return (*before, stage)
     if isinstance(stage, Slice):
-        stage = replace(stage, by_step=True)
-    elif batch + 1 < len(before) or not (isinstance(stage, RowStage) and stage.row_by_row):
+        return (*_sliced(before[:batch], replace(stage, by_step=True)), *before[batch:])
+    last = before[-1]
+    movable = isinstance(last, Batch) and not (last.padding and last.padding.has_values)
+    if not (movable and isinstance(stage, RowStage) and stage.row_by_row):
         raise ValueError(f"{stage.kind} works on rows, so it cannot follow {before[-1].kind} here. Put it before batch")
     return (*before[:batch], stage, *before[batch:])
+
+
+def _sliced(before: tuple[Stage, ...], stage: Slice) -> tuple[Stage, ...]:
+    """The cut goes ahead of stages that give one row for each, so that they never see the rows that it leaves out."""
+    place = len(before)
+    while place and isinstance(last := before[place - 1], RowStage) and last.keeps_count and last.row_by_row:
+        place -= 1
+    return (*before[:place], stage, *before[place:])
 
 
 def _check_shuffle(before: tuple[Stage, ...], shuffled: bool) -> None:
