@@ -13,7 +13,7 @@ from raydata_feed.formats.csv.options import Options
 from raydata_feed.formats.csv.source import CsvSource
 from raydata_feed.formats.features import Feature
 from raydata_feed.formats.file_source import OnError
-from raydata_feed.formats.files import Path, Paths
+from raydata_feed.formats.files import Paths
 from raydata_feed.formats.fixed_length import FixedLengthSource
 from raydata_feed.formats.image_folder import ImageFolderSource
 from raydata_feed.formats.jsonl import JsonlSource
@@ -48,7 +48,7 @@ def read_parquet(
     paths: Paths,
     *,
     columns: Sequence[str] | None = None,
-    defaults: Mapping[str, object] | None = None,
+    defaults: Mapping[str, object] | Sequence[object] | None = None,
     on_error: OnError = "raise",
     key_column: str | None = None,
 ) -> Dataset:
@@ -75,11 +75,12 @@ def read_webdataset(
 
 
 def read_images(
-    root: Path, classes: Sequence[str] | None = None, *, on_error: OnError = "raise", key_column: str | None = None
+    root: Paths, classes: Sequence[str] | None = None, *, on_error: OnError = "raise", key_column: str | None = None
 ) -> Dataset:
     """Reads a folder with a folder for each class, as the columns `image` (the file's bytes), `label` and `path`.
 
     A label is the folder's index in `classes`, by default the sorted folder names. `path` is relative to `root`.
+    Several roots share their classes. An image that a glob or list names has the class of the folder it lies in.
     """
     return Dataset(Pipeline(ImageFolderSource(root, classes, on_error=on_error, key_column=key_column)))
 
@@ -112,8 +113,8 @@ def read_jsonl(
     paths: Paths,
     *,
     columns: Sequence[str] | None = None,
-    types: Mapping[str, Any] | None = None,
-    defaults: Mapping[str, Any] | None = None,
+    types: Mapping[str, Any] | Sequence[Any] | None = None,
+    defaults: Mapping[str, Any] | Sequence[Any] | None = None,
     on_error: OnError = "raise",
     key_column: str | None = None,
 ) -> Dataset:

@@ -97,6 +97,43 @@ def test_unclear_folders_are_refused(tmp_path, names, classes, message):
         rf.read_images(tree(tmp_path, dict.fromkeys(names, JPEG)), classes)
 
 
+@pytest.mark.parametrize(
+    ("roots", "paths", "labels"),
+    [
+        (["val", "train"], ["train/cat/1.jpg", "train/dog/2.png", "val/dog/3.jpg", "val/eel/x/4.jpg"], [0, 1, 1, 2]),
+        (["*"], ["train/cat/1.jpg", "train/dog/2.png", "val/dog/3.jpg", "val/eel/x/4.jpg"], [0, 1, 1, 2]),
+        (["train/*"], ["cat/1.jpg", "dog/2.png"], [0, 1]),
+        (["train/dog", "train/cat/", "train/cat"], ["cat/1.jpg", "dog/2.png"], [0, 1]),
+        (["*/*/*.jpg"], ["train/cat/1.jpg", "val/dog/3.jpg"], [0, 1]),
+        (["train/dog/2.png"], ["dog/2.png"], [0]),
+    ],
+)
+def test_lists_and_globs(tmp_path, roots, paths, labels):
+    names = ["train/cat/1.jpg", "train/dog/2.png", "train/LICENSE", "val/dog/3.jpg", "val/eel/x/4.jpg"]
+    tree(tmp_path, {name: name.encode() for name in names})
+    rows = list(rf.read_images(f"{tmp_path}/{root}" for root in roots))
+    assert [(row["path"], row["label"]) for row in rows] == list(zip(paths, labels, strict=True))
+    assert all(row["image"].decode().endswith(row["path"]) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("names", "roots", "message"),
+    [
+        (["a/images/1.jpg", "b/images/1.jpg"], ["*"], "the only class"),
+        (["a/images/1.jpg", "b/images/1.jpg"], ["**/*.jpg"], "the only class"),
+        (["a/1.jpg", "b/x/1.jpg"], ["**/*.jpg"], "different depths"),
+        (["a/1.jpg", "b/x/y/1.jpg"], ["*/*"], "different depths"),
+        (["a/1.jpg", "b/x/1.jpg"], ["*"], "in no class folder"),
+        (["a/1.jpg", "b/notes.txt", "c/1.jpg"], ["*"], "holds no image"),
+        (["a/1.jpg", "b/x/1.jpg"], [".", "b"], "lies in the root"),
+    ],
+)
+def test_unclear_lists_and_globs_are_refused(tmp_path, names, roots, message):
+    tree(tmp_path, dict.fromkeys(names, JPEG))
+    with pytest.raises(ValueError, match=message):
+        rf.read_images([tmp_path / root for root in roots])
+
+
 def test_order_and_crops_survive_a_move_and_a_resume(tmp_path):
     files = {f"c{i % 5}/{i}.jpg": JPEG + bytes(i * 997 % 9000) for i in range(120)}
 

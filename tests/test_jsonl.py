@@ -208,7 +208,7 @@ def test_deep_and_wide_values_can_be_read_as_text(read):
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"columns": "a"}, TypeError, "list of keys"),
+        ({"columns": "a"}, TypeError, "list of column names"),
         ({"columns": ["b"]}, ValueError, r"only the keys \['a'\]"),
         ({"defaults": {"b": 1}}, ValueError, "defaults names 'b'"),
         ({"defaults": {"a": "x"}}, ValueError, "the column is int64"),

@@ -10,6 +10,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from raydata_feed.errors import DataError
 from raydata_feed.formats.storage import Ints, Storage
 
 _HEAD = 512  # bytes by which a file is told
@@ -17,6 +18,7 @@ _PROBE_ALL = 256  # files; with more, only a sample is opened before the first b
 _PROBE_SOME = 32
 _SUFFIXES = (".gz", ".gzip", ".tgz", ".zlib", ".zz", ".z", ".deflate")
 _TEXT = re.compile(rb"[ -~]{2}[^\x00-\x08\x0e-\x1f]*")
+_OTHERS = re.compile(rb"(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<Zstandard>\(\xb5/\xfd)|(?P<zip>PK\x03\x04)")
 _INPUT_STEP = 256 << 10
 _OUTPUT_STEP = 1 << 20
 
@@ -39,12 +41,25 @@ def spread(items: Ints, count: int) -> Ints:
 
 
 def probe(storage: Storage, shards: Ints, is_plain: Callable[[bytes], bool]) -> NDArray[np.int8]:
-    """Each file's compression, by its first bytes. `is_plain` is the format's say, which comes first."""
+    """Each file's compression, by its first bytes. `is_plain` is the format's say, which comes first.
+
+    Another compression is an error even where damage is skipped, since parts of such a file can pass for records.
+    """
     sizes, places = np.minimum(storage.sizes[shards], _HEAD), np.arange(len(shards)) * _HEAD
     heads = np.empty(len(shards) * _HEAD, np.uint8)
     storage.read_ranges(shards, np.zeros_like(sizes), sizes, heads, places)
-    texts = (heads[place : place + size].tobytes() for place, size in zip(places.tolist(), sizes.tolist(), strict=True))
+    texts = [heads[place : place + size].tobytes() for place, size in zip(places.tolist(), sizes.tolist(), strict=True)]
+    for shard, head in zip(shards.tolist(), texts, strict=True):
+        if (name := other_compression(head)) and not is_plain(head):
+            fix = "unpack it, or save a workbook as CSV" if name == "zip" else "unpack it, or compress it with gzip"
+            raise DataError(f"the file is compressed with {name}, which cannot be read; {fix}", storage.paths[shard], 0)
     return np.array([Compression.PLAIN if is_plain(head) else _tell(head) for head in texts], np.int8)
+
+
+def other_compression(head: bytes) -> str | None:
+    """The name of the compression that a file starts like, if it is one that cannot be read."""
+    match = _OTHERS.match(head)
+    return match.lastgroup if match else None
 
 
 def detect(storage: Storage, is_plain: Callable[[bytes], bool]) -> tuple[NDArray[np.int8], NDArray[np.bool_]]:

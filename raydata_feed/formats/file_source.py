@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.buffers import strings, wrap
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
 from raydata_feed.errors import DataError
 from raydata_feed.formats.files import Paths, list_files, relative_names
@@ -63,12 +63,5 @@ class FileSource(Source):
         import pyarrow.compute as pc
 
         distinct, which = np.unique(shards, return_inverse=True)
-        paths = _strings([self.names[shard] for shard in distinct.tolist()]).take(wrap(which))
-        return pc.binary_join_element_wise(paths, wrap(offsets).cast(pa.large_string()), _strings([":"])[0])
-
-
-# It does the work of pa.array(), which would import pandas.
-def _strings(values: list[str]) -> pa.Array:
-    encoded = [value.encode(errors="backslashreplace") for value in values]
-    buffers = [None, pa.py_buffer(np.cumsum([0, *map(len, encoded)])), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
+        paths = strings([self.names[shard] for shard in distinct.tolist()]).take(wrap(which))
+        return pc.binary_join_element_wise(paths, wrap(offsets).cast(pa.large_string()), strings([":"])[0])

@@ -19,12 +19,12 @@ Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
 
 # Markers are named one by one: a leading underscore alone would also lose data such as a camera's _DSC0001.jpg.
-_PASSED_OVER = re.compile(
+PASSED_OVER = re.compile(
     r"\..*|_SUCCESS|_FAILED|_(common_|spark_)?metadata|_(started|committed)_.*|_temporary|_logs|_delta_log"
     r"|__MACOSX|Thumbs\.db|desktop\.ini|.*_\$folder\$",
     re.DOTALL,
 )
-_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
+URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -38,11 +38,8 @@ def list_files(paths: Paths) -> Storage:
     A folder stands for all the files below it. Hidden files and markers are passed over unless named outright. Each
     entry of a list must name at least one file.
     """
-    entries = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
-    if not entries:
-        raise NoFilesError("paths is empty; give at least one file, folder or glob")
     found: dict[str, tuple[int, int]] = {}
-    for entry in entries:
+    for entry in entries(paths):
         path = _local_path(entry)
         files = {file: (info.st_size, info.st_mtime_ns) for match in _matches(path) for file, info in _below(match)}
         if not files:
@@ -54,6 +51,19 @@ def list_files(paths: Paths) -> Storage:
     ordered = sorted(found)
     sizes, modified = np.array([found[path] for path in ordered], np.int64).T.copy()
     return LocalStorage(ordered, sizes, modified)
+
+
+def entries(paths: Paths) -> list[Path]:
+    """`paths` as a list of at least one entry."""
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    if not listed:
+        raise NoFilesError("paths is empty; give at least one file, folder or glob")
+    return listed
+
+
+def expand(entry: Path) -> list[str]:
+    """The files and folders that one entry names, spelled as `list_files` spells them."""
+    return _matches(_local_path(entry))
 
 
 def relative_names(paths: Sequence[str]) -> list[str]:
@@ -68,7 +78,7 @@ def _local_path(entry: object) -> str:
     path = os.fsdecode(entry)
     if not path:
         raise NoFilesError("a path is the empty string; write '.' for the current folder")
-    if uri := _URI.fullmatch(path):
+    if uri := URI.fullmatch(path):
         if uri[1].lower() != "file" or not uri[2].startswith(("/", "localhost/")):
             raise ValueError(f"cannot read {uri[1]}:// at that address; give a local path or file:///path")
         return unquote(uri[2].removeprefix("localhost"))
@@ -89,7 +99,7 @@ def _matches(path: str) -> list[str]:
     return [
         _absolute(os.path.join(root, match))
         for match in glob.iglob(pattern + "/" * path.endswith("/"), root_dir=root, recursive=True)
-        if not any(_PASSED_OVER.fullmatch(part) and part not in named for part in match.split("/"))
+        if not any(PASSED_OVER.fullmatch(part) and part not in named for part in match.split("/"))
     ]
 
 
@@ -112,5 +122,5 @@ def _below(path: str, above: tuple[tuple[int, int], ...] = ()) -> Iterator[tuple
         raise DataError("this is a pipe, socket or device, which cannot be read twice; save it to a file", path)
     elif (folder := (info.st_dev, info.st_ino)) not in above:
         for name in names:
-            if not _PASSED_OVER.fullmatch(name):
+            if not PASSED_OVER.fullmatch(name):
                 yield from _below(os.path.join(path, name), (*above, folder))

@@ -22,7 +22,15 @@ from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.arena import BATCH_BYTES
-from raydata_feed.formats.compression import Compression, InflateError, Inflater, detect, probe, spread
+from raydata_feed.formats.compression import (
+    Compression,
+    InflateError,
+    Inflater,
+    detect,
+    other_compression,
+    probe,
+    spread,
+)
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import binary_column
@@ -244,7 +252,7 @@ def _record_dtype(given: DTypeLike) -> np.dtype[Any]:
 def _is_plain(head: bytes) -> bool:
     """Records are arbitrary bytes, and a label followed by flat pixels can pass for zlib with an unusual header."""
     if not head.startswith(_MAGIC):
-        return True
+        return other_compression(head) is None
     try:
         zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(head, 1)  # 32: either header
     except zlib.error:

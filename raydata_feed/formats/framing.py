@@ -94,6 +94,7 @@ class Framing(ABC):
 
     lookbehind = 0  # bytes before a cut that a guess reads; they lie before `begin`, as far as the file has them
     lookahead = 1  # bytes past a boundary that confirm it
+    exact = False  # whether a boundary can be told from any offset, so that a guess is never wrong
     limit = 1 << 30  # bytes in a record; a span that stays SHORT beyond it counts as BROKEN
     damage = "the record fails its checksum"  # the cause given for `Frames.damaged`
 

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import running_total, wrap
+from raydata_feed.columns.buffers import running_total, strings, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
-from raydata_feed.formats.file_source import FileSource, OnError, _strings
-from raydata_feed.formats.files import _PASSED_OVER, NoFilesError, Path, _absolute, _local_path
+from raydata_feed.formats.file_source import FileSource, OnError
+from raydata_feed.formats.files import PASSED_OVER, NoFilesError, Paths, entries, expand
 from raydata_feed.formats.source import Block, Report, Sample, Shards
 from raydata_feed.formats.storage import Ints, Storage
 
@@ -65,19 +65,14 @@ def read_whole(storage: Storage, files: Ints) -> pa.Array:
 class ImageFolderSource(FileSource):
     kind = "read_images"
 
-    def __init__(self, root: Path, classes: Iterable[str] | None, *, on_error: OnError, key_column: str | None):
-        if not isinstance(root, str | os.PathLike):
-            raise TypeError(f"root is {root!r}; it must be the one folder that holds a folder for each class")
-        named = None if classes is None else _checked(classes)
-        super().__init__(root, on_error=on_error, key_column=key_column)
-        folder = _absolute(_local_path(root)).rstrip("/") + "/"
-        if not self.storage.paths[0].startswith(folder):
-            raise ValueError(f"root is {os.fspath(root)!r}; it must be a folder, not a file or a glob")
+    def __init__(self, root: Paths, classes: Iterable[str] | None, *, on_error: OnError, key_column: str | None):
+        named, given = None if classes is None else _checked(classes), entries(root)
+        super().__init__(given, on_error=on_error, key_column=key_column)
         self._files = _images_among(self.storage)
         if not len(self._files):
-            raise NoFilesError(f"no file below {folder!r} is an image; check the path, and unpack any archives")
-        self.names = [self.storage.paths[file][len(folder) :] for file in self._files.tolist()]
-        self.classes, self._labels = _labelled(folder, self.names, named)
+            raise NoFilesError(f"no file in {given[0]!s} is an image; check the path, and unpack any archives")
+        images = [self.storage.paths[file] for file in self._files.tolist()]
+        self.names, self.classes, self._labels = _labelled(images, set().union(*map(expand, given)), named)
         self._sizes = self.storage.sizes[self._files]
         # A shard of size zero would be in no block, and an empty file must be reported, not lost.
         self.shards = Shards(self.names, np.maximum(self._sizes, 1), np.zeros(len(self.names), np.bool_))
@@ -109,7 +104,7 @@ class ImageFolderSource(FileSource):
         return DataError(cause, self.storage.paths[self._files[shard]])
 
     def _rows(self, shards: Ints) -> Rows:
-        paths = _strings([self.names[shard] for shard in shards.tolist()])
+        paths = strings([self.names[shard] for shard in shards.tolist()])
         columns = [read_whole(self.storage, self._files[shards]), wrap(self._labels[shards]), paths]
         rows = pa.RecordBatch.from_arrays(columns, names=["image", "label", "path"])
         return self.finish(rows, shards, np.zeros_like(shards))
@@ -142,28 +137,63 @@ def _images_among(storage: Storage) -> Ints:
     return np.flatnonzero(chosen)
 
 
-def _labelled(root: str, names: list[str], classes: tuple[str, ...] | None) -> tuple[tuple[str, ...], Ints]:
-    """The class names, and each file's label."""
-    folders = [name[: name.find("/") + 1] for name in names]
-    found = {folder[:-1] for folder in set(folders)}
-    if "" in found:
-        raise ValueError(
-            f"the image {root + names[folders.index('')]!r} is in no class folder. Move it into one, or give the "
-            "folder above as root. For images without labels, list their paths and use load_files"
-        )
+def _labelled(
+    images: list[str], given: set[str], classes: tuple[str, ...] | None
+) -> tuple[list[str], tuple[str, ...], Ints]:
+    """Each image's name below the folder that holds all roots, the class names, and each image's label."""
+    folders = {os.path.join(path, "") for path in given if os.path.isdir(path)}
+    parents = [image[: image.rfind("/") + 1] for image in images]
+    # Folders that hold nothing but loose images cannot be roots, so they are the classes themselves.
+    if len(folders) > 1 and folders.issuperset(parents):
+        roots, possible = set(), folders
+    else:
+        roots, possible = folders, {os.path.join(root, name, "") for root in folders for name in os.listdir(root)}
+    homes = _class_folders(parents, roots)
+    names = {parent: os.path.basename(home[:-1]) for parent, home in homes.items()}
+    found = set(names.values())
     if classes is None:
         classes = tuple(sorted(found))
+        if len(found) == 1 and len(distinct := sorted(set(homes.values()))) > 1:
+            raise ValueError(
+                f"{distinct[0]!r} and {distinct[1]!r} would both be the only class, {classes[0]!r}. Give the folder "
+                f"that holds the class folders as root or, if there is only that class, pass classes={list(classes)}"
+            )
         # Counting such a folder, or not, would be a guess that shifts every later label.
-        for name in sorted(set(os.listdir(root)) - found) if os.path.isdir(root) else ():
-            if os.path.isdir(root + name) and not _PASSED_OVER.fullmatch(name):
+        for folder in sorted(possible):
+            name = os.path.basename(folder[:-1])
+            if name not in found and os.path.isdir(folder) and not PASSED_OVER.fullmatch(name):
                 raise ValueError(
-                    f"the folder {root + name!r} holds no image, so it is not clear whether it is a class. "
+                    f"the folder {folder[:-1]!r} holds no image, so it is not clear whether it is a class. "
                     "Name the classes with classes=[...], or remove it"
                 )
-    elif unnamed := sorted(found.difference(classes)):
+    labels = {name: label for label, name in enumerate(classes)}
+    for parent, name in names.items():
+        if name not in labels:
+            raise ValueError(
+                f"the folder {homes[parent][:-1]!r} holds images, but classes does not name it. "
+                "Name every class, and leave out those you do not want with filter"
+            )
+    shared = len(os.path.commonpath({os.path.dirname(home[:-1]) for home in homes.values()}).rstrip("/")) + 1
+    return [image[shared:] for image in images], classes, np.array([labels[names[p]] for p in parents], np.int64)
+
+
+def _class_folders(parents: list[str], roots: set[str]) -> dict[str, str]:
+    """For each folder that holds images, the folder just below its root, or itself if it has none. All end in '/'."""
+    homes = {}
+    for parent in dict.fromkeys(parents):
+        above = [parent[: slash.end()] for slash in re.finditer("/", parent) if parent[: slash.end()] in roots]
+        if len(above) > 1:
+            raise ValueError(f"the root {above[1]!r} lies in the root {above[0]!r}; give only one of them")
+        if above == [parent]:
+            raise ValueError(
+                f"the images right in {parent!r} are in no class folder. Move them into one, or give the "
+                "folder above as root. For images without labels, list their paths and use load_files"
+            )
+        homes[parent] = parent[: parent.index("/", len(above[0])) + 1] if above else parent
+    depths = {home.count("/"): home for home in homes.values()}
+    if len(depths) > 1 and any(os.path.join(os.path.dirname(home[:-1]), "") not in roots for home in homes.values()):
         raise ValueError(
-            f"the folder {root + unnamed[0]!r} holds images, but classes does not name it. "
-            "Name every class, and leave out those you do not want with filter"
+            f"the images in {depths[min(depths)]!r} and {depths[max(depths)]!r} lie at different depths, so it "
+            "is not clear which folders are the classes; give the folder that holds the class folders as root"
         )
-    labels = {name + "/": label for label, name in enumerate(classes)}
-    return classes, np.array([labels[folder] for folder in folders], np.int64)
+    return homes

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.checks import column_names
 from raydata_feed.columns.buffers import validity, wrap
+from raydata_feed.formats.declarations import by_column
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import Records
@@ -38,12 +40,12 @@ class JsonlSource(LineSource):
         paths: Paths,
         *,
         columns: Sequence[str] | None = None,
-        types: Mapping[str, Any] | None = None,
-        defaults: Mapping[str, Any] | None = None,
+        types: Mapping[str, Any] | Sequence[Any] | None = None,
+        defaults: Mapping[str, Any] | Sequence[Any] | None = None,
         on_error: OnError = "raise",
         key_column: str | None = None,
     ):
-        columns = _checked_columns(columns)
+        columns = None if columns is None else column_names("columns", columns)
         declared = {name: declare(name, type) for name, type in _by_column("types", types, columns).items()}
         fills = {name: _as_json(name, value) for name, value in _by_column("defaults", defaults, columns).items()}
         # A CR cannot stand inside a JSON string, so it always ends a line.
@@ -128,20 +130,9 @@ def _inferred_keys(shape: Shape) -> int:
     return 0 if shape.declared else sum(1 + _inferred_keys(child) for child in shape.children.values())
 
 
-def _checked_columns(columns: Sequence[str] | None) -> list[str] | None:
-    if columns is None:
-        return None
-    if isinstance(columns, str) or not isinstance(columns, Sequence) or not all(isinstance(n, str) for n in columns):
-        raise TypeError(f"columns is {columns!r}; it must be a list of keys, such as ['text', 'label']")
-    if not columns or len(set(columns)) < len(columns):
-        raise ValueError(f"columns is {columns!r}; it must name at least one key, and each only once")
-    return list(columns)
-
-
-def _by_column(option: str, given: Mapping[str, Any] | None, columns: list[str] | None) -> Mapping[str, Any]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+def _by_column(option: str, values: object, columns: list[str] | None) -> Mapping[str, Any]:
+    given = by_column(option, values, columns)
+    if not all(isinstance(name, str) for name in given):
         raise TypeError(f"{option} is {given!r}; it must be a dict whose keys are column names")
     for name in given:
         if columns is not None and name not in columns:

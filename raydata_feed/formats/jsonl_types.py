@@ -8,12 +8,11 @@ from enum import IntEnum
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
 from raydata_feed.columns.buffers import is_list
-from raydata_feed.columns.casts import normal_type
+from raydata_feed.formats.declarations import declared_type
 
 COLUMN_DEPTH = 48  # Arrow cannot send a column nested 64 deep between processes
 
@@ -49,12 +48,10 @@ def object_shape(fields: Mapping[str, Shape], declared: bool) -> Shape:
 def declare(name: str, given: Any) -> Shape:
     """The shape for an entry of `types`."""
     try:
-        if given is None:
-            raise TypeError  # which numpy would take for float64
-        if isinstance(given, pa.DataType):
-            return _declared(normal_type(given), 0)
-        return _declared(normal_type(pa.from_numpy_dtype(np.dtype("str" if given == "string" else given))), 0)
-    except (TypeError, ValueError, NotImplementedError):
+        if (type := declared_type(given)) is None:
+            raise TypeError
+        return _declared(type, 0)
+    except TypeError:
         raise ValueError(
             f"types[{name!r}] is {given!r}; it must be 'str', 'bool', an integer dtype, 'float32', 'float64', or a "
             f"pyarrow list or struct of these at most {COLUMN_DEPTH} deep, such as pa.list_(pa.int32())"

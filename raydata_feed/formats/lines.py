@@ -28,6 +28,7 @@ class LineFraming(Framing):
     """A record is a line with its end: LF, CRLF or, with `split_on_cr`, a lone CR too."""
 
     lookbehind = 1
+    exact = True
 
     def __init__(self, split_on_cr: bool):
         self.split_on_cr, self.limit = split_on_cr, LINE_LIMIT
@@ -59,7 +60,6 @@ class LineSource(RecordSource):
     def __init__(self, paths: Paths, framing: LineFraming, *, on_error: OnError, key_column: str | None):
         self._counter = _LineCounter()
         super().__init__(paths, framing, on_error=on_error, key_column=key_column)
-        self._always_scan = False  # a line's start can be told from any offset
         self._refuse_wide_text()
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:

@@ -21,6 +21,7 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError
 from raydata_feed.formats.compression import spread
+from raydata_feed.formats.declarations import by_column
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.parquet_columns import Choice, Columns, Partitions
@@ -43,20 +44,19 @@ class ParquetSource(FileSource):
         self,
         paths: Paths,
         columns: Sequence[str] | None = None,
-        defaults: Mapping[str, object] | None = None,
+        defaults: Mapping[str, object] | Sequence[object] | None = None,
         *,
         on_error: OnError = "raise",
         key_column: str | None = None,
     ):
         chosen = None if columns is None else column_names("columns", columns)
-        if not isinstance(defaults, Mapping | None):
-            raise TypeError(f"defaults is {defaults!r}; it must be a dict of column names to values")
+        fills = by_column("defaults", defaults, chosen)
         super().__init__(paths, on_error=on_error, key_column=key_column)
         self.shards = Shards(self.names, self.storage.sizes, np.zeros(len(self.names), np.bool_))
         self._footers = Footers(self.storage)
         self._surveyed = self._survey(chosen)
         footers = ((self.storage.paths[shard], self._footers[shard]) for shard in self._surveyed)
-        self._columns = Columns(footers, Partitions(self.storage.paths, self.names), chosen, defaults or {})
+        self._columns = Columns(footers, Partitions(self.storage.paths, self.names), chosen, fills)
         if not len(self._columns.schema):
             raise DataError("the file has no columns", self.storage.paths[self._surveyed[0]])
         self.set_columns(self._columns.schema)

@@ -74,7 +74,7 @@ class RecordSource(FileSource):
         records = self.heads.records
         self._record_bytes = len(records.data) // max(len(records.starts), 1) + 1
         small = self.storage.local and self.storage.sizes[~self.shards.streamed].sum() <= ALWAYS_SCAN_BYTES
-        self._always_scan = bool(small) or self.framing.misleads(records)
+        self._always_scan = not self.framing.exact and (bool(small) or self.framing.misleads(records))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "heads"}

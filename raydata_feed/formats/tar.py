@@ -19,7 +19,6 @@ _HEADERS = (1 << 20) + 2 * BLOCK  # the most that one entry's headers take up
 _MEND = "copy it again, or pass on_error='skip'"
 _TOO_LARGE = f"the sample is over the limit of {SAMPLE_LIMIT:,} bytes; write smaller samples"
 PROBLEMS = {1: f"a tar header in or right after this sample is damaged; {_MEND}", 2: _TOO_LARGE}
-_OTHER_FORMATS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "Zstandard", b"PK\x03\x04": "zip"}
 
 
 class Phase(IntEnum):
@@ -88,9 +87,6 @@ class TarFraming(Framing):
             return self.damage
         if offset or self.is_plain(head):
             return _TOO_LARGE
-        for magic, name in _OTHER_FORMATS.items():
-            if head.startswith(magic):
-                return f"this is a {name} file; save it as a plain or gzip tar"
         return f"this is not a tar file (it starts with {head[:12]!r}); a glob such as '*.tar' leaves it out"
 
     def resume(self, read: Callable[[int, int], Bytes], offset: int, size: int, suspect: int | None) -> int:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
-from raydata_feed.formats.files import _URI, NoFilesError, Path, list_files
+from raydata_feed.formats.files import URI, NoFilesError, Path, list_files
 from raydata_feed.formats.image_folder import FILE_BYTES, read_whole, too_large
 from raydata_feed.formats.storage import LocalStorage, Storage
 from raydata_feed.stages.column_stage import ColumnStage, column_name
@@ -29,7 +29,7 @@ class LoadFiles(ColumnStage):
         if root is not None and not isinstance(root, str | os.PathLike):
             raise TypeError(f"root is {root!r}; it must be the folder that the paths are relative to")
         self.column, self.root = column_name(column), "" if root is None else os.fspath(root)
-        if not _URI.fullmatch(self.root):
+        if not URI.fullmatch(self.root):
             # Fixed here, since a reader on Ray has another working directory.
             self.root = os.path.join(os.getcwd(), os.path.expanduser(self.root))
             if not os.path.isdir(self.root):
@@ -46,7 +46,7 @@ class LoadFiles(ColumnStage):
         for index, name in enumerate(names):
             if not name:
                 raise context.error(rows, index, f"column {self.column!r} has no path; give one, or filter the row out")
-        paths = [name if _URI.fullmatch(name) else os.path.join(self.root, name) for name in map(os.fsdecode, names)]
+        paths = [name if URI.fullmatch(name) else os.path.join(self.root, name) for name in map(os.fsdecode, names)]
         try:
             values = _load(paths, context)
         except DataError as error:
@@ -57,13 +57,13 @@ class LoadFiles(ColumnStage):
 
 def _load(paths: list[str], context: Context) -> pa.Array:
     """Raises a DataError whose path is one of `paths`."""
-    if not any(map(_URI.fullmatch, paths)):
+    if not any(map(URI.fullmatch, paths)):
         return _contents(_local(paths))
     values = []
     for path in paths:
         context.check_open()
         try:
-            values.append(_contents(_listed(path) if _URI.fullmatch(path) else _local([path])))
+            values.append(_contents(_listed(path) if URI.fullmatch(path) else _local([path])))
         except (DataError, ValueError) as error:
             raise DataError(error.cause if isinstance(error, DataError) else str(error), path) from None
     return pa.concat_arrays(values)

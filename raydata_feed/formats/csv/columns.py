@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +15,8 @@ import pyarrow as pa
 
 from raydata_feed import _native
 from raydata_feed.columns.buffers import number_dtype, offsets_of, running_total
-from raydata_feed.columns.casts import normal_type
 from raydata_feed.formats.csv.encoding import Encoding
+from raydata_feed.formats.declarations import declared_type
 
 # Without `na_values`, these are missing in every column but one of text, where NA may be Namibia.
 USUAL_MARKERS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N")
@@ -115,12 +116,9 @@ def declare(column: Column, given: object) -> Column:
                 "(%m, %b, %B) and a day (%d), and may have %H, or %I with %p, and %M, %S, %f and %z"
             )
         return replace(column, type=TIME if fields & set("HIMSfz") else DATE, format=given)
-    type = _NAMED.get(given) if isinstance(given, str) else None
-    try:
-        if type is None and given is not None:
-            type = normal_type(given if isinstance(given, pa.DataType) else pa.from_numpy_dtype(np.dtype(given)))  # type: ignore[call-overload]
-    except (TypeError, ValueError, NotImplementedError):
-        type = None
+    type = _NAMED[given] if isinstance(given, str) and given in _NAMED else declared_type(given)
+    if given is datetime.date or given is datetime.datetime:
+        type = DATE if given is datetime.date else TIME
     if type is None or type == pa.float16() or (number_dtype(type) is None and type not in _NAMED.values()):
         raise ValueError(
             f"the type of column {column.name!r} is {given!r}; it must be an integer type such as 'int64', 'float32', "

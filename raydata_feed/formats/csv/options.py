@@ -15,6 +15,7 @@ from raydata_feed.checks import whole
 from raydata_feed.formats.csv.columns import Column, declare
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.layout import Rules
+from raydata_feed.formats.declarations import by_column
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Options:
 
     def select(self, found: Sequence[str], encoding: Encoding) -> list[Column]:
         """The columns to read from files that have those `found`. One whose type is yet to be inferred has null's."""
-        names = list(found if self.columns is None else self.columns)
+        names = list(_names("columns", self.columns) or found)
         types, defaults = (_by_name(name, getattr(self, name), names, found) for name in ("types", "defaults"))
         columns = []
         for name in names:
@@ -94,6 +95,7 @@ def _is_mark(value: object, others: str) -> bool:
 def _names(argument: str, names: Sequence[str] | None) -> tuple[str, ...] | None:
     if names is None:
         return None
+    names = names.tolist() if hasattr(names, "tolist") else names  # a numpy array, or the columns of a data frame
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"{argument} is {names!r}; it must be a list of column names")
     if not names:
@@ -104,16 +106,7 @@ def _names(argument: str, names: Sequence[str] | None) -> tuple[str, ...] | None
 
 
 def _by_name(argument: str, values: object, names: Sequence[str], found: Sequence[str]) -> Mapping[str, Any]:
-    if values is None:
-        return {}
-    if isinstance(values, Mapping):
-        if unknown := set(values) - {*names, *found}:
-            raise ValueError(f"{argument} has {min(map(repr, unknown))}, but the files have only {list(found)}")
-        return values
-    if not isinstance(values, list | tuple):
-        raise TypeError(
-            f"{argument} is {values!r}; it must be a dict by column name, or a list with one entry a column"
-        )
-    if len(values) != len(names):
-        raise ValueError(f"{argument} has {len(values)} entries; it needs one for each of the columns {list(names)}")
-    return dict(zip(names, values, strict=True))
+    given = by_column(argument, values, names)
+    if unknown := set(given) - {*names, *found}:
+        raise ValueError(f"{argument} has {min(map(repr, unknown))}, but the files have only {list(found)}")
+    return given

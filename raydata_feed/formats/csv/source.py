@@ -179,7 +179,7 @@ class CsvSource(RecordSource):
             return self._model._replace(body=len(head.data))
         names = set(layout.names)
         lacking = [column.name for column in self._selected if column.name not in names and column.default is None]
-        new = [] if self._options.columns else sorted(names - set(self._model.names))
+        new = [] if self._options.columns is not None else sorted(names - set(self._model.names))
         if lacking or new or names.isdisjoint(self._model.names):
             fault = f"lacks the columns {lacking}" if lacking else f"has the new columns {new or sorted(names)}"
             raise self._unclear(
