@@ -22,6 +22,7 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.files import Path
 from raydata_feed.formats.image_folder import ImageFolderSource
 from raydata_feed.formats.live import QueueSource
+from raydata_feed.runtimes import launchers
 from raydata_feed.stages.cast import Cast
 from raydata_feed.stages.column_stage import ColumnStage
 from raydata_feed.stages.decode_raw import DecodeRaw
@@ -46,6 +47,7 @@ class Dataset:
     """
 
     def __init__(self, pipeline: Pipeline):
+        launchers.allow_in_data_loader(Dataset)
         self.pipeline = pipeline
         self._passes = itertools.count()
 
@@ -66,7 +68,7 @@ class Dataset:
         return self._then(MapBatches(fn, format))
 
     def load_files(self, column: str, *, root: Path | None = None) -> Dataset:
-        """Replaces each path in `column` with the file's bytes. Relative ones start at `root` or the current folder."""
+        """Replaces each path in `column` with the file's bytes. Relative ones start at `root`, else where you are."""
         return self._then(LoadFiles(column, root))
 
     def decode_image(

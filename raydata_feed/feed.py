@@ -17,17 +17,20 @@ from raydata_feed.control.steps import Steps
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loading.batches import Format
 from raydata_feed.loading.client import Client
-from raydata_feed.loading.loader import Loader
+from raydata_feed.loading.loader import Loader, Taste
+from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.link import Runtime
 from raydata_feed.runtimes.local import LocalRuntime, default_readers
 from raydata_feed.runtimes.on_ray import RayRuntime
+from raydata_feed.runtimes.placement import checked_resources
 
 if TYPE_CHECKING:
     from raydata_feed.dataset import Dataset
 
 CONNECT_TIMEOUT = 600.0
 LAST_WORD_SECONDS = 10.0
+PARTING_SECONDS = 2.0
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BYTES_A_RANK = 8 << 20
 
@@ -53,9 +56,10 @@ class Feed:
         address: str | None = None,
         prefetch_bytes: int | None = None,
         connect_timeout: float | None = CONNECT_TIMEOUT,
+        reader_resources: Mapping[str, float] | None = None,
     ):
-        if not hasattr(dataset, "pipeline"):
-            raise TypeError(f"a feed takes a dataset, such as rf.read_tfrecord(...), not a {type(dataset).__name__}")
+        check_dataset(dataset)
+        launchers.refuse_in_data_loader()
         if mode not in ("local", "ray"):
             raise ValueError(f"mode is {mode!r}; it must be 'local' or 'ray'")
         if mode == "local" and address is not None:
@@ -68,22 +72,22 @@ class Feed:
         if prefetch_bytes is None:
             prefetch_bytes = max(PREFETCH_BYTES, PREFETCH_BYTES_A_RANK * self.trainers)
         prefetch = checks.whole("prefetch_bytes", prefetch_bytes, 1)
+        resources = checked_resources(reader_resources)
         timeout = checks.seconds("connect_timeout", connect_timeout)
 
         program = compile_pipeline(dataset.pipeline, self.trainers)
         identity = identify(dataset.pipeline)
         start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
-        terms = Terms(_steps(program, self.trainers), epochs, program.batching, identity, start)
+        steps = _steps(program, self.trainers)
+        terms = Terms(steps, epochs, program.batching, identity, start, program.graph.rows, program.steady)
 
-        def settings(suitable_readers: int) -> Settings:
-            return Settings(program.graph, terms, readers or suitable_readers, prefetch, timeout)
-
+        settings = Settings(program.graph, terms, readers or default_readers(), prefetch, timeout, mode == "local")
         self.name, self._terms = name, terms
         self._runtime: Runtime
         if mode == "local":
-            self._runtime = LocalRuntime(settings(default_readers()), program.work)
+            self._runtime = LocalRuntime(settings, program.work)
         else:
-            self._runtime = runtime = RayRuntime(settings, program.work, name, address)
+            self._runtime = runtime = RayRuntime(settings, program.work, name, address, readers, resources)
             self.name = runtime.name
         self._closer = Closer(self, self._runtime.close)
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
@@ -92,12 +96,14 @@ class Feed:
         self._error: FeedError | None = None
         self._stop_requested = False
 
-    def loader(self, rank: int = 0, format: Format = "numpy", timeout: float | None = None) -> Loader:
+    def loader(
+        self, rank: int = 0, format: Format = "numpy", timeout: float | None = None, *, device: Any = None
+    ) -> Loader:
         """The loader of one rank. In Ray mode it can be pickled to another process, before its first use.
 
         With `timeout`, a wait of more than that many seconds for a batch raises a FeedError.
         """
-        return self._loader(rank, format, timeout, None)
+        return self._loader(rank, Taste(format, timeout, device), None)
 
     def request_stop(self, error: BaseException | None = None) -> None:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
@@ -151,7 +157,7 @@ class Feed:
             self.request_stop(error)
         self.close()
 
-    def _loader(self, rank: int, format: Format, timeout: float | None, after: Callable[[], None] | None) -> Loader:
+    def _loader(self, rank: int, taste: Taste, after: Callable[[bool], None] | None) -> Loader:
         if self._closer.closed:
             raise FeedError("the feed was closed")
         if not 0 <= checks.whole("rank", rank) < self.trainers:
@@ -160,12 +166,25 @@ class Feed:
             )
         if rank in self._ranks:
             raise FeedError(f"rank {rank} has its loader already. Each rank takes one loader, once")
-        loader = Loader(
-            self._runtime.new_link(), int(rank), format, timeout, terms=self._terms, owner=self, after_close=after
-        )
+        loader = Loader(self._runtime.new_link(), int(rank), taste, terms=self._terms, owner=self, after_close=after)
         self._ranks.add(rank)
         self._loaders.add(loader)
         return loader
+
+    def _close_after_ranks(self, failing: bool) -> None:
+        """Closes once the other ranks have had their steps. Raises an error of theirs, unless this one had its own."""
+        try:
+            if not self._closer.closed:
+                try:
+                    self._runtime.link.call("join", LAST_WORD_SECONDS if failing else None, True).result()
+                except FeedError:
+                    if not failing:
+                        raise
+                finally:
+                    with contextlib.suppress(FeedError):
+                        self._runtime.link.call("parted", PARTING_SECONDS).result()
+        finally:
+            self.close()
 
     def _clients(self) -> list[Client]:
         clients = (loader._ending.client for loader in list(self._loaders) if not loader._closer.closed)
@@ -181,6 +200,11 @@ class Feed:
             client.fail(self._error or FeedError("the feed was closed"))
         for loader in list(self._loaders):
             loader._closer()
+
+
+def check_dataset(dataset: object) -> None:
+    if not hasattr(dataset, "pipeline"):
+        raise TypeError(f"a feed takes a dataset, such as rf.read_tfrecord(...), not a {type(dataset).__name__}")
 
 
 def _steps(program: Program, trainers: int) -> Steps:

@@ -51,7 +51,7 @@ class Checkpoint:
             )
         position = state["position"]
         try:
-            differences = list(_differences(state["pipeline"], identity))
+            found = list(differences(state["pipeline"], identity))
             cuts = None
             if state["cuts"] is not None:
                 cuts = Cuts(tuple(map(_layout, state["cuts"][0])), tuple(state["cuts"][1]))
@@ -59,9 +59,9 @@ class Checkpoint:
             if position not in (None, EPOCH_END):
                 sound = sound and cuts is not None and len(position) == 2 and _counts(position)
         except (TypeError, KeyError, IndexError, ValueError):
-            differences, sound = [], False
-        if differences:
-            raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(differences)}")
+            found, sound = [], False
+        if found:
+            raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}")
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
         if identity["source"] in LIVE and (state["step"] or position is not None):
@@ -90,7 +90,7 @@ def identify(pipeline: Pipeline) -> Identity:
     }
 
 
-def _differences(theirs: Identity, ours: Identity) -> Iterable[str]:
+def differences(theirs: Identity, ours: Identity) -> Iterable[str]:
     if theirs["source"] != ours["source"]:
         yield f"its source is {theirs['source']}, and this one is {ours['source']}"
     elif theirs["files"][:2] != ours["files"][:2]:

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_feed.control.checkpoint import Checkpoint
+from raydata_feed.control.figures import History, Situation, Snapshot
 from raydata_feed.control.messages import Lease, Notice, Point, Progress, Terms
 from raydata_feed.control.pool import Crew, Pool
 from raydata_feed.control.program import Graph
@@ -26,6 +27,7 @@ from raydata_feed.control.waiting import Signal, spawn
 from raydata_feed.errors import FeedError, FeedTimeout, TrainerLost
 
 WATCH_SECONDS = 1.0  # how often an idle watch returns, and so how fresh a rank's figures are
+STATES = {False: "running", True: "stopping"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Settings:
     readers: int
     prefetch_bytes: int
     connect_timeout: float | None
+    local: bool
 
 
 @dataclass
@@ -47,6 +50,7 @@ class Rank:
     closed: bool = False
     seen: int = 0  # the number of the latest notice that it has heard
     waiter: asyncio.Future[None] | None = None
+    first_wait: float | None = None  # the readers' part in its wait for the first lease
 
 
 class Coordinator:
@@ -55,7 +59,7 @@ class Coordinator:
         self._settings, terms = settings, settings.terms
         self._first = Point(0, terms.start.epoch, -1)
         wanted = self._first._replace(step=0)
-        idle = Progress(-1, self._first, False, False, 0, 0.0, 0.0, [])
+        idle = Progress(-1, self._first, False, False, 0, 0.0, 0.0, {}, [])
         self._ranks = [Rank(idle, wanted) for _ in range(terms.steps.trainers)]
         self._wanted = [(wanted, rank) for rank in range(len(self._ranks))]  # a heap, with stale entries
         self._starts = {0: terms.start}
@@ -63,8 +67,8 @@ class Coordinator:
         self._halting: set[int] = set()  # ranks that have yet to answer the request to halt
         self._noticed, self._progressed = Signal(), Signal()
         self._roll_call: asyncio.Task[None] | None = None
-        self._began = time.monotonic()
-        self._pool = Pool(crew, settings.readers, self.fail)
+        self._pool = Pool(crew, settings.readers, self.fail, settings.connect_timeout)
+        self._history = History(self._snapshot())
         self._supply = Supply(settings.graph, terms, settings.prefetch_bytes, self._pool, shuffler, self.fail)
 
     async def terms(self) -> Terms:
@@ -92,9 +96,12 @@ class Coordinator:
         ledger = self._supply.ledger(point)
         if lost:
             await self._pool.restore(ledger.outputs(lost), {serial for _, serial in lost})
+        asked = time.monotonic()
         if not ledger.ready(point.step) and not self._notice.urgent:
             state.waiter = ledger.when_ready(point.step)
             await state.waiter
+        if state.first_wait is None:
+            state.first_wait = min(time.monotonic() - asked, self._pool.seconds.total() / self._pool.size)
         if state.wanted != point or state.closed or self._notice.urgent:
             return None
         cut, last = ledger.cut(rank, point.step)
@@ -122,6 +129,8 @@ class Coordinator:
 
     async def report(self, rank: int, progress: Progress) -> None:
         state = self._ranks[rank]
+        if self._history.due(time.monotonic()):
+            self._history.add(self._snapshot())
         for left in progress.left:
             self._supply.leave(*left)
         if progress.left:
@@ -184,13 +193,27 @@ class Coordinator:
         if self._notice.error is not None and not (self._notice.closed and not self._unfinished()):
             raise self._notice.error
 
-    async def stats(self) -> dict[str, Any]:
-        supply = self._supply
-        if not self._notice.urgent:
+    async def parted(self, timeout: float) -> None:
+        """Waits until every rank has closed its loader, or for `timeout` seconds."""
+        await self._progressed.until(lambda: all(state.closed or not state.connected for state in self._ranks), timeout)
+
+    async def stats(self, exact: bool = True) -> dict[str, Any]:
+        """`exact` waits a moment for the count of an epoch that has just been left."""
+        supply, shards = self._supply, self._settings.graph.shards
+        if exact and not self._notice.urgent:
             await supply.counted()
+        situation = Situation(
+            self._pool.size,
+            self._settings.local,
+            sum(len(streamed) for _, streamed in shards) * all(streamed.all() for _, streamed in shards),
+            [rank for rank, state in enumerate(self._ranks) if not state.connected],
+            [state.first_wait or 0.0 for state in self._ranks],
+        )
+        over = "failed" if self._notice.error and not self._notice.closed else "finished"
         furthest = max(self._first._replace(step=0), *(state.progress.point for state in self._ranks))
         skipped = sum(account.tally.skipped for key, account in supply.accounts.items() if key <= furthest[:2])
         return {
+            "state": over if not self._unfinished() or self._notice.urgent else STATES[self._notice.stopping],
             "epoch": furthest.epoch,
             "rows_delivered": sum(state.progress.rows for state in self._ranks),
             "rows_dropped": supply.dropped,
@@ -198,16 +221,19 @@ class Coordinator:
             "epochs_not_counted": supply.uncounted,
             "readers": [member.host._asdict() for member in self._pool.members if member.host],
             "readers_lost": self._pool.readers_lost,
+            "buffer_bytes": supply.held,
+            "prefetch_bytes": supply.prefetch_bytes,
+            **self._history.figures(self._snapshot(), situation),
         }
 
     async def end(self) -> tuple[dict[str, Any], FeedError | None]:
         """Fails the ranks that have not finished, and returns the last figures and the first error."""
-        error = self._notice.error
+        error, stats = self._notice.error, await self.stats()
         self.fail(FeedError("the feed was closed"), closed=error is None)
-        return await self.stats(), error
+        return {**stats, "state": "failed" if error else "finished"}, error
 
     async def close(self) -> None:
-        await self.end()
+        self.fail(FeedError("the feed was closed"), closed=self._notice.error is None)
         self._pool.close()
         # A rank that had not heard the cause would know only that the coordinator is gone.
         await self._progressed.until(
@@ -216,6 +242,9 @@ class Coordinator:
             ),
             WATCH_SECONDS,
         )
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(time.monotonic(), [state.progress for state in self._ranks], dict(self._pool.seconds))
 
     def _want(self, rank: int, point: Point) -> None:
         state = self._ranks[rank]

@@ -32,6 +32,8 @@ class Terms:
     batching: Batching
     identity: Identity
     start: Checkpoint
+    epoch_rows: int | None  # where known without reading
+    steady: bool  # whether all epochs have the same number of rows
 
 
 class Part(NamedTuple):
@@ -80,6 +82,7 @@ class Progress(NamedTuple):
     rows: int
     waited: float  # seconds spent waiting for data, since its first batch
     elapsed: float  # seconds since its first batch
+    seconds: dict[str, float]  # by stage, of those that run in the loader
     left: list[tuple[int, int, int]]  # (generation, epoch, rows it took) for the epochs it has left since last time
 
 

@@ -23,6 +23,7 @@ from raydata_feed.control.waiting import all_of, spawn
 from raydata_feed.errors import FeedError
 
 DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
+LATE_SECONDS = 10.0
 MOST_DEATHS = 5  # of readers, by one task or in one slot's start
 
 Priority: TypeAlias = tuple[int, ...]
@@ -80,7 +81,7 @@ class Member:
     """One reader of the pool."""
 
     worker: Worker
-    replacement: bool
+    late: bool  # until it has started, the others take its lanes
     host: Host | None = None  # known once it has started
     gone: bool = False
     survey: Survey | None = None
@@ -110,9 +111,9 @@ class _Attempt:
 
 
 class Pool:
-    def __init__(self, crew: Crew, size: int, fail: Callable[[FeedError], None]):
-        """`fail` is told if readers cannot be started."""
-        self._crew, self._fail = crew, fail
+    def __init__(self, crew: Crew, size: int, fail: Callable[[FeedError], None], patience: float | None):
+        """`fail` is told if readers cannot be started, or if none has been running for `patience` seconds."""
+        self._crew, self._fail, self._patience = crew, fail, patience
         self._queue: list[tuple[Priority, int, _Attempt]] = []
         self._numbers = itertools.count()
         self._outputs: WeakSet[Output] = WeakSet()
@@ -121,7 +122,7 @@ class Pool:
         self.surveyor: Member | None = None  # the reader that made it
         self.seconds: Counter[str] = Counter()
         self.readers_lost = 0
-        self.members = [self._hire(replacement=False) for _ in range(size)]
+        self.members = [self._hire(late=False) for _ in range(size)]
 
     @property
     def size(self) -> int:
@@ -224,7 +225,7 @@ class Pool:
 
     def _owner(self, lane: int) -> Member:
         owner = self.members[lane % self.size]
-        if owner.replacement and owner.host is None:
+        if owner.late and owner.host is None:
             others = [member for member in self.members if member.host is not None]
             return others[lane // self.size % len(others)] if others else owner
         return owner
@@ -279,10 +280,28 @@ class Pool:
         member.running.remove(attempt)
         self._dispatch_soon()
 
-    def _hire(self, replacement: bool, failures: int = 0) -> Member:
-        member = Member(self._crew.hire(), replacement)
-        spawn(self._start(member, failures))
+    def _hire(self, late: bool, failures: int = 0) -> Member:
+        member = Member(self._crew.hire(), late)
+        waiting = spawn(self._wait_for(member))
+        spawn(self._start(member, failures)).add_done_callback(lambda _: waiting.cancel())
         return member
+
+    async def _wait_for(self, member: Member) -> None:
+        """Runs while a reader starts, which may take for ever if others hold the resources that it needs."""
+        alone = 0.0
+        while not member.gone:
+            await asyncio.sleep(pause := min(LATE_SECONDS, self._patience or LATE_SECONDS))
+            member.late = True
+            if any(other.host for other in self.members):
+                alone = 0.0
+                self._release_queue(member)
+            elif self._patience is not None and (alone := alone + pause) >= self._patience:
+                message = (
+                    f"no reader could start within {self._patience:g} s. Others hold the reader_resources that they "
+                    "need, or their nodes are gone: see `ray status`, or raise connect_timeout="
+                )
+                self._fail(FeedError(message))
+                return
 
     async def _start(self, member: Member, failures: int) -> None:
         try:
@@ -300,7 +319,7 @@ class Pool:
         self.readers_lost += 1
         member.gone = True
         member.worker.stop()
-        self.members[self.members.index(member)] = self._hire(replacement=True, failures=failures)
+        self.members[self.members.index(member)] = self._hire(late=True, failures=failures)
         self._release_queue(member)
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TypeAlias
@@ -110,6 +110,7 @@ class Program:
     graph: Graph
     work: Work
     batching: Batching
+    steady: bool  # whether all epochs have the same number of rows
 
 
 def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
@@ -128,7 +129,21 @@ def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
         live=any(isinstance(source, LiveSource) for source in sources),
         rows=_known_rows(pipeline, compiler.step_rows),
     )
-    return Program(graph, Work(root, sources, tuple(compiler.chains), compiler.step_rows), Batching(batch, after))
+    work = Work(root, sources, tuple(compiler.chains), compiler.step_rows)
+    return Program(graph, work, Batching(batch, after), not graph.live and _steady(stage for stage, _ in before))
+
+
+def _steady(stages: Iterable[Stage]) -> bool:
+    shuffled = varied = False  # whether the rows' order, or the rows themselves, differ between epochs
+    for stage in stages:
+        if isinstance(stage, Slice):
+            varied |= shuffled
+        elif isinstance(stage, RowStage):
+            varied |= stage.random or (shuffled and not stage.row_by_row)
+            if varied and not stage.keeps_count:
+                return False
+        shuffled |= isinstance(stage, Shuffle)
+    return True
 
 
 def _known_rows(pipeline: Pipeline, step_rows: int) -> int | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -23,20 +24,25 @@ from raydata_feed.errors import FeedError
 from raydata_feed.stages.functions import FunctionStage, MapBatches
 from raydata_feed.stages.padding import Padding, padded
 
-Format = Literal["numpy", "arrow"]
+Format = Literal["numpy", "arrow", "torch"]
 VALID = "_valid"
 
 
-def check_format(format: object) -> None:
-    if format not in get_args(Format):
-        raise ValueError(f"format is {format!r}; it must be one of {', '.join(map(repr, get_args(Format)))}")
-
-
 class Batcher:
-    def __init__(self, terms: Terms, format: Format, rank: int):
+    def __init__(self, terms: Terms, format: Format, device: Any, rank: int):
         self._batching, self._steps, self._format, self._rank = terms.batching, terms.steps, format, rank
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in terms.batching.stages]
+        self.seconds: dict[str, float] = {}  # by stage
+        self.receive: Callable[[Any], Any] = lambda batch: batch  # for the trainer's thread to call on each batch
+        self._send: Callable[[Any], Any] | None = None
+        if format == "torch":
+            from raydata_feed.loading.tensors import Mover, to_tensors
+
+            self._to_tensors = to_tensors
+            if device is not None:
+                mover = Mover(device)
+                self._send, self.receive = mover.send, mover.receive
 
     def deliver(self, lease: Lease, chunks: Sequence[Rows], epoch: int) -> Iterator[tuple[Lease, list[Any]]]:
         """The lease's batches, in runs, each with its part of the lease."""
@@ -51,7 +57,8 @@ class Batcher:
         )
         if batch is None:
             rows = pa.concat_batches(alike(slices))
-            return iter([(lease, to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count))])
+            runs = iter([to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count)])
+            return _with_leases(lease, self._for_torch(runs))
         if batch.remainder == "pad":
             slices = self._filled(slices, cut)
         stages = self._batching.stages
@@ -64,7 +71,24 @@ class Batcher:
             # A function may be slow, fail, or make its batch far larger, so it runs only just ahead of the trainer.
             batches = enumerate(batch for run in runs for batch in run)
             runs = ([self._staged(batch, epoch, lease.position(index))] for index, batch in batches)
-        return _with_leases(lease, runs)
+        return _with_leases(lease, self._for_torch(runs))
+
+    def _for_torch(self, runs: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        if self._format != "torch":
+            yield from runs
+        elif self._send is not None:  # a step at a time, since a device has little memory to spare
+            yield from ([self._send(self._to_tensors(batch))] for run in runs for batch in run)
+        else:
+            for run in runs:
+                made = []
+                try:
+                    for batch in run:
+                        made.append(self._to_tensors(batch))
+                except FeedError:
+                    if made:  # the error belongs to its own step
+                        yield made
+                    raise
+                yield made
 
     def _padded(
         self, slices: list[Rows], count: int, padding: Padding, split: Callable[[Rows, int], list[Any]]
@@ -124,11 +148,14 @@ class Batcher:
         for (stage, key), state in zip(self._batching.stages, self._states, strict=True):
             assert isinstance(stage, FunctionStage)
             batch = _as_table(batch) if _takes_arrow(stage) else _as_arrays(batch)
+            began = time.perf_counter()
             if stage.random:
                 rng = np.random.default_rng(hashing.key(key, epoch, str(position), self._rank))
                 batch = stage.function(state)(batch, rng)
             else:
                 batch = stage.function(state)(batch)
+            label = f"{stage.label} after batch"
+            self.seconds[label] = self.seconds.get(label, 0) + time.perf_counter() - began
             if batch is None:
                 raise TypeError(f"{stage.label} returned None. End the function with `return batch`")
         return _as_table(batch) if self._format == "arrow" else _copied(_as_arrays(batch))
@@ -161,11 +188,14 @@ def _arrays(rows: Rows, count: int) -> list[dict[str, Any]]:
 
 def _copied(result: Any) -> Any:
     """A function may return the same array for every batch, or a view with strides."""
-    if isinstance(result, np.ndarray):
-        return result.copy(order="C")
-    if type(result) is dict:
-        return {name: _copied(value) for name, value in result.items()}
-    return type(result)(map(_copied, result)) if type(result) in (tuple, list) else result
+    return map_leaves(result, lambda leaf: leaf.copy(order="C") if isinstance(leaf, np.ndarray) else leaf)
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Changes what lies within plain dicts, lists and tuples."""
+    if type(value) is dict:
+        return {name: map_leaves(each, change) for name, each in value.items()}
+    return type(value)(map_leaves(each, change) for each in value) if type(value) in (tuple, list) else change(value)
 
 
 def _as_table(batch: Any) -> Any:

@@ -62,6 +62,8 @@ class Client:
         self._waited = self._elapsed = 0.0
         self.point = Point(0, terms.start.epoch, -1)
         self.rows = 0
+        self.failed = False
+        self.receive = batcher.receive
         self._threads = [start_thread("fetcher", self._fetch_all), start_thread("watcher", self._watch)]
 
     def begin(self, point: Point) -> None:
@@ -162,7 +164,7 @@ class Client:
 
     def _raise(self, error: FeedError) -> None:
         error = afresh(error)
-        error._reaches_all = True
+        error._reaches_all = self.failed = True
         raise error
 
     def _wait_for_data(self, point: Point, timeout: float | None) -> None:
@@ -191,7 +193,10 @@ class Client:
         with self._changed:
             left, self._left = self._left, []
             number, elapsed = next(self._numbers), self._progress_seconds()
-            return Progress(number, self.point, self._halted, self._done, self.rows, self._waited, elapsed, left)
+            seconds = dict(self._batcher.seconds)
+            return Progress(
+                number, self.point, self._halted, self._done, self.rows, self._waited, elapsed, seconds, left
+            )
 
     def _answer(self, future: Future[Any], wanted: Any = lambda: True) -> Any:
         """The future's result, or None if the client closes or `wanted` turns false first."""

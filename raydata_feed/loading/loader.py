@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from raydata_feed import checks
 from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.control.messages import Point, Terms
 from raydata_feed.errors import EpochLimitReached, FeedError, portable
-from raydata_feed.loading.batches import Batcher, Format, check_format
+from raydata_feed.loading.batches import Batcher, Format
 from raydata_feed.loading.client import Client, Delivery, Stopped
+from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.link import Link
 
@@ -30,19 +32,38 @@ class _Phase(enum.Enum):
     LEFT = enum.auto()
 
 
+@dataclass(frozen=True)
+class Taste:
+    """How a rank wants its batches."""
+
+    format: Format
+    timeout: float | None
+    device: Any = None
+
+    def __post_init__(self) -> None:
+        if self.format not in get_args(Format):
+            raise ValueError(f"format is {self.format!r}; it must be one of {', '.join(map(repr, get_args(Format)))}")
+        if self.device is not None and self.format != "torch":
+            raise ValueError(f"device= moves tensors, and format is {self.format!r}. Pass format='torch'")
+        if self.format == "torch" and importlib.util.find_spec("torch") is None:
+            raise ModuleNotFoundError("format='torch' needs PyTorch: pip install torch", name="torch")
+        object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
+
+
 class _Ending:
     """Closes what a loader holds. It stands apart so that it can run after the loader has been dropped."""
 
-    def __init__(self, link: Link, rank: int, after: Callable[[], None] | None):
+    def __init__(self, link: Link, rank: int, after: Callable[[bool], None] | None):
+        """`after` is told whether the trainer has seen an error."""
         self._link, self._rank, self._after = link, rank, after
         self.client: Client | None = None
         self.error: BaseException | None = None
 
     def __call__(self) -> None:
+        # At exit, `last_value` is the exception that ended a script which had no `with`.
+        error = self.error or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
         try:
             if self.client is not None:
-                # At exit, `last_value` is the exception that ended a script which had no `with`.
-                error = self.error or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
                 if error is None:
                     self.client.close(None, urgent=False)
                 else:
@@ -52,7 +73,7 @@ class _Ending:
         finally:
             self._link.close()
             if self._after is not None:
-                self._after()
+                self._after(error is not None or (self.client is not None and self.client.failed))
 
 
 class Loader:
@@ -62,16 +83,15 @@ class Loader:
         self,
         link: Link,
         rank: int,
-        format: Format = "numpy",
-        timeout: float | None = None,
+        taste: Taste,
         *,
         terms: Terms | None = None,
         owner: object = None,
-        after_close: Callable[[], None] | None = None,
+        after_close: Callable[[bool], None] | None = None,
     ):
-        check_format(format)
+        launchers.allow_in_data_loader(Loader)
         self.rank = rank
-        self._link, self._format, self._timeout = link, format, checks.seconds("timeout", timeout)
+        self._link, self._taste = link, taste
         if terms is not None:
             self._terms = terms
         self._owner = owner  # the feed runs for as long as one of its loaders is in use
@@ -80,6 +100,7 @@ class Loader:
         self._sent_away = self._stop_requested = False
         self._phase = _Phase.AHEAD
         self._generation = self._passes = 0
+        self._epoch_steps: int | None = None
         self._rows_before = 0  # that this rank had taken when the epoch began
         # The epoch's steps taken so far, and the delivery of the latest. One value, so a signal handler sees it whole.
         self._taken: tuple[int, Delivery | None] = 0, None
@@ -99,7 +120,7 @@ class Loader:
         if self._ending.client is None:
             if self._closer.closed:
                 raise FeedError("this loader is closed")
-            batcher = Batcher(self._terms, self._format, self.rank)
+            batcher = Batcher(self._terms, self._taste.format, self._taste.device, self.rank)
             self._ending.client = Client(self._link, self._terms, self.rank, batcher)
             if self._stop_requested:
                 self._ending.client.halt()
@@ -135,6 +156,21 @@ class Loader:
                 f"the feed has had its {self._terms.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
             )
         return self._pass()
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
+        if self._terms.epoch_rows is not None:
+            return self._terms.steps.count(self._terms.epoch_rows)
+        if self._epoch_steps is not None:
+            return self._epoch_steps
+        raise TypeError(
+            "the steps in an epoch are not known until a whole one has been taken. dataset.count() reads the rows"
+            if self._terms.steady
+            else "the steps in an epoch cannot be known: this dataset's epochs may differ in length"
+        )
+
+    def __bool__(self) -> bool:
+        return True
 
     def epochs(self) -> Iterator[int]:
         """Yields epoch numbers until the limit or a stop. Pass over the loader once for each."""
@@ -205,9 +241,18 @@ class Loader:
         if self._ending.client is not None:
             raise TypeError(f"the loader of rank {self.rank} is in use here. Send a loader away before its first use")
         self._sent_away = True
-        return Loader, (self._link, self.rank, self._format, self._timeout)
+        return Loader, (self._link, self.rank, self._taste)
+
+    def _connected(self) -> Self:
+        try:
+            self._client  # noqa: B018
+        except BaseException:
+            self._closer()
+            raise
+        return self
 
     def _check_open(self) -> None:
+        launchers.refuse_in_data_loader()
         if self._closer.closed:
             raise FeedError("this loader is closed")
 
@@ -272,12 +317,14 @@ class Loader:
         while passes == self._passes:
             taken, delivery = self._taken
             if delivery is not None and delivery.lease.last and taken == delivery.end:
+                if self._terms.steady and self._start.position is None:
+                    self._epoch_steps = taken
                 self._leave()
                 return True
             if until is not None and self._start.step + taken >= until:
                 break
             try:
-                delivery, batch = client.take(Point(generation, epoch, taken + 1), self._timeout)
+                delivery, batch = client.take(Point(generation, epoch, taken + 1), self._taste.timeout)
             except Stopped:
                 client.finish()
                 break
@@ -285,6 +332,6 @@ class Loader:
                 self._start = replace(self._start, cuts=delivery.lease.cuts)
             self._taken = taken + (batch is not None), delivery
             if batch is not None:
-                yield batch
+                yield client.receive(batch)
                 del batch
         return False

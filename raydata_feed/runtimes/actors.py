@@ -1,7 +1,7 @@
 """Ray mode's actors: thin shells around the coordinator, the shuffler and readers.
 
 The coordinator creates the others and submits every data call, so it owns all stored rows. They outlive any reader, and
-everything ends with the coordinator. No actor holds a CPU, so trainers can always be scheduled beside them.
+everything ends with the coordinator. By default no actor holds a CPU, so trainers can always be scheduled beside them.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
 
@@ -24,8 +25,12 @@ from raydata_feed.control.reader import Outcome, Reader, Task
 from raydata_feed.control.shuffler import Shuffler
 from raydata_feed.control.waiting import spawn
 from raydata_feed.errors import FeedError, portable
+from raydata_feed.runtimes.metrics import Metrics
+from raydata_feed.runtimes.placement import Site, emptiest, sites
 
 DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
+METRICS_SECONDS = 2.0
+_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}  # Ray's own resources
 
 
 def on_this_node() -> NodeAffinitySchedulingStrategy:
@@ -63,8 +68,12 @@ FeedShuffler: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
 
 
 class _ReaderHandle:
-    def __init__(self, work: list[Any]):
-        self.actor = FeedReader.options(scheduling_strategy="SPREAD").remote()  # type: ignore[attr-defined]
+    def __init__(self, work: list[Any], resources: dict[str, float], node: str | None):
+        custom = dict(resources)
+        options = {option: custom.pop(name) for name, option in _OPTIONS.items() if name in custom}
+        place = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
+        self.actor = FeedReader.options(scheduling_strategy=place, resources=custom, **options).remote()  # type: ignore[attr-defined]
+        self.node = node  # None once it has been stopped
         self._started = self.actor.start.remote(work)
 
     async def start(self) -> Host:
@@ -72,6 +81,7 @@ class _ReaderHandle:
         if isinstance(host, FeedError):
             raise host
         assert isinstance(host, Host)
+        self.node = self.node and host.node
         return host
 
     def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
@@ -83,6 +93,7 @@ class _ReaderHandle:
         return await _reply(outcome), outputs
 
     def stop(self) -> None:
+        self.node = None
         ray.kill(self.actor)
 
 
@@ -98,14 +109,18 @@ async def _reply(ref: Any) -> Any:
 
 
 class _Crew:
-    def __init__(self, work: list[Any]):
-        self._work = work
-        self.actors: list[Any] = []
+    def __init__(self, work: list[Any], resources: dict[str, float]):
+        self._work, self._resources = work, resources
+        self.hired: list[_ReaderHandle] = []
+        self._sites: list[Site] | None = None
 
     def hire(self) -> _ReaderHandle:
-        handle = _ReaderHandle(self._work)
-        self.actors.append(handle.actor)
-        return handle
+        if self._sites is None:  # readers that are hired together share one look at the cluster
+            self._sites = sites(ray.nodes(), self._resources)  # type: ignore[no-untyped-call]
+            asyncio.get_running_loop().call_soon(setattr, self, "_sites", None)
+        node = emptiest(self._sites, Counter(handle.node for handle in self.hired if handle.node))
+        self.hired.append(_ReaderHandle(self._work, self._resources, node))
+        return self.hired[-1]
 
     async def live_nodes(self) -> Collection[str]:
         return {node["NodeID"] for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
@@ -115,8 +130,8 @@ class _Crew:
 class FeedCoordinator:
     """Its concurrency has no real limit, since every rank keeps three calls open."""
 
-    def __init__(self, settings: Settings, work: list[Any]):
-        self._settings, self._crew = settings, _Crew(work)
+    def __init__(self, name: str, settings: Settings, resources: dict[str, float], work: list[Any]):
+        self._name, self._settings, self._crew = name, settings, _Crew(work, resources)
         self._coordinator: Coordinator | None = None
         self._shuffler: Any = None
 
@@ -142,7 +157,7 @@ class FeedCoordinator:
 
     async def close(self) -> None:
         await self.call("close")
-        actors = self._crew.actors
+        actors = [handle.actor for handle in self._crew.hired]
         if self._shuffler is not None:
             ray.kill(self._shuffler)
             actors = [*actors, self._shuffler]
@@ -156,7 +171,14 @@ class FeedCoordinator:
             if graph.shuffled:
                 self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)
             self._coordinator = Coordinator(self._settings, self._crew, self._ask_shuffler)
+            spawn(self._publish(self._coordinator))
         return self._coordinator
+
+    async def _publish(self, coordinator: Coordinator) -> None:
+        metrics = Metrics(self._name)
+        while True:
+            await asyncio.sleep(METRICS_SECONDS)
+            metrics.publish(await coordinator.stats(exact=False))
 
     async def _ask_shuffler(self, method: str, *args: Any) -> Any:
         return await getattr(self._shuffler, method).remote(*args)

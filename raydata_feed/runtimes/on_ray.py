@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from raydata_feed.columns.origin import Rows
@@ -16,9 +17,9 @@ from raydata_feed.control.program import Work
 from raydata_feed.errors import FeedError, FeedTimeout
 from raydata_feed.runtimes.cluster import Attachment, NoCluster, announce, announced, attach
 from raydata_feed.runtimes.link import Link
+from raydata_feed.runtimes.placement import reader_count, sites
 
 NAMESPACE = "raydata_feed"
-MOST_DEFAULT_READERS = 64
 POLL_SECONDS = 0.1  # Ray has no way to wait for a name
 NAME_SECONDS = 5.0  # how long a name may stay taken after the death of the feed that had it
 CLOSE_SECONDS = 20.0
@@ -100,13 +101,21 @@ class RayLink:
 
 
 class RayRuntime:
-    def __init__(self, settings: Callable[[int], Settings], work: Work, name: str | None, address: str | None):
-        """`settings` takes the number of readers that suits the cluster."""
+    def __init__(
+        self,
+        settings: Settings,
+        work: Work,
+        name: str | None,
+        address: str | None,
+        readers: int | None,
+        resources: dict[str, float],
+    ):
+        """Without `readers`, their number suits the cluster."""
         with contextlib.ExitStack() as undo:
             attachment = attach(address)
             undo.callback(attachment.release)
             self._address, self.name = attachment.address, name or f"feed-{uuid.uuid4().hex[:12]}"
-            self._actor = _start(settings, work, self.name)
+            self._actor = _start(settings, work, self.name, readers, resources)
             self._identity = self._actor._actor_id.hex()
             undo.callback(self._kill)
             undo.callback(announce(self.name, attachment.address))
@@ -136,14 +145,22 @@ def find(name: str, address: str | None, timeout: float | None) -> RayLink:
 
     def look() -> Any:
         nonlocal attachment
+        given = None if address == "local" else address
+        nearby = None if given else announced(name)
         if attachment is None:
             try:
-                attachment = attach(address or announced(name), start=False)
+                attachment = attach(nearby or address, start=False)
             except NoCluster:
-                if address is not None:
+                if given:
                     raise
                 return None  # the feed may be about to start an embedded one
-        return _named(name)
+        actor = _named(name)
+        if actor is None and nearby not in (None, attachment.address) and _is_private():
+            raise FeedError(
+                f"the feed {name!r} is on the Ray cluster at {nearby}, but this process is in another, at "
+                f"{attachment.address}. A bare ray.init() starts a cluster for each process: leave it out"
+            )
+        return actor
 
     try:
         if (actor := _poll(look, timeout)) is None or attachment is None:
@@ -161,17 +178,24 @@ def find(name: str, address: str | None, timeout: float | None) -> RayLink:
     return link
 
 
-def _start(settings: Callable[[int], Settings], work: Work, name: str) -> Any:
+def _start(settings: Settings, work: Work, name: str, readers: int | None, resources: dict[str, float]) -> Any:
     import ray
 
     from raydata_feed.runtimes.actors import FeedCoordinator, on_this_node
 
     if not _poll(lambda: _named(name) is None, NAME_SECONDS):
         raise ValueError(f"a feed named {name!r} already runs on this cluster. Close it, or choose another name")
-    readers = max(1, min(int(ray.cluster_resources().get("CPU", 1)), MOST_DEFAULT_READERS))
+    settings = replace(settings, readers=reader_count(sites(ray.nodes(), resources), resources, readers))  # type: ignore[no-untyped-call]
     options = FeedCoordinator.options(name=name, namespace=NAMESPACE, scheduling_strategy=on_this_node())  # type: ignore[attr-defined]
     # In a list, so that the coordinator gets the reference and never loads the user's code or data.
-    return options.remote(settings(readers), [ray.put(work)])
+    return options.remote(name, settings, resources, [ray.put(work)])
+
+
+def _is_private() -> bool:
+    """Whether ray.init() started the cluster that this process is in."""
+    from ray._private import worker
+
+    return bool(worker._global_node is not None and worker._global_node.is_head())
 
 
 def _named(name: str) -> Any:

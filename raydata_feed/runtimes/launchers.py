@@ -1,0 +1,114 @@
+"""Which rank of which job this process is, according to what launched it. Imports neither torch nor Ray."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import uuid
+from typing import Any, NamedTuple
+
+from raydata_feed.errors import FeedError
+
+# Each counts the processes of a job. Their ranks are not taken: Slurm also sets one in a batch script's lone process.
+_COUNTS = (
+    "WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+)
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_JOB = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PMIX_NAMESPACE",
+)
+
+
+class Launch(NamedTuple):
+    by: str
+    rank: int
+    world_size: int
+
+
+def launch() -> Launch | None:
+    """None if no launcher that is known here gave this process a rank."""
+    if (distributed := _distributed()) is not None:
+        return Launch("torch.distributed", distributed.get_rank(), distributed.get_world_size())
+    if "ray.train" in sys.modules:
+        try:
+            context = sys.modules["ray.train"].get_context()
+            return Launch("Ray Train", context.get_world_rank(), context.get_world_size())
+        except (RuntimeError, NotImplementedError):
+            pass  # this process is no worker of it
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    return None if rank is None or size is None else Launch("the launcher", rank, size)
+
+
+def check_alone() -> None:
+    """Raises if this process, which has no rank, is evidently one of several."""
+    counts = [name for name in _COUNTS if _number(name) is not None]
+    if "SLURM_STEP_NUM_TASKS" in counts:  # `srun -n 1` within a larger allocation
+        counts = [name for name in counts if name not in ("SLURM_NTASKS", "SLURM_NPROCS")]
+    signs = [name for name in counts if _number(name) != 1] + [name for name in _RANKS if _number(name)]
+    if signs:
+        raise ValueError(
+            f"{signs[0]}={os.environ[signs[0]]} says that this is one of several processes, but its rank is not known, "
+            "and each would get all the data. Call torch.distributed.init_process_group first, or pass rank= and "
+            "trainers=. For a feed of this process alone, pass rank=0, trainers=1"
+        )
+
+
+def job_key() -> str:
+    """Text that the ranks of this attempt at this job share, and no other job has. Empty if there is none."""
+    if (distributed := _distributed()) is not None:
+        return _agreed(distributed, "job", uuid.uuid4().hex)
+    if (found := launch()) is not None and found.by == "Ray Train":
+        return str(sys.modules["ray"].get_runtime_context().get_placement_group_id())
+    return " ".join(os.environ[name] for name in _JOB if name in os.environ)
+
+
+def on_several_machines() -> bool:
+    here, everywhere = _number("LOCAL_WORLD_SIZE"), _number("WORLD_SIZE")
+    if here is not None and everywhere is not None:
+        return here < everywhere
+    if (distributed := _distributed()) is not None:
+        return _agreed(distributed, "host", socket.gethostname()) != socket.gethostname()
+    return (_number("SLURM_STEP_NUM_NODES") or 1) > 1
+
+
+def refuse_in_data_loader() -> None:
+    data = sys.modules.get("torch.utils.data")
+    if data is not None and data.get_worker_info() is not None:
+        raise FeedError(
+            "this is a worker of a torch DataLoader, and each worker would repeat all the rows. A feed reads in "
+            "parallel by itself: loop over rf.load(data, format='torch'), or give the DataLoader num_workers=0"
+        )
+
+
+def allow_in_data_loader(kind: type) -> None:
+    """Lets a DataLoader iterate over the class, in place of trying to index it."""
+    if hasattr(data := sys.modules.get("torch.utils.data"), "IterableDataset"):
+        data.IterableDataset.register(kind)  # type: ignore[union-attr]
+
+
+def _distributed() -> Any:
+    module = sys.modules.get("torch.distributed")
+    return module if module is not None and module.is_available() and module.is_initialized() else None
+
+
+def _agreed(distributed: Any, key: str, offer: str) -> str:
+    """The offer of the first rank to ask. It is no collective call, so it waits for no one."""
+    return str(distributed.distributed_c10d._get_default_store().compare_set(f"raydata_feed/{key}", "", offer).decode())
+
+
+def _number(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None
