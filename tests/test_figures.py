@@ -15,10 +15,11 @@ def dawdle(row):
     return row
 
 
-def stats_of(data, pause=lambda rank: 0, steps=30, **options):
+def stats_of(data, pause=0, steps=30, **options):
     def train(loader):
-        for _ in loader.steps(steps):
-            time.sleep(pause(loader.rank))
+        with loader:
+            for _ in loader.steps(steps):
+                time.sleep(pause)
 
     with rf.Feed(data, readers=1, **options) as feed:
         on_every_rank(feed, train)
@@ -42,7 +43,7 @@ def test_a_slow_function_after_batch_is_named():
 
 
 def test_a_slow_trainer_is_told_that_the_feed_keeps_up(mode):
-    stats = stats_of(rf.range(2000).shuffle().batch(16), lambda rank: 0.04, mode=mode, trainers=2)
+    stats = stats_of(rf.range(2000).shuffle().batch(16), 0.04, mode=mode, trainers=2)
     assert "keeping up" in stats["bottleneck"]
     assert [rank["rows"] for rank in stats["ranks"]] == [480, 480]
     assert 0 < stats["buffer_bytes"] < stats["prefetch_bytes"]

@@ -198,9 +198,10 @@ class Coordinator:
         await self._progressed.until(lambda: all(state.closed or not state.connected for state in self._ranks), timeout)
 
     async def stats(self, exact: bool = True) -> dict[str, Any]:
-        """`exact` waits a moment for the count of an epoch that has just been left."""
+        """`exact` waits a moment for readers that are starting, and for the count of an epoch just left."""
         supply, shards = self._supply, self._settings.graph.shards
         if exact and not self._notice.urgent:
+            await self._pool.started()
             await supply.counted()
         situation = Situation(
             self._pool.size,
@@ -228,7 +229,9 @@ class Coordinator:
 
     async def end(self) -> tuple[dict[str, Any], FeedError | None]:
         """Fails the ranks that have not finished, and returns the last figures and the first error."""
-        error, stats = self._notice.error, await self.stats()
+        if not self._notice.urgent:
+            await self._supply.counted()
+        error, stats = self._notice.error, await self.stats(exact=False)
         self.fail(FeedError("the feed was closed"), closed=error is None)
         return {**stats, "state": "failed" if error else "finished"}, error
 

@@ -19,7 +19,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from raydata_feed.control.reader import Outcome, Task
 from raydata_feed.control.survey import AdoptSurvey, Survey
-from raydata_feed.control.waiting import all_of, spawn
+from raydata_feed.control.waiting import Signal, all_of, spawn
 from raydata_feed.errors import FeedError
 
 DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
@@ -122,6 +122,7 @@ class Pool:
         self.surveyor: Member | None = None  # the reader that made it
         self.seconds: Counter[str] = Counter()
         self.readers_lost = 0
+        self._changed = Signal()
         self.members = [self._hire(late=False) for _ in range(size)]
 
     @property
@@ -158,6 +159,10 @@ class Pool:
         if len(suspects) == len(outputs) and all(output.serial in serials for output in suspects):
             lost = [output for output in suspects if output.node not in live] or suspects
             await asyncio.shield(asyncio.gather(*map(self._redo, {output.job for output in lost})))
+
+    async def started(self) -> None:
+        """Waits for the readers that are starting, unless they are late."""
+        await self._changed.until(lambda: all(each.host or each.late for each in self.members), LATE_SECONDS)
 
     def close(self) -> None:
         for member in self.members:
@@ -306,6 +311,7 @@ class Pool:
     async def _start(self, member: Member, failures: int) -> None:
         try:
             member.host = await member.worker.start()
+            self._changed.notify()
             self._dispatch_soon()
         except ReaderLost as error:
             if failures + 1 >= MOST_DEATHS:

@@ -11,8 +11,8 @@ from typing import Any
 from raydata_feed.errors import FeedError
 from raydata_feed.queues.state import QueueState
 from raydata_feed.runtimes.cleanup import Closer
-from raydata_feed.runtimes.cluster import NoCluster, _answers, attach
-from raydata_feed.runtimes.on_ray import NAMESPACE, _named
+from raydata_feed.runtimes.cluster import NoCluster, answers, attach
+from raydata_feed.runtimes.on_ray import NAMESPACE, named_actor
 
 WAIT_SECONDS = 1.0  # the longest that the actor holds a call
 SILENCE_SECONDS = 2.0  # how long a reply may take before the cluster is checked
@@ -76,7 +76,7 @@ class ActorHome:
                 reply = ref.future()
                 # Ray never fails a call whose whole cluster is gone.
                 while not futures.wait([reply], SILENCE_SECONDS).done:
-                    if not (connected() and _answers(self._address)):
+                    if not (connected() and answers(self._address)):
                         break
                 else:
                     return reply.result()
@@ -87,14 +87,14 @@ class ActorHome:
     def _open(self) -> Any:
         with self._opening, contextlib.ExitStack() as undo:
             if self._actor is None:
-                if not _answers(self._address):
+                if not answers(self._address):
                     raise self._gone()
                 try:
                     attachment = attach(self._address, start=False)
                 except NoCluster:
                     raise self._gone() from None
                 undo.callback(attachment.release)
-                if (actor := _named(self._name)) is None:
+                if (actor := named_actor(self._name)) is None:
                     if attachment.address != self._address:
                         raise FeedError(
                             f"the queue is on the Ray cluster at {self._address}, but this process is in the one at "
@@ -115,6 +115,6 @@ class ActorHome:
 def _kill(actor: Any, address: str) -> None:
     import ray
 
-    if ray.is_initialized() and _answers(address):
+    if ray.is_initialized() and answers(address):
         with contextlib.suppress(ValueError):  # the handle is from before a ray.shutdown(), which ended the actor
             ray.kill(actor)

@@ -133,7 +133,7 @@ def _started_cluster() -> str | None:
     # The file outlives a cluster that was killed, and something else may have its port by now.
     find_gcs_addresses.cache_clear()  # type: ignore[attr-defined]
     running = find_gcs_addresses()  # type: ignore[no-untyped-call]
-    return address if address in running and _answers(address) else None
+    return address if address in running and answers(address) else None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -147,7 +147,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
     )
 
 
-def _answers(address: str) -> bool:
+def answers(address: str) -> bool:
     try:
         socket.create_connection(_host_and_port(address), timeout=5).close()
     except OSError:
@@ -185,7 +185,7 @@ def _start_embedded() -> _Connection:
 
 def _connect(address: str) -> None:
     # Ray itself retries an address that is down for minutes.
-    if not _answers(address):
+    if not answers(address):
         raise NoCluster(f"No Ray cluster answers at {address}. Check the address, and that its cluster still runs.")
     with contextlib.ExitStack() as stack:
         from unittest.mock import patch

@@ -79,7 +79,7 @@ class RayLink:
         if self._closed:
             raise FeedError("the feed was closed")
         self._attachment = self._attachment or attach(self._address, start=False)
-        actor = _named(self._name)
+        actor = named_actor(self._name)
         if actor is None or actor._actor_id.hex() != self._identity:
             raise FeedError(f"the feed {self._name!r} has ended: it was closed, or its process died")
         self._actor = actor
@@ -136,7 +136,10 @@ class RayRuntime:
 
         if ray.is_initialized():
             ray.kill(self._actor)
-            _poll(lambda: (actor := _named(self.name)) is None or actor._actor_id.hex() != self._identity, NAME_SECONDS)
+            _poll(
+                lambda: (actor := named_actor(self.name)) is None or actor._actor_id.hex() != self._identity,
+                NAME_SECONDS,
+            )
 
 
 def find(name: str, address: str | None, timeout: float | None) -> RayLink:
@@ -154,7 +157,7 @@ def find(name: str, address: str | None, timeout: float | None) -> RayLink:
                 if given:
                     raise
                 return None  # the feed may be about to start an embedded one
-        actor = _named(name)
+        actor = named_actor(name)
         if actor is None and nearby not in (None, attachment.address) and _is_private():
             raise FeedError(
                 f"the feed {name!r} is on the Ray cluster at {nearby}, but this process is in another, at "
@@ -183,7 +186,7 @@ def _start(settings: Settings, work: Work, name: str, readers: int | None, resou
 
     from raydata_feed.runtimes.actors import FeedCoordinator, on_this_node
 
-    if not _poll(lambda: _named(name) is None, NAME_SECONDS):
+    if not _poll(lambda: named_actor(name) is None, NAME_SECONDS):
         raise ValueError(f"a feed named {name!r} already runs on this cluster. Close it, or choose another name")
     settings = replace(settings, readers=reader_count(sites(ray.nodes(), resources), resources, readers))  # type: ignore[no-untyped-call]
     options = FeedCoordinator.options(name=name, namespace=NAMESPACE, scheduling_strategy=on_this_node())  # type: ignore[attr-defined]
@@ -198,7 +201,7 @@ def _is_private() -> bool:
     return bool(worker._global_node is not None and worker._global_node.is_head())
 
 
-def _named(name: str) -> Any:
+def named_actor(name: str) -> Any:
     import ray
 
     try:
