@@ -10,11 +10,19 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from raydata_feed.cli import convert, head, inspect, verify
+from raydata_feed.cli import convert, head, inspect, serve, status, stop, verify
 from raydata_feed.cli.messages import Remarks, describe
 from raydata_feed.cli.terminal import remark
 
-COMMANDS = {"inspect": inspect, "head": head, "verify": verify, "convert": convert}
+COMMANDS = {
+    "inspect": inspect,
+    "head": head,
+    "verify": verify,
+    "convert": convert,
+    "serve": serve,
+    "status": status,
+    "stop": stop,
+}
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 
@@ -35,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(list(sys.argv[1:] if argv is None else argv))
         finally:
             sys.stdout.flush()
-    except SystemExit as stop:
-        return int(stop.code or 0)
+    except SystemExit as exit:
+        return int(exit.code or 0)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -51,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> int:
-    parser = _Parser(prog="raydata-feed", description="Looks into, checks and converts training data.")
+    parser = _Parser(prog="raydata-feed", description="Looks into, checks, converts and serves training data.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
         summary = command.__doc__
@@ -59,5 +67,5 @@ def _run(argv: list[str]) -> int:
     if not argv or argv[0] not in COMMANDS:
         parser.parse_args(argv[:1])  # exits, with the help or an error
     # Only a command's own parser can take flags between its paths.
-    status: int = COMMANDS[argv[0]].run(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
-    return status
+    code: int = COMMANDS[argv[0]].run(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+    return code

@@ -66,6 +66,14 @@ def _defaults(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {name: _literal(each) for name, each in _pairs(text).items()}
 
 
+def numbers(text: str) -> dict[str, float]:
+    """`a=1,b=0.5`, or a dict as in Python or JSON."""
+    given = _defaults(text)
+    if not all(type(value) in (int, float) for value in given.values()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like CPU=1,reader=0.5")
+    return given
+
+
 def _types(text: str) -> dict[str, Any]:
     value = _literal(text)
     given = value if isinstance(value, dict) else _pairs(text)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 import stat
@@ -27,15 +26,16 @@ class _Entry(NamedTuple):
     address: str
     pid: int
     parent: int
+    name: str
 
 
 def announce(name: str, address: str) -> Callable[[], None]:
     """Makes `announced(name)` give `address` until the returned function is called or this process ends."""
-    path = _folder() / f"{_digest(name)}-{uuid.uuid4().hex}"
+    path = _folder() / uuid.uuid4().hex
     draft = path.with_name(f".{path.name}")
     file = _held[path] = draft.open("x")
     fcntl.flock(file, fcntl.LOCK_EX)
-    json.dump(_Entry(address, os.getpid(), os.getppid()), file)
+    json.dump(_Entry(address, os.getpid(), os.getppid(), name), file)
     file.flush()
     draft.rename(path)
 
@@ -53,16 +53,7 @@ def announced(name: str) -> str | None:
     Where several jobs use the name, the caller's own wins: the announcer that is the caller, its nearest ancestor, or
     else its sibling. Raises FeedError if that does not settle it.
     """
-    entries = []
-    for path in _folder().glob("[!.]*"):
-        with contextlib.suppress(FileNotFoundError), path.open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if path.name.startswith(_digest(name)):
-                    entries.append(_Entry(*json.load(file)))
-            else:
-                path.unlink()
+    entries = [entry for entry in _living() if entry.name == name]
     if len({entry.address for entry in entries}) > 1:
         entries = _nearest(entries)
     if len({entry.address for entry in entries}) > 1:
@@ -74,6 +65,24 @@ def announced(name: str) -> str | None:
     return entries[0].address if entries else None
 
 
+def announced_addresses(name: str | None = None) -> list[str]:
+    """Every address that living processes announced, under `name` or under any."""
+    return sorted({entry.address for entry in _living() if name in (None, entry.name)})
+
+
+def _living() -> list[_Entry]:
+    entries = []
+    for path in _folder().glob("[!.]*"):
+        with contextlib.suppress(FileNotFoundError), path.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                entries.append(_Entry(*json.load(file)))
+            else:
+                path.unlink()
+    return entries
+
+
 def _nearest(entries: list[_Entry]) -> list[_Entry]:
     import ray  # noqa: F401, I001  (it puts its bundled psutil on the path)
     import psutil
@@ -83,10 +92,6 @@ def _nearest(entries: list[_Entry]) -> list[_Entry]:
         if own := [entry for entry in entries if entry.pid == process.pid]:
             return own
     return [entry for entry in entries if entry.parent == os.getppid()] or entries
-
-
-def _digest(name: str) -> str:
-    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
 
 
 def _folder() -> Path:
