@@ -1,12 +1,15 @@
 """What a feed says about its own speed."""
 
 import json
+import threading
 import time
 
 import pytest
 from feeding import on_every_rank
 
 import raydata_feed as rf
+from raydata_feed.control.figures import History, Situation, Snapshot
+from raydata_feed.control.messages import Point, Progress
 from raydata_feed.runtimes.placement import emptiest, reader_count, sites
 
 
@@ -54,6 +57,44 @@ def test_an_absent_rank_is_named():
         loader = feed.loader(0)
         next(iter(loader))
         assert "rank(s) 1 to connect" in feed.stats()["bottleneck"]
+
+
+def test_a_rank_that_has_no_first_batch_yet_is_waiting():
+    gate = threading.Event()
+    data = rf.range(99).map(lambda row: gate.wait() and row).shuffle().batch(2)
+    with rf.Feed(data) as feed, feed.loader(0)._connected():
+        stats = feed.stats()
+        gate.set()
+    assert stats["ranks"][0]["waiting_share"] == 1
+    assert "first batch is not ready" in stats["bottleneck"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stages", "facts", "expected"),
+    [
+        ([(900, 0), (100, 0)], {"range": 1}, {}, "rank 1 is falling behind"),
+        ([(200, 8), (100, 0)], {"range": 1}, {}, "wait for rank 1"),
+        ([(100, 0), (99, 0)], {"range": 1}, {}, "nothing in the feed needs to change"),
+        ([(100, 0)], {"map(f)": 19}, {"first": 5}, "and the first batch took 5.0 s of work, mostly in map(f)"),
+        ([(100, 0)], {"map(f)": 2}, {"first": 1}, "keeping up now, but the first batch"),
+        ([(0, 0)], {"map(f)": 19}, {}, "No rank has taken a batch for 10 s"),
+        ([(100, 6)], {"range": 9}, {}, "handing over"),
+        ([(100, 6)], {"map_batches(f)": 1}, {}, "handing over"),
+        ([(100, 6)], {"read_csv": 1}, {"streams": 1}, "handing over"),
+        ([(100, 6)], {}, {}, "handing over"),
+        ([(100, 9)], {"map(f)": 9}, {"readers": 16}, "bottleneck is map(f)"),
+        ([(100, 9)], {"from_generator": 4}, {"readers": 16}, "bottleneck is from_generator"),
+        ([(100, 9)], {"read_csv": 9}, {"readers": 16, "streams": 1}, "split its 1 compressed"),
+        ([(100, 9)], {"read_csv": 9}, {"readers": 1, "streams": 1}, "split its 1 compressed"),
+        ([(100, 9)], {"decode_image": 18, "read_images": 1}, {}, "bottleneck is decode_image"),
+    ],
+)
+def test_the_sentence_for_ten_seconds_of_rows_and_waits(ranks, stages, facts, expected):
+    idle = Progress(0, Point(0, 0, 0), False, False, 0, 0.0, 0.0, {}, [])
+    now = Snapshot(10, [idle._replace(rows=rows, waited=waited, elapsed=10) for rows, waited in ranks], stages)
+    first_waits = [facts.get("first", 0.001)] * len(ranks)
+    situation = Situation(facts.get("readers", 2), False, facts.get("streams", 0), [], first_waits)
+    assert expected in History(Snapshot(0, [idle] * len(ranks), {})).figures(now, situation)["bottleneck"]
 
 
 def test_readers_are_spread_over_the_nodes_that_suit_them():
