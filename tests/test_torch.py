@@ -1,3 +1,5 @@
+from collections import OrderedDict, UserDict, namedtuple
+
 import numpy as np
 import pytest
 
@@ -56,3 +58,12 @@ def test_a_data_loader_never_repeats_rows(wrap):
                 list(torch.utils.data.DataLoader(wrap(inner), batch_size=None, num_workers=2))
             batches = torch.utils.data.DataLoader(wrap(inner), batch_size=None)
             assert [batch["id"].tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_tensors_in_any_container_reach_the_device():
+    pair = namedtuple("pair", "tokens more")
+    data = rf.range(2).batch(2).map(lambda b: pair(UserDict(ids=b["id"]), OrderedDict(x=torch.ones(2))))
+    with rf.load(data, format="torch", device="meta") as loader:
+        (batch,) = loader
+    assert (type(batch), type(batch.tokens), type(batch.more)) == (pair, UserDict, OrderedDict)
+    assert batch.tokens["ids"].is_meta and batch.more["x"].is_meta

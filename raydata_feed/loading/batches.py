@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from bisect import bisect_right
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -192,10 +194,19 @@ def _copied(result: Any) -> Any:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Changes what lies within plain dicts, lists and tuples."""
+    """Changes what lies within dicts, lists and tuples, and keeps their classes."""
     if type(value) is dict:
         return {name: map_leaves(each, change) for name, each in value.items()}
-    return type(value)(map_leaves(each, change) for each in value) if type(value) in (tuple, list) else change(value)
+    if type(value) in (tuple, list):
+        return type(value)(map_leaves(each, change) for each in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map_leaves(each, change) for each in value)
+    if isinstance(value, (dict, UserDict)):  # tokenizers return a UserDict
+        changed = copy.copy(value)
+        for name, each in value.items():
+            changed[name] = map_leaves(each, change)
+        return changed
+    return change(value)
 
 
 def _as_table(batch: Any) -> Any:

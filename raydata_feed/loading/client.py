@@ -53,7 +53,7 @@ class Client:
         self._changed = threading.Condition()
         self._notice: Notice = link.call("connect", rank).result()
         self._halted = self._notice.stopping
-        self._closed = self._done = False
+        self._closed = self._done = self._cut_off = False
         self._numbers = itertools.count()
         self._left: list[tuple[int, int, int]] = []
         self._deliveries: deque[Delivery] = deque()
@@ -64,7 +64,8 @@ class Client:
         self.rows = 0
         self.failed = False
         self.receive = batcher.receive
-        self._threads = [start_thread("fetcher", self._fetch_all), start_thread("watcher", self._watch)]
+        self._fetcher = start_thread("fetcher", self._fetch_all)
+        self._watcher = start_thread("watcher", self._watch)
 
     def begin(self, point: Point) -> None:
         """Passes the start of an epoch, and lets go of all that is before it. Raises Stopped."""
@@ -148,7 +149,7 @@ class Client:
             self._changed.notify_all()
         with contextlib.suppress(FeedError, TimeoutError):
             self._link.call("disconnect", self._rank, self._progress(), error, urgent).result(PARTING_SECONDS)
-        for thread in self._threads:
+        for thread in (self._fetcher, self._watcher):
             thread.join(PARTING_SECONDS)
 
     def _open_to(self, point: Point) -> bool:
@@ -217,10 +218,19 @@ class Client:
                 notice = self._answer(self._link.call("watch", self._rank, seen, self._progress()))
             except FeedError as error:
                 self.fail(error)
+                self._let_go()
                 return
             if notice is not None:
                 seen = notice.number
                 self._adopt(notice)
+
+    def _let_go(self) -> None:
+        """Closes the link without waiting for the trainer to: Ray kills a process that outlives its cluster."""
+        with self._changed:
+            self._cut_off = True
+            self._changed.notify_all()
+        self._fetcher.join()
+        self._link.close()
 
     def _adopt(self, notice: Notice) -> None:
         with self._changed:
@@ -244,8 +254,8 @@ class Client:
         expected = None  # where `deliveries` goes on
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or has_work())
-                if self._closed or (point := self._wanted) is None:
+                self._changed.wait_for(lambda: self._closed or self._cut_off or has_work())
+                if self._closed or self._cut_off or (point := self._wanted) is None:
                     return
             try:
                 delivery = next(deliveries, None) if point == expected else None
@@ -256,16 +266,19 @@ class Client:
                 delivery = Delivery(point, Lease(None, False, []), deque(), portable(error, "The loader"))
             with self._changed:
                 if delivery is None:  # the trainer has moved on, or the feed is ending
-                    self._changed.wait_for(lambda point=point: self._wanted != point or self._closed)  # type: ignore[misc]
+                    self._changed.wait_for(lambda point=point: not self._wants(point))  # type: ignore[misc]
                 elif self._wanted == point:
                     self._deliveries.append(delivery)
                     self._wanted = expected = _following(delivery)
                     self._changed.notify_all()
             del delivery
 
+    def _wants(self, point: Point) -> bool:
+        return self._wanted == point and not self._closed and not self._cut_off
+
     def _fetch(self, point: Point) -> Iterator[Delivery]:
         def wanted() -> bool:
-            return self._wanted == point and not self._closed
+            return self._wants(point)
 
         lost: list[tuple[int, int]] = []
         while wanted():

@@ -48,8 +48,9 @@ class Mover:
         """Starts the copy. `receive` takes the result."""
         if self._stream is None:
             return _each(batch, lambda tensor: tensor.to(self._device)), None
+        maker = torch.cuda.current_stream(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            moved = _each(batch, self._copy)
+            moved = _each(batch, lambda tensor: self._copy(tensor, maker))
             return moved, self._stream.record_event()
 
     def receive(self, sent: tuple[Any, Any]) -> Any:
@@ -62,8 +63,12 @@ class Mover:
             _each(batch, lambda tensor: tensor.record_stream(stream))
         return batch
 
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return (tensor.pin_memory() if tensor.device.type == "cpu" else tensor).to(self._device, non_blocking=True)
+    def _copy(self, tensor: torch.Tensor, maker: Any) -> torch.Tensor:
+        if tensor.device.type == "cpu":
+            tensor = tensor.pin_memory()
+        else:  # a function after `batch` made it, and its kernels may still be running
+            self._stream.wait_stream(maker)
+        return tensor.to(self._device, non_blocking=True)
 
 
 def _each(batch: Any, change: Callable[[torch.Tensor], Any]) -> Any:

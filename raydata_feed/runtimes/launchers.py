@@ -25,7 +25,6 @@ _JOB = (
     "MASTER_ADDR",
     "MASTER_PORT",
     "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
@@ -68,11 +67,16 @@ def check_alone() -> None:
 
 def job_key() -> str:
     """Text that the ranks of this attempt at this job share, and no other job has. Empty if there is none."""
+    # torchrun's store and address outlast a restart. It counts restarts for each machine apart.
+    one_machine = _number("LOCAL_WORLD_SIZE") is not None and not on_several_machines()
+    attempt = [os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")] if one_machine else []
     if (distributed := _distributed()) is not None:
-        return _agreed(distributed, "job", uuid.uuid4().hex)
+        return " ".join([_agreed(distributed, "job", uuid.uuid4().hex), *attempt])
     if (found := launch()) is not None and found.by == "Ray Train":
         return str(sys.modules["ray"].get_runtime_context().get_placement_group_id())
-    return " ".join(os.environ[name] for name in _JOB if name in os.environ)
+    job = [os.environ[name] for name in _JOB if name in os.environ]
+    # Jobs on two machines of one cluster may both be at 127.0.0.1:29500.
+    return " ".join([*job, *attempt, socket.gethostname()] if job and one_machine else job)
 
 
 def on_several_machines() -> bool:

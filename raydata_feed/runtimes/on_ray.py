@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ class RayLink:
         self._actor: Any = None
         self._lifeline: Any = None
         self._closed = False
+        self._lock = threading.RLock()  # keeps `close` from shutting Ray down under another thread's call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RayLink, (self._address, self._name, self._identity)
@@ -41,13 +43,15 @@ class RayLink:
     def call(self, method: str, *args: Any) -> Future[Any]:
         answer: Future[Any] = Future()
         try:
-            actor = self._actor or self._open()
-            if method == "connect":
-                self._lifeline = actor.lifeline.remote(*args)
-                ref = actor.connect.remote(*args, [self._lifeline])
-            else:
-                ref = actor.close.remote() if method == "close" else actor.call.remote(method, *args)
-            ref.future().add_done_callback(lambda reply: self._pass_on(reply, answer))
+            with self._lock:
+                actor = self._actor or self._open()
+                if method == "connect":
+                    self._lifeline = actor.lifeline.remote(*args)
+                    ref = actor.connect.remote(*args, [self._lifeline])
+                else:
+                    ref = actor.close.remote() if method == "close" else actor.call.remote(method, *args)
+                reply = ref.future()
+            reply.add_done_callback(lambda reply: self._pass_on(reply, answer))
         except Exception as error:
             answer.set_exception(error if isinstance(error, FeedError) else self._gone(error))
         return answer
@@ -70,8 +74,9 @@ class RayLink:
         raise InputLost
 
     def close(self) -> None:
-        self._closed = True
-        self._actor = self._lifeline = None
+        with self._lock:
+            self._closed = True
+            self._actor = self._lifeline = None
         if self._attachment is not None:
             self._attachment.release()
 
