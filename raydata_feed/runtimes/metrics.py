@@ -43,7 +43,10 @@ class Metrics:
             self._set("stage_seconds", seconds, stage=stage)
 
     def _set(self, name: str, value: float, **tags: str) -> None:
-        self._gauges[name].set(value, {"feed": self._feed, **tags})
+        # Ray raises for a label that is not ASCII, as the name of a feed, function or column may be.
+        labels = {"feed": self._feed, **tags}
+        escaped = {key: text.encode("ascii", "backslashreplace").decode() for key, text in labels.items()}
+        self._gauges[name].set(value, escaped)
 
 
 def _gauge(name: str, description: str, *tags: str) -> Gauge:

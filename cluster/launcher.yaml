@@ -1,0 +1,64 @@
+# A cluster on AWS for Ray's cluster launcher: ray up cluster/launcher.yaml
+# Set the region and the image (see Dockerfile), and mount your data in initialization_commands.
+cluster_name: raydata-feed
+auth_mode: token  # `ray up` copies this machine's token to every node
+max_workers: 4
+
+provider:
+  type: aws
+  region: us-west-2
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: raydata-feed:0.1.0
+  container_name: ray
+  run_options:
+    - --ulimit nofile=65536:65536
+    - --volume /data:/data:ro
+  # The object store lives in /dev/shm.
+  head_run_options: [--shm-size=3g]
+  worker_run_options: [--shm-size=10g]
+
+# These run on each host, outside the container. Mount the shared file system at /data here.
+initialization_commands:
+  - sudo mkdir -p /data
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # keeps readers and trainers away; a job's script runs here
+    node_config:
+      InstanceType: m6i.xlarge
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
+  # A feed refuses resources that the present nodes lack, so this group must not start empty.
+  readers:
+    min_workers: 2
+    max_workers: 2
+    resources: {CPU: 8, feed_reader: 8}
+    node_config:
+      InstanceType: m6i.2xlarge
+      BlockDeviceMappings: *disk
+  trainers:
+    min_workers: 2
+    max_workers: 2
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g5.2xlarge
+      BlockDeviceMappings: *disk
+
+# The image has everything. Left out, these lists would default to installing another Ray.
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []
+
+# The dashboard listens on the head's loopback only. `ray dashboard` forwards it over SSH.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ray start --head --port=6379 --num-cpus=0 --object-store-memory=2147483648 --metrics-export-port=8080
+    --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=8589934592 --metrics-export-port=8080
