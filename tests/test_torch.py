@@ -1,3 +1,4 @@
+import traceback
 from collections import OrderedDict, UserDict, namedtuple
 
 import numpy as np
@@ -54,8 +55,9 @@ def test_a_data_loader_never_repeats_rows(wrap):
     data = rf.range(6).batch(2)
     with rf.load(data) as loader:
         for inner in (data, loader):
-            with pytest.raises(rf.FeedError, match="num_workers=0"):
+            with pytest.raises(rf.FeedError, match="num_workers=0") as raised:
                 list(torch.utils.data.DataLoader(wrap(inner), batch_size=None, num_workers=2))
+            traceback.clear_frames(raised.tb)  # left to the garbage collector, torch's workers take 10 s to end
             batches = torch.utils.data.DataLoader(wrap(inner), batch_size=None)
             assert [batch["id"].tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5]]
 
