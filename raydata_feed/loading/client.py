@@ -59,6 +59,7 @@ class Client:
         self._deliveries: deque[Delivery] = deque()
         self._wanted: Point | None = Point(0, terms.start.epoch, 0)  # what the fetcher asks for next
         self._began: float | None = None
+        self._waiting_since: float | None = None
         self._waited = self._elapsed = 0.0
         self.point = Point(0, terms.start.epoch, -1)
         self.rows = 0
@@ -169,10 +170,11 @@ class Client:
         raise error
 
     def _wait_for_data(self, point: Point, timeout: float | None) -> None:
-        began = time.perf_counter()
-        ready = self._changed.wait_for(lambda: self._open_to(point) and self._deliveries, timeout)
-        if self._began is not None:
-            self._waited += time.perf_counter() - began
+        self._waiting_since = None if self._began is None else time.perf_counter()
+        try:
+            ready = self._changed.wait_for(lambda: self._open_to(point) and self._deliveries, timeout)
+        finally:
+            self._waited, self._waiting_since = self._seconds_waited(), None
         if not ready:
             raise FeedTimeout(
                 f"rank {self._rank} got no batch within timeout={timeout:g} s, at epoch {point.epoch}. Either the "
@@ -187,6 +189,9 @@ class Client:
             self._wanted = point
         self._changed.notify_all()
 
+    def _seconds_waited(self) -> float:
+        return self._waited + (0 if self._waiting_since is None else time.perf_counter() - self._waiting_since)
+
     def _progress_seconds(self) -> float:
         return self._elapsed if self._done or self._began is None else time.perf_counter() - self._began
 
@@ -196,7 +201,7 @@ class Client:
             number, elapsed = next(self._numbers), self._progress_seconds()
             seconds = dict(self._batcher.seconds)
             return Progress(
-                number, self.point, self._halted, self._done, self.rows, self._waited, elapsed, seconds, left
+                number, self.point, self._halted, self._done, self.rows, self._seconds_waited(), elapsed, seconds, left
             )
 
     def _answer(self, future: Future[Any], wanted: Any = lambda: True) -> Any:

@@ -71,6 +71,7 @@ class _ReaderHandle:
     def __init__(self, work: list[Any], resources: dict[str, float], node: str | None):
         custom = dict(resources)
         options = {option: custom.pop(name) for name, option in _OPTIONS.items() if name in custom}
+        options.setdefault("memory", 1)  # Ray ignores where an actor that needs nothing asks to be
         place = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
         self.actor = FeedReader.options(scheduling_strategy=place, resources=custom, **options).remote()  # type: ignore[attr-defined]
         self.node = node  # None once it has been stopped
