@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from raydata_feed import checks
+from raydata_feed.control.budget import Budget
 from raydata_feed.control.checkpoint import Checkpoint, identify
 from raydata_feed.control.coordinator import Settings
 from raydata_feed.control.messages import Terms
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 CONNECT_TIMEOUT = 600.0
 LAST_WORD_SECONDS = 10.0
 PARTING_SECONDS = 2.0
-PREFETCH_BYTES = 128 << 20
-PREFETCH_BYTES_A_RANK = 8 << 20
 
 
 class Feed:
@@ -57,6 +56,7 @@ class Feed:
         prefetch_bytes: int | None = None,
         connect_timeout: float | None = CONNECT_TIMEOUT,
         reader_resources: Mapping[str, float] | None = None,
+        max_skipped_share: float = 0.1,
     ):
         check_dataset(dataset)
         launchers.refuse_in_data_loader()
@@ -69,9 +69,9 @@ class Feed:
         self.trainers = checks.whole("trainers", trainers, 1)
         readers = None if readers is None else checks.whole("readers", readers, 1)
         epochs = None if epochs is None else checks.whole("epochs", epochs, 0)
-        if prefetch_bytes is None:
-            prefetch_bytes = max(PREFETCH_BYTES, PREFETCH_BYTES_A_RANK * self.trainers)
-        prefetch = checks.whole("prefetch_bytes", prefetch_bytes, 1)
+        prefetch = None if prefetch_bytes is None else checks.whole("prefetch_bytes", prefetch_bytes, 1)
+        if not 0 <= max_skipped_share <= 1:
+            raise ValueError(f"max_skipped_share is {max_skipped_share!r}; it must be from 0 to 1")
         resources = checked_resources(reader_resources)
         timeout = checks.seconds("connect_timeout", connect_timeout)
 
@@ -81,7 +81,10 @@ class Feed:
         steps = _steps(program, self.trainers)
         terms = Terms(steps, epochs, program.batching, identity, start, program.graph.rows, program.steady)
 
-        settings = Settings(program.graph, terms, readers or default_readers(), prefetch, timeout, mode == "local")
+        budget = Budget(self.trainers, prefetch)
+        settings = Settings(
+            program.graph, terms, readers or default_readers(), budget, max_skipped_share, timeout, mode == "local"
+        )
         self.name, self._terms = name, terms
         self._runtime: Runtime
         if mode == "local":

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from raydata_feed.control.pool import Done, Output
 from raydata_feed.control.shuffler import Epoch
+from raydata_feed.errors import DataError
 
-logger = logging.getLogger("raydata_feed")
+ALLOWED_SKIPS = 10  # in an epoch, whatever their share of a small dataset, unless they are all of it
 
 # A position is JSON: `[restart, skip]` says "start this node at its restart point, and pass over `skip` rows". What a
 # restart point holds is each node's own affair; it may hold positions of the node's inputs. None is an epoch's start.
@@ -48,13 +48,30 @@ Chunks: TypeAlias = AsyncGenerator[Chunk, None]
 class Tally:
     """What became of an epoch's rows on their way to the coordinator."""
 
+    log: Callable[[str], object]
+    records: int = 0
     skipped: int = 0
+    undecoded: int = 0  # those of the skipped that are not among `records`
+    latest: str = ""
 
     def note(self, done: Done) -> Done:
-        self.skipped += done.outcome.skipped
-        for skip in done.outcome.skips:
-            logger.warning("skipped %s", skip)
+        outcome = done.outcome
+        self.records += outcome.records
+        self.skipped += outcome.skipped
+        self.undecoded += outcome.undecoded
+        for self.latest in outcome.skips:
+            self.log(self.latest)
         return done
+
+    def check(self, share: float, expected: float | None) -> None:
+        """Raises if too much has been skipped of an epoch of about `expected` records; None if all have been seen."""
+        seen = self.records + self.undecoded
+        allowed = max(share * max(seen, expected or 0), ALLOWED_SKIPS if share else 0)
+        if self.skipped > allowed or (expected is None and share < 1 and 0 < seen <= self.skipped):
+            raise DataError(
+                f"{self.skipped:,} of the {seen:,} records read in this epoch were skipped, which passes "
+                f"max_skipped_share={share:g}. Check the reader's options, or raise that. The latest: {self.latest}"
+            )
 
 
 @dataclass

@@ -16,15 +16,17 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from raydata_feed.control.budget import Budget
 from raydata_feed.control.checkpoint import Checkpoint
 from raydata_feed.control.figures import History, Situation, Snapshot
-from raydata_feed.control.messages import Lease, Notice, Point, Progress, Terms
-from raydata_feed.control.pool import Crew, Pool
+from raydata_feed.control.members import Crew
+from raydata_feed.control.messages import Lease, Notice, Point, Progress, Reply, Terms
+from raydata_feed.control.pool import Pool
 from raydata_feed.control.program import Graph
 from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.supply import Supply
 from raydata_feed.control.waiting import Signal, spawn
-from raydata_feed.errors import FeedError, FeedTimeout, TrainerLost
+from raydata_feed.errors import DataError, FeedError, FeedTimeout, TrainerLost
 
 WATCH_SECONDS = 1.0  # how often an idle watch returns, and so how fresh a rank's figures are
 STATES = {False: "running", True: "stopping"}
@@ -37,7 +39,8 @@ class Settings:
     graph: Graph
     terms: Terms
     readers: int
-    prefetch_bytes: int
+    budget: Budget
+    max_skipped_share: float
     connect_timeout: float | None
     local: bool
 
@@ -69,7 +72,9 @@ class Coordinator:
         self._roll_call: asyncio.Task[None] | None = None
         self._pool = Pool(crew, settings.readers, self.fail, settings.connect_timeout)
         self._history = History(self._snapshot())
-        self._supply = Supply(settings.graph, terms, settings.prefetch_bytes, self._pool, shuffler, self.fail)
+        self._supply = Supply(
+            settings.graph, terms, settings.budget, settings.max_skipped_share, self._pool, shuffler, self.fail
+        )
 
     async def terms(self) -> Terms:
         return self._settings.terms
@@ -118,16 +123,25 @@ class Coordinator:
             raise error
         self._want(rank, Point(generation, start.epoch, 0))
 
-    async def watch(self, rank: int, seen: int, progress: Progress) -> Notice:
+    async def watch(self, rank: int, seen: int, progress: Progress) -> Reply:
         """Returns when there is a notice newer than number `seen`, or after a while."""
-        await self.report(rank, progress)
+        self._note(rank, progress)
         self._ranks[rank].seen = seen
         if self._notice.urgent:
             self._progressed.notify()
         await self._noticed.until(lambda: self._notice.number > seen or self._ranks[rank].closed, WATCH_SECONDS)
-        return self._notice
+        return self._reply(rank)
 
-    async def report(self, rank: int, progress: Progress) -> None:
+    async def report(self, rank: int, progress: Progress) -> Reply:
+        self._note(rank, progress)
+        return self._reply(rank)
+
+    def _reply(self, rank: int) -> Reply:
+        skips = self._supply.skips
+        count = 0 if rank or self._ranks[rank].closed else len(skips)
+        return Reply(self._notice, [skips.popleft() for _ in range(count)])
+
+    def _note(self, rank: int, progress: Progress) -> None:
         state = self._ranks[rank]
         if self._history.due(time.monotonic()):
             self._history.add(self._snapshot())
@@ -151,14 +165,15 @@ class Coordinator:
             self.fail(error or FeedError("the feed was stopped"))
         self._begin_stop()
 
-    async def disconnect(self, rank: int, progress: Progress, error: FeedError | None, urgent: bool) -> None:
-        await self.report(rank, progress)
+    async def disconnect(self, rank: int, progress: Progress, error: FeedError | None, urgent: bool) -> Reply:
+        reply = await self.report(rank, progress)
         self._ranks[rank].closed = True
         await self.request_stop(error, urgent)
         self._halted(rank)
         self._want(rank, self._ranks[rank].wanted)
         self._noticed.notify()
         self._progressed.notify()
+        return reply
 
     def lose(self, rank: int) -> None:
         """Takes note that a rank's process has ended."""
@@ -174,6 +189,9 @@ class Coordinator:
             self._supply.close()
             for state in self._ranks:
                 _wake(state)
+
+    async def hear(self, place: DataError) -> None:
+        self._pool.last_place = place
 
     async def stopping(self) -> bool:
         return self._notice.stopping or not self._unfinished()
@@ -223,7 +241,7 @@ class Coordinator:
             "readers": [member.host._asdict() for member in self._pool.members if member.host],
             "readers_lost": self._pool.readers_lost,
             "buffer_bytes": supply.held,
-            "prefetch_bytes": supply.prefetch_bytes,
+            "prefetch_bytes": self._settings.budget.prefetch,
             **self._history.figures(self._snapshot(), situation),
         }
 

@@ -10,6 +10,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeAlias
 
+from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Position, Run
 from raydata_feed.control.pool import Pool
 from raydata_feed.control.program import ChainNode, Graph, Node, ReadNode, SliceNode, TapNode, reads
@@ -25,9 +26,9 @@ Jobs: TypeAlias = AsyncGenerator[Callable[[], Coroutine[Any, Any, Chunk]], None]
 
 
 class Flow:
-    def __init__(self, graph: Graph, cuts: Cuts, pool: Pool, shuffler: ShufflerLink):
-        self._graph, self._cuts, self._pool = graph, cuts, pool
-        self._windows = {node.source: Windows(node, graph, cuts, pool, shuffler) for node in reads(graph.root)}
+    def __init__(self, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink):
+        self._graph, self._cuts, self._budget, self._pool = graph, cuts, budget, pool
+        self._windows = {node.source: Windows(node, graph, cuts, budget, pool, shuffler) for node in reads(graph.root)}
         self._taps: dict[int, Tapping] = {}
 
     def epoch(self, run: Run, position: Position) -> Chunks:
@@ -55,7 +56,7 @@ class Flow:
             case TapNode():
                 return self._taps.setdefault(node.source, Tapping(node.source, self._pool)).chunks(run)
             case ChainNode(grouped=False):
-                return ahead(self._calls(node, run, restart), Slots(lambda: 3 * self._pool.size))
+                return ahead(self._calls(node, run, restart), Slots(lambda: self._budget.calls(self._pool.size)))
             case ChainNode():
                 return ahead(self._groups(node, run, restart), Slots(lambda: 1 + self._pool.size))
             case SliceNode(take=True):

@@ -95,3 +95,10 @@ class Notice(NamedTuple):
     error: FeedError | None = None  # raised at the stop, in place of a clean end
     urgent: bool = False  # raise it at once
     closed: bool = False  # the only error is that the feed was closed
+
+
+class Reply(NamedTuple):
+    """The answer to a rank's progress."""
+
+    notice: Notice
+    skips: list[str]  # for rank 0 to log, since its process has the user's logging set up

@@ -14,51 +14,21 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet, WeakValueDictionary
 
+from raydata_feed.control.members import Crew, Host, InputLost, ReaderLost, Worker
 from raydata_feed.control.reader import Outcome, Task
 from raydata_feed.control.survey import AdoptSurvey, Survey
+from raydata_feed.control.tasks import Ping, Trace
 from raydata_feed.control.waiting import Signal, all_of, spawn
-from raydata_feed.errors import FeedError
+from raydata_feed.errors import DataError, FeedError
 
 DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
 LATE_SECONDS = 10.0
-MOST_DEATHS = 5  # of readers, by one task or in one slot's start
+MOST_DEATHS = 4  # of readers, by one task or in one slot's start
 
 Priority: TypeAlias = tuple[int, ...]
-
-
-class ReaderLost(Exception):
-    """The reader died before it answered."""
-
-
-class InputLost(Exception):
-    """Stored rows went with their node."""
-
-
-class Host(NamedTuple):
-    pid: int
-    node: str
-
-
-class Worker(Protocol):
-    """A runtime's handle on one reader."""
-
-    async def start(self) -> Host: ...
-
-    def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
-        """Sends the task at once. A reader runs its tasks in the order they were sent."""
-
-    def stop(self) -> None: ...
-
-
-class Crew(Protocol):
-    """A runtime's way to get readers."""
-
-    def hire(self) -> Worker: ...
-
-    async def live_nodes(self) -> Collection[str]: ...
 
 
 class Output:
@@ -100,6 +70,7 @@ class _Job:
     outputs: WeakValueDictionary[int, Output] = field(default_factory=WeakValueDictionary)
     redo: asyncio.Task[None] | None = None
     deaths: int = 0
+    trials: int = 0
 
 
 @dataclass(eq=False)
@@ -108,6 +79,7 @@ class _Attempt:
     refs: list[Any]
     answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]]
     sent: bool = False
+    guilty: bool = True  # false until a reader that it may have killed is known to have been alive
 
 
 class Pool:
@@ -122,6 +94,8 @@ class Pool:
         self.surveyor: Member | None = None  # the reader that made it
         self.seconds: Counter[str] = Counter()
         self.readers_lost = 0
+        self.last_place: DataError | None = None  # where a reader that runs a Trace last said it was
+        self._tracing = asyncio.Lock()
         self._changed = Signal()
         self.members = [self._hire(late=False) for _ in range(size)]
 
@@ -186,7 +160,9 @@ class Pool:
                 break
             except ReaderLost:
                 if job.deaths >= MOST_DEATHS:
-                    raise FeedError(f"{job.deaths} readers died while they ran {job.task}") from None
+                    if isinstance(job.task, Trace):
+                        raise
+                    await self._investigate(job, inputs)
             except InputLost:
                 await self.restore(inputs, serials)
             finally:
@@ -202,6 +178,28 @@ class Pool:
         for index, output in job.outputs.items():
             output.ref, output.serial, output.node = refs[index], next(self._numbers), member.host.node  # type: ignore[union-attr]
         return outcome, member
+
+    async def _investigate(self, job: _Job, inputs: Sequence[Output]) -> None:
+        """Runs a task that keeps killing readers a little at a time, and raises an error that names where it did."""
+        async with self._tracing:
+            self.last_place = None
+            trace = _Job(Trace(job.task), job.inputs, job.priority, None, False, deaths=MOST_DEATHS - 1)
+            try:
+                await self._execute(trace, inputs, None)
+            except ReaderLost:
+                place = self.last_place or DataError("a call was starting")
+                cause = (
+                    f"{job.deaths + 1} readers in turn died here, while {place.cause}. Look for a crash, an exit or a "
+                    "lack of memory in Ray's log of the reader, and mend or remove the record"
+                )
+                raise DataError(cause, place.path, place.offset, place.line) from None
+        job.trials += 1
+        if job.trials > 1:
+            raise FeedError(
+                f"{2 * MOST_DEATHS} readers died in one call, though no single record kills one. They probably ran out "
+                "of memory: lower readers= or buffer_bytes="
+            )
+        job.deaths = 0  # it may have been bad luck
 
     def _redo(self, job: _Job) -> asyncio.Task[None]:
         if job.redo is None or job.redo.done():
@@ -259,6 +257,10 @@ class Pool:
         if member.survey is not self.survey and self.survey is not None:
             member.survey = self.survey
             spawn(_awaited(member.worker.run(AdoptSurvey(self.survey), [])))
+        if attempt.job.deaths:
+            # A lost node's idle readers are found dead one after another, by whichever task comes to them.
+            attempt.guilty = False
+            spawn(_suspect(attempt, member.worker.run(Ping(), [])))
         member.running.append(attempt)
         spawn(self._collect(member, attempt, attempt.answer, member.worker.run(attempt.job.task, attempt.refs)))
 
@@ -278,7 +280,7 @@ class Pool:
                 answer.set_result((outcome, refs, member))
         except Exception as error:
             if isinstance(error, ReaderLost) and not member.gone:
-                member.running[0].job.deaths += 1
+                member.running[0].job.deaths += member.running[0].guilty
                 self._replace(member)
             if not answer.done():
                 answer.set_exception(error)
@@ -342,6 +344,11 @@ def _redoing(job: _Job) -> bool:
 
 async def _shielded(task: asyncio.Task[None]) -> None:
     await asyncio.shield(task)
+
+
+async def _suspect(attempt: _Attempt, ping: Awaitable[object]) -> None:
+    await ping
+    attempt.guilty = True
 
 
 async def _awaited(reply: Awaitable[object]) -> None:

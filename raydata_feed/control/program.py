@@ -81,7 +81,7 @@ class Graph:
 
     root: Node
     shards: tuple[tuple[Ints, NDArray[np.bool_]], ...]  # for each source, its shards' sizes and which are streamed
-    shuffled: bool
+    buffers: int  # the sum of its shuffles' `buffer_bytes`
     marked: bool  # whether a `take` or `skip` comes before a shuffle
     live: bool
     rows: int | None  # in an epoch, where that is known without reading
@@ -124,7 +124,7 @@ def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
     graph = Graph(
         root,
         tuple((source.shards.sizes, source.shards.streamed) for source in sources),
-        shuffled=any(node.shuffle for node in reads(root)),
+        buffers=sum(node.shuffle.buffer_bytes for node in reads(root) if node.shuffle),
         marked=any(isinstance(stage, Slice) for chain in compiler.chains for stage in chain.stages),
         live=any(isinstance(source, LiveSource) for source in sources),
         rows=_known_rows(pipeline, compiler.step_rows),

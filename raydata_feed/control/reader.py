@@ -9,8 +9,8 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,7 +21,7 @@ from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.program import Work
 from raydata_feed.control.shuffler import Epoch
-from raydata_feed.errors import FeedError, portable
+from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.source import Block, Report, Stream
 from raydata_feed.stages.slices import Slice
@@ -40,7 +40,9 @@ class Outcome:
     counts: list[int] = field(default_factory=list)  # the rows of each output
     sizes: list[int] = field(default_factory=list)  # and their decoded bytes
     value: Any = None  # the task's own answer
+    records: int = 0  # that it decoded
     skipped: int = 0
+    undecoded: int = 0  # skipped by the source, and not by a stage
     skips: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
 
@@ -57,8 +59,10 @@ class Task(ABC):
 
 
 class Reader:
-    def __init__(self, work: Work):
-        self.work = work
+    def __init__(self, work: Work, tell: Callable[[DataError], object] = lambda place: None):
+        """`tell` returns once the coordinator has heard of a place, so that it outlasts this reader's death."""
+        self.work, self.tell = work, tell
+        self.tracing = False
         self.survey: Survey
         self.report = Report()
         self.interrupted = False  # set from another thread, to end a long task early
@@ -78,7 +82,8 @@ class Reader:
             return portable(error, "A reader"), []
         counts, sizes = [rows.num_rows for rows in outputs], [total_size(rows) for rows in outputs]
         skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
-        return Outcome(counts, sizes, value, self.report.skipped, skips, dict(self._seconds)), outputs
+        tally = self.report.records, self.report.skipped, self.report.undecoded
+        return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds)), outputs
 
     def apply(self, chain: int, rows: Rows, epoch: Epoch, left: list[int] | None = None) -> Rows:
         """Runs a chain's stages over rows that have their origin.
@@ -101,8 +106,15 @@ class Reader:
         state = self._states.setdefault((chain, index), {})
         key = hashing.key(stages.keys[index], *epoch)
         context = Context(key, schema, self.report, self.work.sources[stages.source].error, state, self.check_open)
-        with self.timing(stages.stages[index].label):
-            return stages.stages[index].apply(rows, context)
+        stage = stages.stages[index]
+        if self.tracing:
+            for row in range(rows.num_rows):
+                self.tell(context.error(rows, row, f"{stage.label} had this row"))
+                with suppress(Exception):  # a function may refuse a call of one row
+                    stage.apply(rows.slice(row, 1), context)
+            self.tell(context.error(rows, 0, f"{stage.label} had {rows.num_rows} rows, of which this is the first"))
+        with self.timing(stage.label):
+            return stage.apply(rows, context)
 
     def check_open(self) -> None:
         if self.interrupted:

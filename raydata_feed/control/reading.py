@@ -66,7 +66,7 @@ class Blocks:
         blocks = list(map(Block._make, lane.blocks.tolist()))
         marks, size = self._layout.marks, self._layout.block
         # A stage that sees several rows at once gets the same calls in every epoch, so they never span two blocks.
-        apart = not all(stage.row_by_row for stage in self._stages)
+        apart = self._reader.tracing or not all(stage.row_by_row for stage in self._stages)
         if not apart and not marks:
             return self.rows(blocks)
         blocks = [
@@ -80,6 +80,10 @@ class Blocks:
 
     def rows(self, blocks: list[Block], left: list[int] | None = None) -> Iterator[Rows]:
         """`left` is as for `Reader.apply`."""
+        if self._reader.tracing:
+            shard, start, stop = blocks[0]
+            place = self._source.error(shard, start, f"the block from {start} to {stop} was decoded")
+            self._reader.tell(place)
         batches = self._decode(blocks)
         if not self._stages:
             return batches
@@ -87,16 +91,20 @@ class Blocks:
         return (self._reader.apply(self._chain, rows, self._epoch, left) for rows in calls)
 
     def _decode(self, blocks: list[Block]) -> Iterator[Rows]:
+        report = self._reader.report
         if self._streamed:
             batches: Iterator[Rows] = (rows for block in blocks for rows in self._stream(block))
         else:
-            batches = self._source.read(blocks, self._reader.report)
+            batches = self._source.read(blocks, report)
         while True:
             self._reader.check_open()
+            report.undecoded -= report.skipped
             with self._reader.timing(self._source.kind):
                 rows = next(batches, None)
+            report.undecoded += report.skipped
             if rows is None:
                 return
+            report.records += rows.num_rows
             yield rows
 
     def _stream(self, block: Block) -> Iterator[Rows]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
+from raydata_feed.control.budget import Budget
 from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.control.chunks import Position, Run, Tally
 from raydata_feed.control.flow import Flow
@@ -21,6 +22,7 @@ from raydata_feed.control.survey import MakeSurvey, Survey
 from raydata_feed.control.waiting import Signal, spawn
 from raydata_feed.errors import FeedError, portable
 
+UNLOGGED_SKIPS = 100_000  # that may wait for rank 0, which logs them
 COUNTING_SECONDS = 1.0  # an epoch that all ranks have left runs on for this long, in case its end is near
 
 
@@ -28,7 +30,7 @@ COUNTING_SECONDS = 1.0  # an epoch that all ranks have left runs on for this lon
 class Account:
     """An epoch's rows. It is closed when all ranks have left the epoch and its total is known."""
 
-    tally: Tally = field(default_factory=Tally)
+    tally: Tally
     total: int | None = None
     taken: int = 0
     ranks: int = 0
@@ -39,19 +41,22 @@ class Supply:
         self,
         graph: Graph,
         terms: Terms,
-        prefetch_bytes: int,
+        budget: Budget,
+        max_skipped_share: float,
         pool: Pool,
         shuffler: ShufflerLink,
         fail: Callable[[FeedError], None],
     ):
         self._graph, self._terms, self._pool, self._shuffler, self._fail = graph, terms, pool, shuffler, fail
-        self.prefetch_bytes = prefetch_bytes
+        self._budget, self._share = budget, max_skipped_share
+        self._records = 0.0  # an estimate of an epoch's
         self._ledgers: defaultdict[tuple[int, int], Ledger] = defaultdict(lambda: Ledger(terms.steps))
         self._survey = spawn(self._make_survey())
         self._slowest = self._fastest = Point(0, terms.start.epoch, 0)
         self._changed = Signal()
         self._running = spawn(self._run(0, terms.start))
-        self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(Account)
+        self.skips: deque[str] = deque(maxlen=UNLOGGED_SKIPS)
+        self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.skips.append)))
         self.dropped = self.skipped = self.uncounted = 0
         self.epoch_rows = graph.rows  # as known beforehand, or of the latest epoch read from its start to its end
 
@@ -119,7 +124,8 @@ class Supply:
             if self._graph.marked and start.cuts is None:
                 cuts = (await self._pool.run(FindMarks(survey))).outcome.value
             self._pool.survey = survey = replace(survey, cuts=cuts)
-            flow = Flow(self._graph, survey.cuts, self._pool, self._shuffler)
+            self._records = survey.records
+            flow = Flow(self._graph, survey.cuts, self._budget, self._pool, self._shuffler)
             epoch, position, previous = start.epoch, start.position, None
             while self._terms.epochs is None or epoch < self._terms.epochs:
                 key = (generation, epoch)
@@ -177,7 +183,7 @@ class Supply:
         def has_room() -> bool:
             # The slowest rank's next step is made whatever the budget, or a step larger than it would never come.
             needed = key == self._slowest[:2] and not ledger.ready(self._slowest.step)
-            return needed or ledger.abandoned or self.held < self.prefetch_bytes
+            return needed or ledger.abandoned or self.held < self._budget.prefetch
 
         try:
             if position != EPOCH_END:
@@ -187,9 +193,11 @@ class Supply:
                             # The epoch has been set going, but the budget belongs to the one before until that ends.
                             await asyncio.wait([previous])
                             previous = None
+                        run.tally.check(self._share, 2 * self._records)  # the estimate may be low
                         ledger.add(chunk)
                         del chunk
                         await self._changed.until(has_room)
+            run.tally.check(self._share, None if position is None else self._records)
             ledger.end()
         except Exception as error:
             ledger.end(portable(error, "The coordinator"))

@@ -39,6 +39,7 @@ class Survey:
     schemas: tuple[tuple[pa.Schema | None, ...], ...]  # by chain and stage; None where no row of the sample came out
     schema: pa.Schema | None  # of the pipeline's rows
     tapped: dict[int, pa.Schema | None]  # by live source
+    records: float  # an estimate of those in an epoch
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def survey(reader: Reader) -> Survey:
         for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
     )
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
-    return Survey(Cuts(layouts, rows), schemas, surveyor.schema, surveyor.tapped)  # type: ignore[arg-type]
+    return Survey(Cuts(layouts, rows), schemas, surveyor.schema, surveyor.tapped, surveyor.records)  # type: ignore[arg-type]
 
 
 def tapped_rows(rows: list[dict[str, Any]], first: int, schema: pa.Schema | None) -> Rows:
@@ -99,6 +100,7 @@ class _Surveyor:
         self.chain_rows: dict[int, int] = {}
         self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
         self.tapped: dict[int, pa.Schema | None] = {}
+        self.records = 0.0
         self.unsettled = self.sliced = False
         self.schema = self.node(reader.work.root).schema
 
@@ -143,6 +145,7 @@ class _Surveyor:
         record = sample.size / count if count and sample.size else 1024.0
         row_bytes = total_size(rows) / count if count else record
         records = max(int(source.shards.sizes.sum()) / record, 1)
+        self.records += records
         stages = self._reader.work.chains[node.chain].stages
         sliced = (sliced and not node.shuffle) or any(isinstance(stage, Slice) for stage in stages)
         if sliced and self._obey_slices and count:

@@ -37,6 +37,7 @@ class Pull(Task):
             raise FeedError(f"rows of {kind} were lost with a reader or its node, and it cannot be replayed")
         with reader.timing(kind):
             rows = tap.take()
+            reader.report.records += len(rows or ())
             schema = reader.survey.tapped[self.source]
             return [tapped_rows(rows, self.first, schema) if rows else join([])], rows is not None
 

@@ -53,3 +53,28 @@ class Blame(Task):
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
         raise DataError(self.cause, reader.work.sources[self.source].error(self.shard, 0, self.cause).path)
+
+
+class Ping(Task):
+    outputs = 0
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        return [], None
+
+
+@dataclass(frozen=True)
+class Trace(Task):
+    """Runs a task a block and a row at a time, saying where it is before each, and discards the result."""
+
+    outputs = 0
+    task: Task
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        reader.forget()
+        reader.tracing = True
+        try:
+            self.task.run(reader, inputs)
+        finally:
+            reader.tracing = False
+            reader.forget()
+        return [], None

@@ -15,6 +15,7 @@ from functools import partial, reduce
 from operator import xor
 from typing import Any
 
+from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Run
 from raydata_feed.control.plan import CALL_BYTES, Lane, Plan
 from raydata_feed.control.pool import Done, Member, Output, Pool
@@ -53,13 +54,15 @@ class _Window:
 
 
 class Windows:
-    def __init__(self, node: ReadNode, graph: Graph, cuts: Cuts, pool: Pool, shuffler: ShufflerLink):
+    def __init__(self, node: ReadNode, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink):
         self._node, self._pool, self._shuffler = node, pool, shuffler
         self._layout = cuts.layouts[node.source]
         self._plan = Plan(*graph.shards[node.source], self._layout)
         self._stage_rows = 0 if node.next_chain is None else cuts.chain_rows[node.next_chain]
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
-        self._slots = Slots(lambda: 2 + pool.size // 8 if node.shuffle else 3 * pool.size)
+        self._slots = Slots(
+            lambda: budget.windows(pool.size, graph.buffers) if node.shuffle else budget.calls(pool.size)
+        )
 
     async def chunks(self, run: Run, restart: list[int] | None) -> Chunks:
         if restart is not None and not (isinstance(restart, list) and restart[0] < self._plan.windows):

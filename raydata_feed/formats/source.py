@@ -54,9 +54,12 @@ class Report:
     skipped: int = 0
     errors: list[DataError] = field(default_factory=list)
     edges: list[tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]] = field(default_factory=list)
+    records: int = 0  # that the source gave; the reader counts these two
+    undecoded: int = 0  # that the source skipped
 
     def clear(self) -> None:
         self.skipped, self.errors, self.edges = 0, [], []
+        self.records = self.undecoded = 0
 
     def skip(self, error: DataError, rows: int = 1) -> None:
         """Notes damaged records that were passed over on request."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import threading
 import time
 from collections import deque
@@ -17,8 +18,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_feed.control.checkpoint import Checkpoint
-from raydata_feed.control.messages import Lease, Notice, Point, Progress, Terms
-from raydata_feed.control.pool import InputLost
+from raydata_feed.control.members import InputLost
+from raydata_feed.control.messages import Lease, Notice, Point, Progress, Reply, Terms
 from raydata_feed.errors import FeedError, FeedTimeout, afresh, portable
 from raydata_feed.loading.batches import Batcher
 from raydata_feed.runtimes.cleanup import start_thread
@@ -135,8 +136,8 @@ class Client:
             stop = self._notice.stop
             return self._closed or self._notice.urgent or (stop is not None and self.point >= stop)
 
-    def report(self) -> Future[None]:
-        return self._link.call("report", self._rank, self._progress())
+    def report(self) -> Future[Reply]:
+        return self._tell("report", self._progress())
 
     def flush(self) -> None:
         """Brings the coordinator's figures up to date."""
@@ -149,9 +150,14 @@ class Client:
             self._deliveries.clear()
             self._changed.notify_all()
         with contextlib.suppress(FeedError, TimeoutError):
-            self._link.call("disconnect", self._rank, self._progress(), error, urgent).result(PARTING_SECONDS)
+            self._tell("disconnect", self._progress(), error, urgent).result(PARTING_SECONDS)
         for thread in (self._fetcher, self._watcher):
             thread.join(PARTING_SECONDS)
+
+    def _tell(self, method: str, *args: Any) -> Future[Reply]:
+        future = self._link.call(method, self._rank, *args)
+        future.add_done_callback(_log_skips)
+        return future
 
     def _open_to(self, point: Point) -> bool:
         """Whether the trainer may pass `point` now. Raises if it never may."""
@@ -220,14 +226,14 @@ class Client:
         seen = self._notice.number
         while not self._closed:
             try:
-                notice = self._answer(self._link.call("watch", self._rank, seen, self._progress()))
+                reply = self._answer(self._tell("watch", seen, self._progress()))
             except FeedError as error:
                 self.fail(error)
                 self._let_go()
                 return
-            if notice is not None:
-                seen = notice.number
-                self._adopt(notice)
+            if reply is not None:
+                seen = reply.notice.number
+                self._adopt(reply.notice)
 
     def _let_go(self) -> None:
         """Closes the link without waiting for the trainer to: Ray kills a process that outlives its cluster."""
@@ -302,6 +308,11 @@ class Client:
                 yield (delivery := Delivery(point, piece, deque(batches)))
                 point = point._replace(step=delivery.end)
             return
+
+
+def _log_skips(future: Future[Reply]) -> None:
+    for skip in () if future.exception() else future.result().skips:
+        logging.getLogger("raydata_feed").warning("skipped %s", skip)
 
 
 def _following(delivery: Delivery) -> Point | None:

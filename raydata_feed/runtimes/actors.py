@@ -11,6 +11,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Awaitable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -20,12 +21,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Coordinator, Settings
-from raydata_feed.control.pool import Host, InputLost, ReaderLost
+from raydata_feed.control.members import Host, InputLost, ReaderLost
 from raydata_feed.control.reader import Outcome, Reader, Task
 from raydata_feed.control.shuffler import Shuffler
 from raydata_feed.control.waiting import spawn
-from raydata_feed.errors import FeedError, portable
+from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.runtimes.metrics import Metrics
+from raydata_feed.runtimes.on_ray import named_actor
 from raydata_feed.runtimes.placement import Site, emptiest, sites
 
 DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
@@ -45,9 +47,9 @@ def is_loss(error: BaseException) -> bool:
 
 @ray.remote(num_cpus=0)
 class FeedReader:
-    def start(self, work: list[Any]) -> Host | FeedError:
+    def start(self, feed: str, work: list[Any]) -> Host | FeedError:
         try:
-            self._reader = Reader(ray.get(work[0]))
+            self._reader = Reader(ray.get(work[0]), partial(_tell, feed))
         except Exception as error:
             return portable(error, "Loading the pipeline on a reader")
         return Host(os.getpid(), ray.get_runtime_context().get_node_id())
@@ -59,6 +61,10 @@ class FeedReader:
         return outcome, *(map(_compact, outputs) if outputs else [None] * task.output_count())
 
 
+def _tell(feed: str, place: DataError) -> None:
+    ray.get(named_actor(feed).call.remote("hear", place))
+
+
 def _compact(rows: Rows) -> Rows:
     """A slice would be stored with the whole of its parent's buffers."""
     return pa.concat_batches([rows]) if rows.get_total_buffer_size() > 1.1 * rows.nbytes + 4096 else rows
@@ -68,14 +74,14 @@ FeedShuffler: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
 
 
 class _ReaderHandle:
-    def __init__(self, work: list[Any], resources: dict[str, float], node: str | None):
+    def __init__(self, feed: str, work: list[Any], resources: dict[str, float], node: str | None):
         custom = dict(resources)
         options = {option: custom.pop(name) for name, option in _OPTIONS.items() if name in custom}
         options.setdefault("memory", 1)  # Ray ignores where an actor that needs nothing asks to be
         place = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
         self.actor = FeedReader.options(scheduling_strategy=place, resources=custom, **options).remote()  # type: ignore[attr-defined]
         self.node = node  # None once it has been stopped
-        self._started = self.actor.start.remote(work)
+        self._started = self.actor.start.remote(feed, work)
 
     async def start(self) -> Host:
         host = await _reply(self._started)
@@ -110,8 +116,8 @@ async def _reply(ref: Any) -> Any:
 
 
 class _Crew:
-    def __init__(self, work: list[Any], resources: dict[str, float]):
-        self._work, self._resources = work, resources
+    def __init__(self, feed: str, work: list[Any], resources: dict[str, float]):
+        self._feed, self._work, self._resources = feed, work, resources
         self.hired: list[_ReaderHandle] = []
         self._sites: list[Site] | None = None
 
@@ -120,7 +126,7 @@ class _Crew:
             self._sites = sites(ray.nodes(), self._resources)  # type: ignore[no-untyped-call]
             asyncio.get_running_loop().call_soon(setattr, self, "_sites", None)
         node = emptiest(self._sites, Counter(handle.node for handle in self.hired if handle.node))
-        self.hired.append(_ReaderHandle(self._work, self._resources, node))
+        self.hired.append(_ReaderHandle(self._feed, self._work, self._resources, node))
         return self.hired[-1]
 
     async def live_nodes(self) -> Collection[str]:
@@ -132,7 +138,7 @@ class FeedCoordinator:
     """Its concurrency has no real limit, since every rank keeps three calls open."""
 
     def __init__(self, name: str, settings: Settings, resources: dict[str, float], work: list[Any]):
-        self._name, self._settings, self._crew = name, settings, _Crew(work, resources)
+        self._name, self._settings, self._crew = name, settings, _Crew(name, work, resources)
         self._coordinator: Coordinator | None = None
         self._shuffler: Any = None
 
@@ -169,7 +175,7 @@ class FeedCoordinator:
         # The constructor does not run on the actor's event loop.
         if self._coordinator is None:
             graph = self._settings.graph
-            if graph.shuffled:
+            if graph.buffers:
                 self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)
             self._coordinator = Coordinator(self._settings, self._crew, self._ask_shuffler)
             spawn(self._publish(self._coordinator))

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Coordinator, Settings
-from raydata_feed.control.pool import Host
+from raydata_feed.control.members import Host
 from raydata_feed.control.program import Work
 from raydata_feed.control.reader import Outcome, Reader, Task
 from raydata_feed.control.shuffler import Shuffler

@@ -13,7 +13,7 @@ from typing import Any
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Settings
-from raydata_feed.control.pool import InputLost
+from raydata_feed.control.members import InputLost
 from raydata_feed.control.program import Work
 from raydata_feed.errors import FeedError, FeedTimeout
 from raydata_feed.runtimes.cluster import Attachment, NoCluster, announce, announced, attach
@@ -193,7 +193,10 @@ def _start(settings: Settings, work: Work, name: str, readers: int | None, resou
 
     if not _poll(lambda: named_actor(name) is None, NAME_SECONDS):
         raise ValueError(f"a feed named {name!r} already runs on this cluster. Close it, or choose another name")
-    settings = replace(settings, readers=reader_count(sites(ray.nodes(), resources), resources, readers))  # type: ignore[no-untyped-call]
+    places = sites(ray.nodes(), resources)  # type: ignore[no-untyped-call]
+    readers = reader_count(places, resources, readers)
+    budget = replace(settings.budget, store=min(site.store for site in places) * min(readers, len(places)))
+    settings = replace(settings, readers=readers, budget=budget)
     options = FeedCoordinator.options(name=name, namespace=NAMESPACE, scheduling_strategy=on_this_node())  # type: ignore[attr-defined]
     # In a list, so that the coordinator gets the reference and never loads the user's code or data.
     return options.remote(name, settings, resources, [ray.put(work)])

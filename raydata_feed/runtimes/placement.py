@@ -13,6 +13,7 @@ class Site(NamedTuple):
     node: str
     cpus: float
     room: float  # the readers that its resources allow
+    store: float  # the bytes of its object store
 
 
 def checked_resources(resources: object) -> dict[str, float]:
@@ -33,7 +34,7 @@ def sites(nodes: Iterable[Mapping[str, Any]], resources: Mapping[str, float]) ->
         has = node["Resources"] if node["Alive"] else {}
         room = min((int(has.get(name, 0) / amount + 1e-9) for name, amount in resources.items()), default=float("inf"))
         if node["Alive"] and room:
-            found.append(Site(node["NodeID"], has.get("CPU", 0), room))
+            found.append(Site(node["NodeID"], has.get("CPU", 0), room, has.get("object_store_memory", 0)))
     return [site for site in found if site.cpus] or [site._replace(cpus=1) for site in found]
 
 

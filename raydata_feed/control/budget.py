@@ -1,0 +1,38 @@
+"""How much work a feed keeps under way. None of this shapes the order, so it may follow the machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from raydata_feed.control.plan import CALL_BYTES
+
+PREFETCH_BYTES = 128 << 20
+PREFETCH_BYTES_A_RANK = 8 << 20
+STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
+
+
+@dataclass(frozen=True)
+class Budget:
+    trainers: int
+    asked: int | None = None  # prefetch_bytes
+    store: float = float("inf")  # the bytes of the object stores that readers fill
+
+    @property
+    def prefetch(self) -> int:
+        usual = max(PREFETCH_BYTES, PREFETCH_BYTES_A_RANK * self.trainers)
+        return self.asked or int(min(usual, self.store / 8))
+
+    def windows(self, readers: int, buffers: int) -> int:
+        """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.
+
+        While a window is mixed, it is in memory twice.
+        """
+        return int(max(1, min(2 + readers // 8, self._room * 0.75 / (2 * buffers))))
+
+    def calls(self, readers: int) -> int:
+        """Calls under way at once for a stage, or for a source that is not shuffled."""
+        return int(max(1, min(3 * readers, self._room * 0.25 / CALL_BYTES)))
+
+    @property
+    def _room(self) -> float:
+        return self.store * STORE_SHARE - self.prefetch
