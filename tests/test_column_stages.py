@@ -50,7 +50,8 @@ def test_parse_example_places_or_skips_bad_records(tmp_path):
     with rf.Feed(data.parse_example("id", ID, on_error="skip"), epochs=1) as feed:
         assert list(feed.loader()) == [{"n": 0, "id": 0}, {"n": 4, "id": 4}]
         assert feed.stats()["rows_skipped"] == 3
-    assert list(column([None, None]).parse_example("v", ID, on_error="skip")) == []
+    with pytest.raises(rf.DataError, match="2 of the 2 records"):
+        list(column([None, None]).parse_example("v", ID, on_error="skip"))
     path = shard(tmp_path / "a", records[:2])
     with pytest.raises(rf.DataError, match=r"'record'.*not a tf.train.Example") as caught:
         list(rf.read_tfrecord(path, raw=True).parse_example("record", ID))
