@@ -7,6 +7,16 @@ from numpy.typing import NDArray
 # shuffle.c
 def permute(key: int, out: NDArray[np.uint32], /) -> None: ...
 
+# gather.c
+def gather_runs(
+    pieces: tuple[object, ...],
+    which: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    out: object,
+    /,
+) -> None: ...
+
 # padding.c
 def pad_runs(
     data: object, starts: NDArray[np.int64], stops: NDArray[np.int64], blank: object, out: object, /

@@ -1,12 +1,10 @@
-"""Joining and reordering rows."""
+"""Joining rows, and cutting them anew."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.types import conform, unify
@@ -42,16 +40,3 @@ def runs_of(batches: Iterable[Rows], count: int) -> Iterator[Rows]:
             room -= rows.num_rows
     if held:
         yield join(held)
-
-
-def gather(batches: Sequence[Rows], order: NDArray[np.uint32], chunk_rows: int) -> list[Rows]:
-    """The batches' rows in `order`, cut into chunks that share no buffer."""
-    batches = alike(batches)
-    indices = pa.Array.from_buffers(pa.uint32(), len(order), [None, pa.py_buffer(order)])
-    cuts = [indices.slice(start, chunk_rows) for start in range(0, len(order), chunk_rows)]
-    columns = []
-    # One column at a time, so that what is picked from stays in the processor's cache.
-    for index in range(batches[0].num_columns):
-        column = pa.concat_arrays([rows.column(index) for rows in batches])
-        columns.append([column.take(cut) for cut in cuts])
-    return [pa.RecordBatch.from_arrays(list(chunk), schema=batches[0].schema) for chunk in zip(*columns, strict=True)]

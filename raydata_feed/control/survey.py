@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.from_python import from_rows
-from raydata_feed.columns.joining import gather, join
+from raydata_feed.columns.gathering import gather
+from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, origin, visible, with_origin
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.plan import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, lay_out

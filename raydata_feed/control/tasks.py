@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raydata_feed import hashing
-from raydata_feed.columns.joining import gather, join
+from raydata_feed.columns.gathering import gather
+from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch, Mix
@@ -68,8 +70,10 @@ class Trace(Task):
 
     outputs = 0
     task: Task
+    pause: float  # seconds to wait first
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        time.sleep(self.pause)
         reader.forget()
         reader.tracing = True
         try:

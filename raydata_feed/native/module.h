@@ -12,5 +12,6 @@ extern PyMethodDef lines_methods[];
 extern PyMethodDef shuffle_methods[];
 extern PyMethodDef tar_methods[];
 extern PyMethodDef padding_methods[];
+extern PyMethodDef gather_methods[];
 
 #endif

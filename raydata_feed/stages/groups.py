@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 
 from raydata_feed import hashing
-from raydata_feed.columns.joining import gather
+from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.stage import Context, RowStage
 

@@ -1,0 +1,42 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from raydata_feed import _native
+from raydata_feed.columns.from_python import from_rows
+from raydata_feed.columns.gathering import gather
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_gather_equals_take(seed):
+    draw = np.random.default_rng(seed)
+
+    def row():
+        count = int(draw.integers(90))
+        return {
+            "number": count,
+            "blob": draw.bytes(3 * count),
+            "text": "é" * 2 * count,
+            "tensor": draw.integers(99, size=(5, 3, 4), dtype=np.int16),
+            "flags": draw.random(100) < 0.5,
+            "tokens": draw.integers(99, size=count),
+            "frames": draw.random((count, 2)).astype(np.float32),
+            "nested": [[count] * 9] * count,
+            "gaps": None if count < 5 else draw.random(20),
+            "inner gaps": [None if count < 5 else count] * 20,
+        }
+
+    whole = from_rows([row() for _ in range(200)])
+    cuts = sorted(draw.integers(200, size=5))
+    pieces = [whole.slice(start, stop - start) for start, stop in zip(cuts, [*cuts[1:], 200], strict=True)]
+    order = draw.permutation(200 - cuts[0]).astype(np.uint32)
+    chunks = gather(pieces, order, 37)
+    for chunk in chunks:
+        chunk.validate(full=True)
+    assert pa.concat_batches(chunks).equals(whole.slice(cuts[0]).take(order))
+
+
+@pytest.mark.parametrize("run", [(1, 0, 2), (-1, 0, 2), (0, 3, 5), (0, 2, 0), (0, 0, 3), (0, 0, 1)])
+def test_runs_out_of_bounds_are_refused(run):
+    with pytest.raises(ValueError, match="outside"):
+        _native.gather_runs((b"abcd",), *np.array(run)[:, None], bytearray(2))
