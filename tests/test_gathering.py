@@ -2,6 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import raydata_feed as rf
 from raydata_feed import _native
 from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.gathering import gather
@@ -33,10 +34,22 @@ def test_gather_equals_take(seed):
     chunks = gather(pieces, order, 37)
     for chunk in chunks:
         chunk.validate(full=True)
-    assert pa.concat_batches(chunks).equals(whole.slice(cuts[0]).take(order))
+    rows = whole.slice(cuts[0]).to_pylist()
+    assert pa.concat_batches(chunks).to_pylist() == [rows[index] for index in order]
 
 
 @pytest.mark.parametrize("run", [(1, 0, 2), (-1, 0, 2), (0, 3, 5), (0, 2, 0), (0, 0, 3), (0, 0, 1)])
 def test_runs_out_of_bounds_are_refused(run):
     with pytest.raises(ValueError, match="outside"):
         _native.gather_runs((b"abcd",), *np.array(run)[:, None], bytearray(2))
+
+
+def test_tensors_stay_with_their_rows():
+    """pyarrow's take and filter misplace the rows of a slice of nested fixed-size lists."""
+    data = rf.from_arrays({"id": np.arange(500), "x": np.arange(500).repeat(6).reshape(-1, 2, 3)}).shuffle()
+    batches = list(data.filter(lambda row: row["id"] % 3).batch(7, remainder="pad"))
+    assert len(batches) == 48
+    assert all((batch["x"] == batch["id"][:, None, None]).all() for batch in batches)
+    with rf.load(data.batch(7), format="arrow") as loader:
+        rows = [row for table in loader for row in table.take([2, 0]).to_pylist()]
+    assert [row["x"][1][2] for row in rows] == [row["id"] for row in rows]

@@ -78,7 +78,7 @@ def present_items(array: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
     lengths, valid = np.diff(offsets), validity(array)
     if valid is None or not lengths[~valid].any():
         return lengths, items
-    return lengths * valid, items.filter(wrap(np.repeat(valid, lengths)))
+    return lengths * valid, unsliced(items).filter(wrap(np.repeat(valid, lengths)))
 
 
 def running_total(lengths: NDArray[Any] | Sequence[int]) -> NDArray[np.int64]:
@@ -136,7 +136,22 @@ def mapping(lengths: NDArray[Any] | Sequence[int], keys: pa.Array, items: pa.Arr
 
 def spread(present: pa.Array, valid: Mask) -> pa.Array:
     """Puts `present` at the places where `valid` is true, and nulls between."""
-    return present if valid is None else present.take(wrap(np.maximum(np.cumsum(valid) - 1, 0), valid))
+    return present if valid is None else unsliced(present).take(wrap(np.maximum(np.cumsum(valid) - 1, 0), valid))
+
+
+def unsliced(values: Any) -> Any:
+    """An array or batch on which `take` and `filter` are safe.
+
+    On a slice of nested fixed-size lists, pyarrow 27 gives other rows than those asked for, and no error.
+    """
+    whole = isinstance(values, pa.RecordBatch)
+    if not any(map(_nests_tensors, values.schema.types if whole else [values.type])):
+        return values
+    return pa.concat_batches([values]) if whole else pa.concat_arrays([values])
+
+
+def _nests_tensors(type: pa.DataType) -> bool:
+    return bool(type.num_fields) and str(type).count("fixed_size_list") > 1
 
 
 def empty(schema: pa.Schema) -> pa.RecordBatch:

@@ -61,11 +61,12 @@ def cast(array: pa.Array, type: pa.DataType) -> pa.Array:
     if isinstance(found, pa.BaseExtensionType):
         return cast(_tensors(array) if found.extension_name in _TENSORS else array.storage, type)
     if types.is_dictionary(found):
-        return cast(cast(array.dictionary, normal_type(found)).take(array.indices), type)
+        return cast(buffers.unsliced(cast(array.dictionary, normal_type(found))).take(array.indices), type)
     if types.is_run_end_encoded(found):
         places = np.arange(array.offset, array.offset + len(array))
         ends = buffers.values_of(array.run_ends, f"i{found.run_end_type.byte_width}")
-        return cast(cast(array.values, normal_type(found)).take(wrap(np.searchsorted(ends, places, "right"))), type)
+        runs = buffers.unsliced(cast(array.values, normal_type(found)))
+        return cast(runs.take(wrap(np.searchsorted(ends, places, "right"))), type)
     source, target = number_dtype(found), number_dtype(type)
     if source is not None and target is not None and target.kind != "b":
         values, valid = buffers.values_of(array, source), validity(array)

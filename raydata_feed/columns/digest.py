@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raydata_feed.columns.buffers import is_bytes, items_of, offsets_of, validity, values_of, wrap
+from raydata_feed.columns.buffers import is_bytes, items_of, offsets_of, unsliced, validity, values_of, wrap
 from raydata_feed.columns.origin import Rows
 
 
@@ -27,7 +27,7 @@ def digest(rows: Rows) -> str:
 def _parts(array: pa.Array) -> Iterator[NDArray[Any]]:
     if (valid := validity(array)) is not None:
         yield valid
-        array = array.filter(wrap(valid))
+        array = unsliced(array).filter(wrap(valid))
     type = array.type
     if not len(array):
         return

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import is_bytes, wrap
+from raydata_feed.columns.buffers import is_bytes, unsliced, wrap
 from raydata_feed.columns.from_python import from_columns, from_table
 from raydata_feed.columns.joining import alike, join, runs_of
 from raydata_feed.columns.origin import Rows, visible
@@ -142,7 +142,7 @@ class Batcher:
             raise FeedError(f"remainder='pad' adds the column {VALID!r}, which the data has already. Rename that one")
         if cut.size == self._steps.batch:
             return [rows.append_column(VALID, wrap(np.ones(rows.num_rows, np.bool_))) for rows in slices]
-        index, rows = np.arange(self._steps.batch), join(slices)
+        index, rows = np.arange(self._steps.batch), unsliced(join(slices))
         return [rows.take(wrap(index % rows.num_rows)).append_column(VALID, wrap(index < cut.size))]
 
     def _staged(self, batch: Any, epoch: int, position: object) -> Any:
@@ -176,7 +176,7 @@ def _takes_arrow(stage: object) -> bool:
 
 def _tables(rows: Rows, count: int) -> list[pa.Table]:
     size = rows.num_rows // count
-    return [pa.Table.from_batches([rows.slice(index * size, size)]) for index in range(count)]
+    return [pa.Table.from_batches([unsliced(rows.slice(index * size, size))]) for index in range(count)]
 
 
 def _arrays(rows: Rows, count: int) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import offsets_of, wrap
+from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
 from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
@@ -132,7 +132,7 @@ class Filter(FunctionStage):
     def apply(self, rows: Rows, context: Context) -> Rows:
         fn = self.function(context.state)
         keep = self._each(rows, context, lambda row: bool(fn(row)))
-        return rows if all(keep) else rows.filter(wrap(np.array(keep, np.bool_)))
+        return rows if all(keep) else unsliced(rows).filter(wrap(np.array(keep, np.bool_)))
 
 
 class MapBatches(FunctionStage):

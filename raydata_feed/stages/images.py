@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from raydata_feed import checks, hashing
-from raydata_feed.columns.buffers import is_bytes, offsets_of, ragged, tensor, validity, wrap
+from raydata_feed.columns.buffers import is_bytes, offsets_of, ragged, tensor, unsliced, validity, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.images_crops import DRAWS, Cropping
@@ -106,7 +106,7 @@ class DecodeImage(ColumnStage):
             column = self._ragged(images)
         else:
             column = tensor(wrap(whole[: len(images)].reshape(-1)), (len(images), *whole.shape[1:]))
-        rows = rows if kept.all() else rows.filter(wrap(kept))
+        rows = rows if kept.all() else unsliced(rows).filter(wrap(kept))
         return rows.set_column(rows.schema.names.index(self.column), self.column, column)
 
     def _encoded(self, rows: Rows) -> list[memoryview]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import offsets_of, validity, wrap
+from raydata_feed.columns.buffers import offsets_of, unsliced, validity, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.example import ExampleParser
 from raydata_feed.formats.features import Feature
@@ -66,7 +66,7 @@ class ParseExample(ColumnStage):
             context.report.skip(error)
             keep[index] = False
         others = rows.remove_column(place)
-        others = others.filter(wrap(keep)) if faults else others
+        others = unsliced(others).filter(wrap(keep)) if faults else others
         columns, names = others.columns, others.schema.names
         columns[place:place], names[place:place] = parsed.columns, parsed.schema.names
         return pa.RecordBatch.from_arrays(columns, names=names)
