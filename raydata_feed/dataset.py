@@ -19,7 +19,7 @@ from raydata_feed.control.survey import survey
 from raydata_feed.feed import Feed
 from raydata_feed.formats.features import Feature
 from raydata_feed.formats.file_source import OnError
-from raydata_feed.formats.files import Path
+from raydata_feed.formats.files import FileSystem, Path
 from raydata_feed.formats.image_folder import ImageFolderSource
 from raydata_feed.formats.live import QueueSource
 from raydata_feed.runtimes import launchers
@@ -67,9 +67,9 @@ class Dataset:
         """Replaces runs of rows with `fn(columns)`, which may return any number of rows."""
         return self._then(MapBatches(fn, format))
 
-    def load_files(self, column: str, *, root: Path | None = None) -> Dataset:
+    def load_files(self, column: str, *, root: Path | None = None, filesystem: FileSystem | None = None) -> Dataset:
         """Replaces each path in `column` with the file's bytes. Relative ones start at `root`, else where you are."""
-        return self._then(LoadFiles(column, root))
+        return self._then(LoadFiles(column, root, filesystem))
 
     def decode_image(
         self,

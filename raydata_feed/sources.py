@@ -13,7 +13,7 @@ from raydata_feed.formats.csv.options import Options
 from raydata_feed.formats.csv.source import CsvSource
 from raydata_feed.formats.features import Feature
 from raydata_feed.formats.file_source import OnError
-from raydata_feed.formats.files import Paths
+from raydata_feed.formats.files import FileSystem, Paths, located
 from raydata_feed.formats.fixed_length import FixedLengthSource
 from raydata_feed.formats.image_folder import ImageFolderSource
 from raydata_feed.formats.jsonl import JsonlSource
@@ -34,13 +34,16 @@ def read_tfrecord(
     *,
     on_error: OnError = "raise",
     key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads TFRecord files, plain, gzip or zlib, checking both CRCs of every record.
 
     Without `features` and `sequence_features`, they are inferred from the first records. `raw=True` gives each record's
     bytes in the column `record`.
     """
-    source = TFRecordSource(paths, features, sequence_features, raw, on_error=on_error, key_column=key_column)
+    source = TFRecordSource(
+        located(paths, filesystem), features, sequence_features, raw, on_error=on_error, key_column=key_column
+    )
     return Dataset(Pipeline(source))
 
 
@@ -51,12 +54,14 @@ def read_parquet(
     defaults: Mapping[str, object] | Sequence[object] | None = None,
     on_error: OnError = "raise",
     key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads Parquet files under one schema, with a column for each `key=value` folder. Only `columns` are read.
 
     `defaults` gives, by column, the value for a null and for a file that lacks the column.
     """
-    return Dataset(Pipeline(ParquetSource(paths, columns, defaults, on_error=on_error, key_column=key_column)))
+    source = ParquetSource(located(paths, filesystem), columns, defaults, on_error=on_error, key_column=key_column)
+    return Dataset(Pipeline(source))
 
 
 def read_webdataset(
@@ -66,23 +71,31 @@ def read_webdataset(
     raw: bool = False,
     on_error: OnError = "raise",
     key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads plain or gzip tar files, as a row for each sample: `__key__` and a column for each extension.
 
     Members are bytes, but `.cls` is an integer, `.txt` and `.json` are text, and `.gz` is unzipped, unless `raw`.
     """
-    return Dataset(Pipeline(WebDatasetSource(paths, columns, raw, on_error=on_error, key_column=key_column)))
+    source = WebDatasetSource(located(paths, filesystem), columns, raw, on_error=on_error, key_column=key_column)
+    return Dataset(Pipeline(source))
 
 
 def read_images(
-    root: Paths, classes: Sequence[str] | None = None, *, on_error: OnError = "raise", key_column: str | None = None
+    root: Paths,
+    classes: Sequence[str] | None = None,
+    *,
+    on_error: OnError = "raise",
+    key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads a folder with a folder for each class, as the columns `image` (the file's bytes), `label` and `path`.
 
     A label is the folder's index in `classes`, by default the sorted folder names. `path` is relative to `root`.
     Several roots share their classes. An image that a glob or list names has the class of the folder it lies in.
     """
-    return Dataset(Pipeline(ImageFolderSource(root, classes, on_error=on_error, key_column=key_column)))
+    source = ImageFolderSource(located(root, filesystem), classes, on_error=on_error, key_column=key_column)
+    return Dataset(Pipeline(source))
 
 
 def read_text(
@@ -93,13 +106,14 @@ def read_text(
     split_on_cr: bool | None = None,
     on_error: OnError = "raise",
     key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads each line, without its end, into the column `text`. `skip_header_lines` applies to each file.
 
     Lines end in LF or CRLF. A lone CR ends one too if `split_on_cr`, which by default holds for files with no LF.
     """
     source = TextSource(
-        paths,
+        located(paths, filesystem),
         skip_header_lines=skip_header_lines,
         encoding=encoding,
         split_on_cr=split_on_cr,
@@ -117,6 +131,7 @@ def read_jsonl(
     defaults: Mapping[str, Any] | Sequence[Any] | None = None,
     on_error: OnError = "raise",
     key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads JSON Lines: a row for each object, and a column for each key, or for each of `columns`.
 
@@ -124,7 +139,12 @@ def read_jsonl(
     error. A key that is absent or null takes its value from `defaults`, or else is missing.
     """
     source = JsonlSource(
-        paths, columns=columns, types=types, defaults=defaults, on_error=on_error, key_column=key_column
+        located(paths, filesystem),
+        columns=columns,
+        types=types,
+        defaults=defaults,
+        on_error=on_error,
+        key_column=key_column,
     )
     return Dataset(Pipeline(source))
 
@@ -137,12 +157,15 @@ def read_fixed_length(
     *,
     on_error: OnError = "raise",
     key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads records of one numpy dtype: a column for each field, or the column `item` if it has no fields.
 
     Each file has its own header and footer, counted after decompression. A partial record is an error.
     """
-    source = FixedLengthSource(paths, dtype, header_bytes, footer_bytes, on_error=on_error, key_column=key_column)
+    source = FixedLengthSource(
+        located(paths, filesystem), dtype, header_bytes, footer_bytes, on_error=on_error, key_column=key_column
+    )
     return Dataset(Pipeline(source))
 
 
@@ -165,6 +188,7 @@ def read_csv(
     scan: bool = False,
     on_error: OnError = "raise",
     key_column: str | None = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Reads CSV or TSV files, plain or gzip, matching their columns by name.
 
@@ -176,7 +200,8 @@ def read_csv(
         names, header, columns, types, defaults, na_values,
         delimiter, quote, decimal, thousands, skip_rows, trim, encoding, scan,
     )  # fmt: skip
-    return Dataset(Pipeline(CsvSource(paths, options, on_error=on_error, key_column=key_column)))
+    source = CsvSource(located(paths, filesystem), options, on_error=on_error, key_column=key_column)
+    return Dataset(Pipeline(source))
 
 
 def from_arrays(arrays: Any) -> Dataset:

@@ -18,6 +18,7 @@ from raydata_feed.dataset import Dataset
 from raydata_feed.errors import DataError
 from raydata_feed.formats.features import FixedLen, VarLen
 from raydata_feed.formats.files import list_files
+from raydata_feed.formats.remote_address import public
 
 
 @dataclass
@@ -66,7 +67,11 @@ class Call:
 
     def python(self) -> list[str]:
         """The lines of a program that makes this call."""
-        arguments = [_python(self._where), *(f"{name}={_python(value)}" for name, value in self.options.items())]
+        where = list(map(public, self.paths))
+        arguments = [
+            _python(where[0] if len(where) == 1 else where),
+            *(f"{name}={_python(value)}" for name, value in self.options.items()),
+        ]
         arrow = any(isinstance(type, pa.DataType) for type in self.options.get("types", {}).values())
         call = f"data = rf.{READERS[self.format].__name__}({', '.join(arguments)})"
         return ["import pyarrow as pa"] * arrow + ["import raydata_feed as rf", call]

@@ -17,6 +17,7 @@ from raydata_feed.dataset import Dataset
 from raydata_feed.errors import DataError
 from raydata_feed.formats.files import list_files
 from raydata_feed.formats.fixed_length import FixedLengthSource
+from raydata_feed.formats.remote_address import spelled_as
 from raydata_feed.formats.source import Report, Source
 from raydata_feed.stages.stage import Context, RowStage
 
@@ -52,7 +53,7 @@ class _Findings:
 
 def _open(call: Call, findings: _Findings) -> Dataset | None:
     """The dataset of all the files but those that its reader refuses, or None if it refuses all."""
-    files = None
+    files, given = None, call.paths
     while True:
         try:
             return call.open(on_error="skip")
@@ -68,7 +69,7 @@ def _open(call: Call, findings: _Findings) -> Dataset | None:
             files.remove(error.path)
             if not files:
                 return None
-            call.paths = files
+            call.paths = [spelled_as(path, given) for path in files]
 
 
 def _read(dataset: Dataset, findings: _Findings) -> None:

@@ -23,6 +23,7 @@ from raydata_feed.control.program import Work
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.formats.live import LiveSource, Tap
+from raydata_feed.formats.remote_requests import Caller, reading_for
 from raydata_feed.formats.source import Block, Report, Stream
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Context
@@ -63,6 +64,7 @@ class Reader:
         """`tell` returns once the coordinator has heard of a place, so that it outlasts this reader's death."""
         self.work, self.tell = work, tell
         self.tracing = False
+        self._began = time.monotonic()
         self.survey: Survey
         self.report = Report()
         self.interrupted = False  # set from another thread, to end a long task early
@@ -77,7 +79,8 @@ class Reader:
         self.report.clear()
         self._seconds.clear()
         try:
-            outputs, value = task.run(self, inputs)
+            with reading_for(Caller(self.check_open, self._began)):
+                outputs, value = task.run(self, inputs)
         except BaseException as error:  # a user's function may raise SystemExit
             return portable(error, "A reader"), []
         counts, sizes = [rows.num_rows for rows in outputs], [total_size(rows) for rows in outputs]

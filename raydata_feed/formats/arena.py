@@ -34,7 +34,10 @@ def frame_blocks(
     guess, sizes = firsts == GUESS, storage.sizes[shards]
     begins = np.where(guess, starts, firsts)
     # A little past the end usually saves a second read for the last record.
-    margins = np.minimum(3 * record_bytes, (stops - starts) // 8) + framing.lookahead
+    share: Ints | int = 8
+    if not storage.local:  # it is downloaded twice there, unless the next block is in this call too
+        share = np.where(np.append((shards[1:] == shards[:-1]) & (starts[1:] == stops[:-1]), False), 3, 16)
+    margins = np.minimum(3 * record_bytes, (stops - starts) // share) + framing.lookahead
     lows = np.maximum(begins - guess * framing.lookbehind, 0)
     highs = np.minimum(np.maximum(stops, begins) + margins, sizes)
     ends = np.cumsum(highs - lows)

@@ -54,6 +54,7 @@ class FileSource(Source):
 
     def reject(self, shard: int, offset: int, cause: str, report: Report, rows: int = 1) -> None:
         """Raises the error for damaged data or, on request, notes it as skipped. Not for a read that failed."""
+        self.storage.confirm(shard)
         error = self.error(shard, offset, cause)
         if self.on_error == "raise":
             raise error

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from functools import partial
+from itertools import chain
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 import numpy as np
 
 from raydata_feed.errors import DataError
-from raydata_feed.formats.storage import LocalStorage, Storage
+from raydata_feed.formats.remote import RemoteStorage
+from raydata_feed.formats.remote_address import URI, Address, is_remote
+from raydata_feed.formats.remote_requests import side_by_side
+from raydata_feed.formats.remote_store import Store, Stores
+from raydata_feed.formats.storage import PASSED_OVER, WILDCARD, LocalStorage, Storage, shared_folder
 
 Path: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = Path | Iterable[Path]
-
-# Markers are named one by one: a leading underscore alone would also lose data such as a camera's _DSC0001.jpg.
-PASSED_OVER = re.compile(
-    r"\..*|_SUCCESS|_FAILED|_(common_|spark_)?metadata|_(started|committed)_.*|_temporary|_logs|_delta_log"
-    r"|__MACOSX|Thumbs\.db|desktop\.ini|.*_\$folder\$",
-    re.DOTALL,
-)
-URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
-_WILDCARD = re.compile(r"[*?[]")
+Paths: TypeAlias = Path | Iterable[Path | Address]
+FileSystem: TypeAlias = Any  # a pyarrow.fs.FileSystem; that module is slow to import
+_NO_MATCH = "check the spelling (hidden files and markers such as _SUCCESS do not count)"
 
 
 class NoFilesError(FileNotFoundError, ValueError):
@@ -38,46 +36,117 @@ def list_files(paths: Paths) -> Storage:
     A folder stands for all the files below it. Hidden files and markers are passed over unless named outright. Each
     entry of a list must name at least one file.
     """
+    listed = entries(paths)
+    if addresses := [entry for entry in listed if isinstance(entry, Address)]:
+        if len(addresses) < len(listed):
+            raise ValueError(f"paths holds both {addresses[0]} and local paths; read each kind as a dataset of its own")
+        return _list_remote(addresses)
     found: dict[str, tuple[int, int]] = {}
-    for entry in entries(paths):
+    for entry in listed:
         path = _local_path(entry)
         files = {file: (info.st_size, info.st_mtime_ns) for match in _matches(path) for file, info in _below(match)}
         if not files:
-            raise NoFilesError(
-                f"no file matches {path!r} from {os.getcwd()!r}; check the spelling "
-                "(hidden files and markers such as _SUCCESS do not count)"
-            )
+            raise NoFilesError(f"no file matches {path!r} from {os.getcwd()!r}; {_NO_MATCH}")
         found.update(files)
     ordered = sorted(found)
     sizes, modified = np.array([found[path] for path in ordered], np.int64).T.copy()
     return LocalStorage(ordered, sizes, modified)
 
 
-def entries(paths: Paths) -> list[Path]:
-    """`paths` as a list of at least one entry."""
+def entries(paths: Paths) -> list[Path | Address]:
+    """`paths` as a list of at least one entry, with an Address for each that is in a store."""
+    return [Address.parse(entry) if isinstance(entry, str) and is_remote(entry) else entry for entry in _as_list(paths)]
+
+
+def located(paths: Paths, filesystem: FileSystem | None) -> Paths:
+    """`paths` as places in `filesystem`, if there is one."""
+    if filesystem is None or is_local(filesystem):
+        return paths
+    return [Address.parse(_text(entry), filesystem) for entry in _as_list(paths)]
+
+
+def is_local(filesystem: FileSystem) -> bool:
+    """Whether it is this machine's own. Raises TypeError if it is no file system."""
+    from pyarrow import fs
+
+    if not isinstance(filesystem, fs.FileSystem):
+        raise TypeError(
+            f"filesystem is a {type(filesystem).__name__}; it must be a pyarrow.fs.FileSystem. "
+            "Wrap one from fsspec as PyFileSystem(FSSpecHandler(...))"
+        )
+    return isinstance(filesystem, fs.LocalFileSystem)
+
+
+def folders_named(paths: Paths) -> dict[str, list[str]]:
+    """The folders that `paths` name, spelled as `list_files` spells them, each with the folders right in it.
+
+    All end in a slash. Hidden folders are left out of the lists.
+    """
+    found, stores = {}, Stores()
+    for entry in entries(paths):
+        if isinstance(entry, Address):
+            store = stores.of(entry)
+            folders = [info.path for info in store.matches(store.path_of(entry)) if not info.is_file]
+            for folder, inside in zip(
+                folders, side_by_side(partial(store.below, recursive=False), folders), strict=True
+            ):
+                found[f"{store.prefix}{folder}/"] = [f"{store.prefix}{i.path}/" for i in inside if not i.is_file]
+            continue
+        for folder in filter(os.path.isdir, _matches(_local_path(entry))):
+            inside = [os.path.join(folder, name, "") for name in os.listdir(folder) if not PASSED_OVER.fullmatch(name)]
+            found[os.path.join(folder, "")] = list(filter(os.path.isdir, inside))
+    return found
+
+
+def relative_names(paths: Sequence[str]) -> list[str]:
+    """The paths below the deepest folder that holds them all."""
+    shared = len(shared_folder(paths))
+    return [path[shared:] for path in paths]
+
+
+def _as_list(paths: Paths) -> list[Path | Address]:
     listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
     if not listed:
         raise NoFilesError("paths is empty; give at least one file, folder or glob")
     return listed
 
 
-def expand(entry: Path) -> list[str]:
-    """The files and folders that one entry names, spelled as `list_files` spells them."""
-    return _matches(_local_path(entry))
+def _list_remote(addresses: list[Address]) -> Storage:
+    stores = Stores()
+
+    def files(job: tuple[Address, Store]) -> list[Any]:
+        address, store = job
+        matches = store.matches(store.path_of(address))
+        inside = side_by_side(store.below, [info.path for info in matches if not info.is_file])
+        if infos := [info for info in chain(matches, *inside) if info.is_file]:
+            return infos
+        raise NoFilesError(f"no file matches {str(address)!r}; {_NO_MATCH}")
+
+    jobs = [(address, stores.of(address)) for address in addresses]
+    found: dict[str, tuple[Store, int, int]] = {}
+    for (_, store), infos in zip(jobs, side_by_side(files, jobs), strict=True):
+        for info in infos:
+            path = store.prefix + info.path
+            if found.setdefault(path, (store, info.size, info.mtime_ns or 0))[0] is not store:
+                raise ValueError(f"paths names {path!r} twice, with other options or credentials; name it once")
+    ordered = sorted(found)
+    sizes, modified = np.array([found[path][1:] for path in ordered], np.int64).T.copy()
+    return RemoteStorage(ordered, [found[path][0] for path in ordered], sizes, modified)
 
 
-def relative_names(paths: Sequence[str]) -> list[str]:
-    """The paths below the deepest folder that holds them all."""
-    shared = len(os.path.commonpath({os.path.dirname(path) for path in paths}).rstrip("/")) + 1
-    return [path[shared:] for path in paths]
-
-
-def _local_path(entry: object) -> str:
+def _text(entry: object) -> str:
     if not isinstance(entry, str | bytes | os.PathLike):
-        raise TypeError(f"paths holds {entry!r}; give a path, folder, glob or URI, or a list of them")
+        raise TypeError(
+            f"paths holds a value of type {type(entry).__name__}; give a path, folder, glob or URI, or a list of them"
+        )
     path = os.fsdecode(entry)
     if not path:
         raise NoFilesError("a path is the empty string; write '.' for the current folder")
+    return path
+
+
+def _local_path(entry: object) -> str:
+    path = _text(entry)
     if uri := URI.fullmatch(path):
         if uri[1].lower() != "file" or not uri[2].startswith(("/", "localhost/")):
             raise ValueError(f"cannot read {uri[1]}:// at that address; give a local path or file:///path")
@@ -93,7 +162,7 @@ def _matches(path: str) -> list[str]:
     while root and not os.path.isdir(root):
         root, parent = os.path.split(root)
         pattern = os.path.join(parent, pattern)
-    if not _WILDCARD.search(pattern):
+    if not WILDCARD.search(pattern):
         return []
     root, named = _absolute(root), pattern.split("/")
     return [

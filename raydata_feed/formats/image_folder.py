@@ -14,9 +14,9 @@ from raydata_feed.columns.buffers import running_total, strings, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.file_source import FileSource, OnError
-from raydata_feed.formats.files import PASSED_OVER, NoFilesError, Paths, entries, expand
+from raydata_feed.formats.files import NoFilesError, Paths, entries, folders_named
 from raydata_feed.formats.source import Block, Report, Sample, Shards
-from raydata_feed.formats.storage import Ints, Storage
+from raydata_feed.formats.storage import PASSED_OVER, Ints, Storage, shared_folder
 
 FILE_BYTES = 1 << 30  # the largest file that becomes one value
 BATCH_BYTES = 32 << 20
@@ -72,7 +72,7 @@ class ImageFolderSource(FileSource):
         if not len(self._files):
             raise NoFilesError(f"no file in {given[0]!s} is an image; check the path, and unpack any archives")
         images = [self.storage.paths[file] for file in self._files.tolist()]
-        self.names, self.classes, self._labels = _labelled(images, set().union(*map(expand, given)), named)
+        self.names, self.classes, self._labels = _labelled(images, folders_named(given), named)
         self._sizes = self.storage.sizes[self._files]
         # A shard of size zero would be in no block, and an empty file must be reported, not lost.
         self.shards = Shards(self.names, np.maximum(self._sizes, 1), np.zeros(len(self.names), np.bool_))
@@ -138,16 +138,16 @@ def _images_among(storage: Storage) -> Ints:
 
 
 def _labelled(
-    images: list[str], given: set[str], classes: tuple[str, ...] | None
+    images: list[str], given: dict[str, list[str]], classes: tuple[str, ...] | None
 ) -> tuple[list[str], tuple[str, ...], Ints]:
     """Each image's name below the folder that holds all roots, the class names, and each image's label."""
-    folders = {os.path.join(path, "") for path in given if os.path.isdir(path)}
+    folders = set(given)
     parents = [image[: image.rfind("/") + 1] for image in images]
     # Folders that hold nothing but loose images cannot be roots, so they are the classes themselves.
     if len(folders) > 1 and folders.issuperset(parents):
         roots, possible = set(), folders
     else:
-        roots, possible = folders, {os.path.join(root, name, "") for root in folders for name in os.listdir(root)}
+        roots, possible = folders, set().union(*given.values())
     homes = _class_folders(parents, roots)
     names = {parent: os.path.basename(home[:-1]) for parent, home in homes.items()}
     found = set(names.values())
@@ -161,7 +161,7 @@ def _labelled(
         # Counting such a folder, or not, would be a guess that shifts every later label.
         for folder in sorted(possible):
             name = os.path.basename(folder[:-1])
-            if name not in found and os.path.isdir(folder) and not PASSED_OVER.fullmatch(name):
+            if name not in found and not PASSED_OVER.fullmatch(name):
                 raise ValueError(
                     f"the folder {folder[:-1]!r} holds no image, so it is not clear whether it is a class. "
                     "Name the classes with classes=[...], or remove it"
@@ -173,7 +173,7 @@ def _labelled(
                 f"the folder {homes[parent][:-1]!r} holds images, but classes does not name it. "
                 "Name every class, and leave out those you do not want with filter"
             )
-    shared = len(os.path.commonpath({os.path.dirname(home[:-1]) for home in homes.values()}).rstrip("/")) + 1
+    shared = len(shared_folder([home[:-1] for home in homes.values()]))
     return [image[shared:] for image in images], classes, np.array([labels[names[p]] for p in parents], np.int64)
 
 

@@ -11,7 +11,7 @@ Blocks, streams, the sample and skipping are done here, by these rules.
 
 1. A file's records are those that a `Scan` from its start gives. A record belongs to the block in which it starts,
    and a break to the block of the record before it, or else the first.
-2. A block's first boundary is guessed, unless the data is small and local or guesses are known to mislead.
+2. A block's first boundary is guessed, unless the data is small or guesses are known to mislead.
 3. A block is in doubt if its framing breaks, a record in it is damaged or does not decode, a guess finds no record,
    or it disagrees with a neighbour in the same call. It is then read again by a scan from a boundary that
    `BoundaryIndex` vouches for. Only that scan raises or skips, so a wrong guess is never reported as damage.
@@ -43,6 +43,7 @@ from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
 from raydata_feed.formats.storage import Ints
 
 ALWAYS_SCAN_BYTES = 64 << 20
+_KEPT_FILE_BYTES = 64 << 10  # a smaller file is seldom cut, and so seldom scanned
 # The sample shapes the order, so a change to any of these four breaks checkpoints.
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_STREAM_STEP = 8, 1024, 4 << 20, 4096
 
@@ -73,7 +74,10 @@ class RecordSource(FileSource):
         self._index = BoundaryIndex(self.storage, self.framing)
         records = self.heads.records
         self._record_bytes = len(records.data) // max(len(records.starts), 1) + 1
-        small = self.storage.local and self.storage.sizes[~self.shards.streamed].sum() <= ALWAYS_SCAN_BYTES
+        sizes = np.where(self.shards.streamed, 0, self.storage.sizes)
+        small = sizes.sum() <= ALWAYS_SCAN_BYTES
+        if small and not self.framing.exact:  # or each reader's scans would download the files again
+            self.storage.keep(np.flatnonzero(sizes >= _KEPT_FILE_BYTES))
         self._always_scan = not self.framing.exact and (bool(small) or self.framing.misleads(records))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+import re
+import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypeAlias
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +20,21 @@ from raydata_feed.errors import DataError
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Ints: TypeAlias = NDArray[np.int64]
+
+# Markers are named one by one: a leading underscore alone would also lose data such as a camera's _DSC0001.jpg.
+PASSED_OVER = re.compile(
+    r"\..*|_SUCCESS|_FAILED|_(common_|spark_)?metadata|_(started|committed)_.*|_temporary|_logs|_delta_log"
+    r"|__MACOSX|Thumbs\.db|desktop\.ini|.*_\$folder\$",
+    re.DOTALL,
+)
+WILDCARD = re.compile(r"[*?[]")
+CHANGED = "the file changed after the dataset was made; finish writing it, then make the dataset again"
+
+
+def shared_folder(paths: Sequence[str]) -> str:
+    """The deepest folder that holds all these paths, with its last slash."""
+    start = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (commonpath would spoil s3://)
+    return start[: start.rfind("/") + 1]
 
 
 class Storage(ABC):
@@ -43,6 +62,12 @@ class Storage(ABC):
     def open(self, shard: int) -> OpenFile:
         return OpenFile(self, shard)
 
+    def keep(self, shards: Ints) -> None:  # noqa: B027
+        """Makes these files cheap to read again and again, also for a pickled copy."""
+
+    def confirm(self, shard: int) -> None:  # noqa: B027
+        """Raises if the file has changed. It is for a store that cannot tell at every read."""
+
 
 class OpenFile:
     """A file read from its start to its end. A store that gains by reading ahead gives a subclass."""
@@ -61,7 +86,12 @@ class OpenFile:
 
 
 class LocalStorage(Storage):
-    """Files of this machine's file system, known by size and modification time (in nanoseconds)."""
+    """Files of this machine's file system, known by size and modification time (in nanoseconds).
+
+    Another node may have its own copies, with other times. A pickled storage that finds itself there accepts, once for
+    each file, one of the right size that has not been touched since the listing. Where both machine and folder differ,
+    so that the file cannot be the listed one, it may date from any time before the storage arrived.
+    """
 
     local = True
 
@@ -70,16 +100,42 @@ class LocalStorage(Storage):
         self._text = os.fsencode("\0".join(paths) + "\0")
         ends = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)
         self._text_starts = np.concatenate([[0], ends[:-1] + 1])
+        self._home, self._listed = self._whereabouts(), time.time_ns()
+        self._copied_before = 0
+        self._unseen = np.zeros(len(paths), np.bool_)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        differs = [here != home for here, home in zip(self._whereabouts(), self._home, strict=True)]
+        if any(differs):
+            self._copied_before = time.time_ns() if all(differs) else self._listed
+            self._modified, self._unseen = self._modified.copy(), np.ones(len(self.paths), np.bool_)
 
     def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:
+        if self._copied_before:
+            self._accept_copies(shards[self._unseen[shards]])
         columns = self._text_starts[shards], self.sizes[shards], self._modified[shards], starts, stops - starts, places
         index, failure = _native.read_ranges(self._text, np.array(columns, np.int64).T.copy(), out)
         if not failure:
             return
         if failure < 0:
-            cause = "the file changed after the dataset was made; finish writing it, then make the dataset again"
+            cause = CHANGED
         elif failure == errno.ENOENT:
             cause = "the file was removed after the dataset was made, or is not at this path on every reader's machine"
         else:
             cause = f"the file cannot be read: {os.strerror(failure)}"
         raise DataError(cause, self.paths[shards[index]])
+
+    def _whereabouts(self) -> tuple[str, int]:
+        """This machine, and the files' folder by a number that a shared file system gives every machine alike."""
+        with suppress(OSError):
+            return socket.gethostname(), os.stat(shared_folder(self.paths)).st_ino
+        return socket.gethostname(), 0
+
+    def _accept_copies(self, shards: Ints) -> None:
+        for shard in set(shards.tolist()):
+            with suppress(OSError):  # the read reports it
+                info = os.stat(self.paths[shard])
+                if info.st_ctime_ns < self._copied_before:
+                    self._modified[shard] = info.st_mtime_ns
+            self._unseen[shard] = False

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
+import posixpath
 import stat
+from dataclasses import replace
 from urllib.parse import unquote
 
 import numpy as np
@@ -12,8 +14,12 @@ import pyarrow as pa
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
-from raydata_feed.formats.files import URI, NoFilesError, Path, list_files
+from raydata_feed.formats.files import FileSystem, NoFilesError, Path, is_local, list_files
 from raydata_feed.formats.image_folder import FILE_BYTES, read_whole, too_large
+from raydata_feed.formats.remote import REQUEST_BYTES
+from raydata_feed.formats.remote_address import URI, Address, is_remote, public
+from raydata_feed.formats.remote_requests import current_caller, side_by_side
+from raydata_feed.formats.remote_store import Store, Stores
 from raydata_feed.formats.storage import LocalStorage, Storage
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context
@@ -25,11 +31,15 @@ class LoadFiles(ColumnStage):
     kind = "load_files"
     most_rows = 1024
 
-    def __init__(self, column: str, root: Path | None = None):
+    def __init__(self, column: str, root: Path | None = None, filesystem: FileSystem | None = None):
         if root is not None and not isinstance(root, str | os.PathLike):
-            raise TypeError(f"root is {root!r}; it must be the folder that the paths are relative to")
+            raise TypeError(f"root is a {type(root).__name__}; it must be the folder that the paths are relative to")
         self.column, self.root = column_name(column), "" if root is None else os.fspath(root)
-        if not URI.fullmatch(self.root):
+        self._filesystem = None if filesystem is None or is_local(filesystem) else filesystem
+        self._remote_root: Address | None = None
+        if self._filesystem is not None or is_remote(self.root):
+            self._remote_root, self.root = Address.parse(self.root, self._filesystem), ""
+        elif not URI.fullmatch(self.root):
             # Fixed here, since a reader on Ray has another working directory.
             self.root = os.path.join(os.getcwd(), os.path.expanduser(self.root))
             if not os.path.isdir(self.root):
@@ -46,27 +56,70 @@ class LoadFiles(ColumnStage):
         for index, name in enumerate(names):
             if not name:
                 raise context.error(rows, index, f"column {self.column!r} has no path; give one, or filter the row out")
-        paths = [name if URI.fullmatch(name) else os.path.join(self.root, name) for name in map(os.fsdecode, names)]
+        stores = context.state.setdefault("stores", Stores())
+        assert isinstance(stores, Stores)
+        places: list[str | tuple[Store, str]] = []
+        for index, name in enumerate(map(os.fsdecode, names)):
+            try:
+                places.append(self._place(name, stores))
+            except ValueError as error:
+                raise context.error(rows, index, f"column {self.column!r} names {public(name)!r}: {error}") from None
         try:
-            values = _load(paths, context)
+            values = _load(places, context)
         except DataError as error:
+            paths = [place if isinstance(place, str) else place[0].prefix + place[1] for place in places]
             cause = f"column {self.column!r} names {error.path!r}: {error.cause}"
             raise context.error(rows, paths.index(error.path or ""), cause) from None
         return rows.set_column(rows.schema.names.index(self.column), self.column, values)
 
+    def _place(self, name: str, stores: Stores) -> str | tuple[Store, str]:
+        """A local path or file URI, or else a store and a path in it."""
+        if is_remote(name):
+            address = Address.parse(name, self._filesystem)
+        elif URI.fullmatch(name):
+            return name
+        elif root := self._remote_root:
+            address = replace(root, path=posixpath.normpath(posixpath.join(root.path, name)))
+            if self._filesystem is None and name.startswith("/"):
+                return name
+        else:
+            return os.path.join(self.root, name)
+        store = stores.of(address)
+        return store, store.path_of(address)
 
-def _load(paths: list[str], context: Context) -> pa.Array:
-    """Raises a DataError whose path is one of `paths`."""
-    if not any(map(URI.fullmatch, paths)):
-        return _contents(_local(paths))
-    values = []
-    for path in paths:
+
+def _load(places: list[str | tuple[Store, str]], context: Context) -> pa.Array:
+    """Raises a DataError whose path is that of one of `places`."""
+    plain = [place for place in places if isinstance(place, str) and not URI.fullmatch(place)]
+    if len(plain) == len(places):
+        return _contents(_local(plain))
+
+    def load(place: str | tuple[Store, str]) -> pa.Array:
+        if not isinstance(place, str):
+            return place[0].ask(place[1], lambda: _download(*place))
         context.check_open()
         try:
-            values.append(_contents(_listed(path) if URI.fullmatch(path) else _local([path])))
+            return _contents(_listed(place) if URI.fullmatch(place) else _local([place]))
         except (DataError, ValueError) as error:
-            raise DataError(error.cause if isinstance(error, DataError) else str(error), path) from None
-    return pa.concat_arrays(values)
+            raise DataError(error.cause if isinstance(error, DataError) else str(error), place) from None
+
+    return pa.concat_arrays(side_by_side(load, places))
+
+
+def _download(store: Store, path: str) -> pa.Array:
+    with store.connection().open_input_file(path) as file:
+        size = file.size()
+        if size > FILE_BYTES:
+            raise DataError(too_large(size), store.prefix + path)
+        parts = []
+        for start in range(0, size, REQUEST_BYTES):
+            current_caller().check_open()
+            parts.append(file.read_at(min(REQUEST_BYTES, size - start), start))
+    data = b"".join(parts)
+    if len(data) != size:
+        raise OSError(f"{len(data):,} of {size:,} bytes arrived")
+    offsets = pa.py_buffer(np.array([0, size], np.int64))
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
 
 
 def _contents(storage: Storage) -> pa.Array:
