@@ -18,7 +18,6 @@ from raydata_feed.errors import FeedError
 from raydata_feed.feed import LAST_WORD_SECONDS, PARTING_SECONDS, Feed
 from raydata_feed.runtimes.cluster import attach
 from raydata_feed.runtimes.link import Link
-from raydata_feed.runtimes.listing import excuse_absent
 
 _LOOK_SECONDS = 0.1  # between looks for a signal
 
@@ -86,7 +85,7 @@ def _join(link: Link, signals: _Signals) -> None:
     if not joined.done():
         link.call("request_stop").result()
         remark("stopping; a second signal ends the feed at once")
-        while not joined.done() and not excuse_absent(link, PARTING_SECONDS):
+        while not joined.done() and not link.call("excuse_absent", PARTING_SECONDS).result():
             pass
     joined.result()
 

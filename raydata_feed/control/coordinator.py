@@ -99,7 +99,7 @@ class Coordinator:
             return None
         self._want(rank, point)
         ledger = self._supply.ledger(point)
-        if lost:
+        if lost and not self._notice.urgent:
             await self._pool.restore(ledger.outputs(lost), {serial for _, serial in lost})
         asked = time.monotonic()
         if not ledger.ready(point.step) and not self._notice.urgent:
@@ -175,6 +175,14 @@ class Coordinator:
         self._progressed.notify()
         return reply
 
+    async def falls_silent(self, rank: int, seconds: float) -> bool:
+        """Returns True once a rank has sent no progress for `seconds`, or False once it has closed."""
+        state, latest = self._ranks[rank], None
+        while not state.closed and state.progress is not latest:
+            latest = state.progress
+            await asyncio.sleep(seconds)
+        return not state.closed
+
     def lose(self, rank: int) -> None:
         """Takes note that a rank's process has ended."""
         state = self._ranks[rank]
@@ -211,9 +219,24 @@ class Coordinator:
         if self._notice.error is not None and not (self._notice.closed and not self._unfinished()):
             raise self._notice.error
 
-    async def parted(self, timeout: float) -> None:
-        """Waits until every rank has closed its loader, or for `timeout` seconds."""
-        await self._progressed.until(lambda: all(state.closed or not state.connected for state in self._ranks), timeout)
+    async def parted(self, timeout: float) -> bool:
+        """Returns whether every connected rank closes its loader within `timeout` seconds."""
+        return await self._progressed.until(
+            lambda: all(state.closed or not state.connected for state in self._ranks), timeout
+        )
+
+    async def excuse_absent(self, timeout: float) -> bool:
+        """Lets a stopping feed finish without the ranks that never connected, once the others have left.
+
+        Until then they may still come, since the others may be waiting for them in an all-reduce. Returns False if they
+        are still waited for after `timeout` seconds.
+        """
+        if not all(state.connected for state in self._ranks) and not await self.parted(timeout):
+            return False
+        for rank, state in enumerate(self._ranks):
+            if not state.connected:
+                await self.disconnect(rank, state.progress, None, False)
+        return True
 
     async def stats(self, exact: bool = True) -> dict[str, Any]:
         """`exact` waits a moment for readers that are starting, and for the count of an epoch just left."""

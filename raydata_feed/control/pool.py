@@ -26,7 +26,9 @@ from raydata_feed.errors import DataError, FeedError
 
 DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
 LATE_SECONDS = 10.0
-MOST_DEATHS = 4  # of readers, by one task or in one slot's start
+PULSE_SECONDS = 2.0  # how often an idle reader is asked whether it lives
+SUSPECT_DEATHS = 3  # of readers in one task, before it is traced; and at one place in traces, before that is blamed
+MOST_DEATHS = 24  # of readers in one task, or in one slot's start, with no success between
 
 Priority: TypeAlias = tuple[int, ...]
 
@@ -69,8 +71,7 @@ class _Job:
     counts: list[int] = field(default_factory=list)
     outputs: WeakValueDictionary[int, Output] = field(default_factory=WeakValueDictionary)
     redo: asyncio.Task[None] | None = None
-    deaths: int = 0
-    trials: int = 0
+    deaths: int = 0  # since it last succeeded
 
 
 @dataclass(eq=False)
@@ -89,7 +90,7 @@ class Pool:
         self._queue: list[tuple[Priority, int, _Attempt]] = []
         self._numbers = itertools.count()
         self._outputs: WeakSet[Output] = WeakSet()
-        self._dispatch_due = False
+        self._dispatch_due = self._any_started = False
         self.survey: Survey | None = None
         self.surveyor: Member | None = None  # the reader that made it
         self.seconds: Counter[str] = Counter()
@@ -151,6 +152,7 @@ class Pool:
         return output
 
     async def _execute(self, job: _Job, inputs: Sequence[Output], reader: Member | None) -> tuple[Outcome, Member]:
+        cleared = job.deaths = 0  # the deaths that a trace has looked into
         while True:
             serials = {each.serial for each in inputs}
             attempt = _Attempt(job, [each.ref for each in inputs], asyncio.get_running_loop().create_future())
@@ -159,11 +161,14 @@ class Pool:
                 outcome, refs, member = await attempt.answer
                 break
             except ReaderLost:
-                if job.deaths >= MOST_DEATHS:
-                    if isinstance(job.task, Trace):
-                        raise
+                if isinstance(job.task, Trace):
+                    raise
+                if job.deaths >= cleared + SUSPECT_DEATHS:
                     await self._investigate(job, inputs)
+                    cleared = job.deaths
             except InputLost:
+                if isinstance(job.task, Trace):
+                    raise  # remaking its input may need a trace too, which would wait for this one
                 await self.restore(inputs, serials)
             finally:
                 # A queue may still list the attempt, and must not keep rows alive by that.
@@ -181,25 +186,32 @@ class Pool:
 
     async def _investigate(self, job: _Job, inputs: Sequence[Output]) -> None:
         """Runs a task that keeps killing readers a little at a time, and raises an error that names where it did."""
+        places: list[str] = []
         async with self._tracing:
-            self.last_place = None
-            trace = _Job(Trace(job.task), job.inputs, job.priority, None, False, deaths=MOST_DEATHS - 1)
-            try:
-                await self._execute(trace, inputs, None)
-            except ReaderLost:
-                place = self.last_place or DataError("a call was starting")
-                cause = (
-                    f"{job.deaths + 1} readers in turn died here, while {place.cause}. Look for a crash, an exit or a "
-                    "lack of memory in Ray's log of the reader, and mend or remove the record"
-                )
-                raise DataError(cause, place.path, place.offset, place.line) from None
-        job.trials += 1
-        if job.trials > 1:
-            raise FeedError(
-                f"{2 * MOST_DEATHS} readers died in one call, though no single record kills one. They probably ran out "
-                "of memory: lower readers= or buffer_bytes="
-            )
-        job.deaths = 0  # it may have been bad luck
+            while job.deaths < MOST_DEATHS:
+                self.last_place = None
+                # Each trace starts after another pause, so that kills from outside, however regular, hit other places.
+                trace = _Job(Trace(job.task, len(places) % SUSPECT_DEATHS), job.inputs, job.priority, None, False)
+                try:
+                    await self._execute(trace, inputs, None)
+                    return  # it may have been bad luck
+                except InputLost:
+                    return
+                except ReaderLost:
+                    if not trace.deaths:
+                        continue
+                job.deaths += 1
+                places.append(str(place := self.last_place))
+                if place is not None and places[-SUSPECT_DEATHS:].count(places[-1]) == SUSPECT_DEATHS:
+                    cause = (
+                        f"{SUSPECT_DEATHS} readers in turn died here, while {place.cause}. Look for a crash, an exit "
+                        "or a lack of memory in Ray's log of the reader, and mend or remove the record"
+                    )
+                    raise DataError(cause, place.path, place.offset, place.line)
+        raise FeedError(
+            f"{job.deaths} readers died in one call, though no single record kills one. If nothing else is killing "
+            "them, they ran out of memory: lower readers= or buffer_bytes="
+        )
 
     def _redo(self, job: _Job) -> asyncio.Task[None]:
         if job.redo is None or job.redo.done():
@@ -242,7 +254,9 @@ class Pool:
         self._dispatch_due = False
         for load in range(DEPTH):
             for member in self.members:
-                if len(member.running) == load and member.host and not member.gone:
+                # Nothing follows a suspect, since a death in the next task can take the suspect's answer with it.
+                alone = any(_suspected(attempt.job) for attempt in member.running)
+                if len(member.running) == load and member.host and not member.gone and not alone:
                     self._send_next(member)
 
     def _send_next(self, member: Member) -> None:
@@ -257,7 +271,7 @@ class Pool:
         if member.survey is not self.survey and self.survey is not None:
             member.survey = self.survey
             spawn(_awaited(member.worker.run(AdoptSurvey(self.survey), [])))
-        if attempt.job.deaths:
+        if _suspected(attempt.job):
             # A lost node's idle readers are found dead one after another, by whichever task comes to them.
             attempt.guilty = False
             spawn(_suspect(attempt, member.worker.run(Ping(), [])))
@@ -313,15 +327,27 @@ class Pool:
     async def _start(self, member: Member, failures: int) -> None:
         try:
             member.host = await member.worker.start()
+            self._any_started = True
             self._changed.notify()
             self._dispatch_soon()
+            spawn(self._feel_pulse(member))
         except ReaderLost as error:
-            if failures + 1 >= MOST_DEATHS:
-                self._fail(FeedError(f"a reader died {MOST_DEATHS} times while it started: {error}"))
+            if failures + 1 >= (MOST_DEATHS if self._any_started else 2 * SUSPECT_DEATHS):
+                self._fail(FeedError(f"a reader died {failures + 1} times while it started: {error}"))
             elif not member.gone:
                 self._replace(member, failures + 1)
         except FeedError as error:
             self._fail(error)
+
+    async def _feel_pulse(self, member: Member) -> None:
+        try:
+            while not member.gone:
+                if not member.running:
+                    await member.worker.run(Ping(), [])
+                await asyncio.sleep(PULSE_SECONDS)
+        except ReaderLost:
+            if not member.gone:
+                self._replace(member)
 
     def _replace(self, member: Member, failures: int = 0) -> None:
         self.readers_lost += 1
@@ -336,6 +362,10 @@ class Pool:
             if not attempt.sent and not attempt.answer.done():
                 attempt.answer.set_exception(ReaderLost())
         member.queue.clear()
+
+
+def _suspected(job: _Job) -> bool:
+    return job.deaths > 0 or isinstance(job.task, Trace)
 
 
 def _redoing(job: _Job) -> bool:

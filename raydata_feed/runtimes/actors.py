@@ -26,12 +26,14 @@ from raydata_feed.control.reader import Outcome, Reader, Task
 from raydata_feed.control.shuffler import Shuffler
 from raydata_feed.control.waiting import spawn
 from raydata_feed.errors import DataError, FeedError, portable
+from raydata_feed.runtimes.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.metrics import Metrics
 from raydata_feed.runtimes.on_ray import named_actor
 from raydata_feed.runtimes.placement import Site, emptiest, sites
 
 DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
 METRICS_SECONDS = 2.0
+SILENT_SECONDS = 4.0  # after which a trainer's process is looked for
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}  # Ray's own resources
 
 
@@ -80,7 +82,7 @@ class _ReaderHandle:
         options.setdefault("memory", 1)  # Ray ignores where an actor that needs nothing asks to be
         place = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
         self.actor = FeedReader.options(scheduling_strategy=place, resources=custom, **options).remote()  # type: ignore[attr-defined]
-        self.node = node  # None once it has been stopped
+        self.node, self.stopped = node, False
         self._started = self.actor.start.remote(feed, work)
 
     async def start(self) -> Host:
@@ -88,7 +90,7 @@ class _ReaderHandle:
         if isinstance(host, FeedError):
             raise host
         assert isinstance(host, Host)
-        self.node = self.node and host.node
+        self.node = host.node
         return host
 
     def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
@@ -100,7 +102,7 @@ class _ReaderHandle:
         return await _reply(outcome), outputs
 
     def stop(self) -> None:
-        self.node = None
+        self.stopped = True
         ray.kill(self.actor)
 
 
@@ -125,6 +127,7 @@ class _Crew:
         if self._sites is None:  # readers that are hired together share one look at the cluster
             self._sites = sites(ray.nodes(), self._resources)  # type: ignore[no-untyped-call]
             asyncio.get_running_loop().call_soon(setattr, self, "_sites", None)
+        self.hired = [handle for handle in self.hired if not handle.stopped]
         node = emptiest(self._sites, Counter(handle.node for handle in self.hired if handle.node))
         self.hired.append(_ReaderHandle(self._feed, self._work, self._resources, node))
         return self.hired[-1]
@@ -137,10 +140,11 @@ class _Crew:
 class FeedCoordinator:
     """Its concurrency has no real limit, since every rank keeps three calls open."""
 
-    def __init__(self, name: str, settings: Settings, resources: dict[str, float], work: list[Any]):
+    def __init__(self, name: str, settings: Settings, resources: dict[str, float], work: list[Any], creator: Process):
         self._name, self._settings, self._crew = name, settings, _Crew(name, work, resources)
         self._coordinator: Coordinator | None = None
         self._shuffler: Any = None
+        self._creator = creator
 
     async def call(self, method: str, *args: Any) -> Any:
         """Returns a failure in place of raising it, since Ray would wrap it in a class of its own."""
@@ -149,10 +153,11 @@ class FeedCoordinator:
         except Exception as error:
             return portable(error, "The coordinator")
 
-    async def connect(self, rank: int, lifeline: list[Any]) -> Any:
+    async def connect(self, rank: int, lifeline: list[Any], process: Process) -> Any:
         answer = await self.call("connect", rank)
         if not isinstance(answer, FeedError):
             spawn(self._watch_over(rank, lifeline[0]))
+            spawn(self._look_for(rank, process))
         return answer
 
     async def lifeline(self, rank: int) -> None:
@@ -179,6 +184,7 @@ class FeedCoordinator:
                 self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)
             self._coordinator = Coordinator(self._settings, self._crew, self._ask_shuffler)
             spawn(self._publish(self._coordinator))
+            spawn(self._end_with_creator())
         return self._coordinator
 
     async def _publish(self, coordinator: Coordinator) -> None:
@@ -194,6 +200,30 @@ class FeedCoordinator:
         with contextlib.suppress(exceptions.RayError):
             await lifeline
         self._open().lose(rank)
+
+    async def _look_for(self, rank: int, process: Process) -> None:
+        coordinator = self._open()
+        while await coordinator.falls_silent(rank, SILENT_SECONDS):
+            with contextlib.suppress(exceptions.RayError):  # the lifeline tells of a lost node
+                if await _has_died(process):
+                    coordinator.lose(rank)
+
+    async def _end_with_creator(self) -> None:
+        while not has_died(self._creator):
+            await asyncio.sleep(1)
+        os._exit(1)
+
+
+async def _has_died(process: Process) -> bool:
+    if process.node == this_process().node:
+        return has_died(process)
+    there = NodeAffinitySchedulingStrategy(process.node, soft=False)
+    return bool(await _ask_node.options(scheduling_strategy=there).remote(process))
+
+
+@ray.remote(num_cpus=0, memory=1)  # Ray ignores where a call that needs nothing asks to be
+def _ask_node(process: Process) -> bool:
+    return has_died(process)
 
 
 async def _ended(actor: Any) -> None:

@@ -15,11 +15,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from raydata_feed.control.messages import Point, Progress
 from raydata_feed.errors import FeedError
 from raydata_feed.runtimes.announcements import announced_addresses
 from raydata_feed.runtimes.cluster import _started_cluster, answers, attach
-from raydata_feed.runtimes.link import Link
 from raydata_feed.runtimes.on_ray import NAMESPACE, RayLink, named_actor
 
 ANSWER_SECONDS = 30  # for a cluster
@@ -91,29 +89,6 @@ class Clusters:
         return self._children[address]
 
 
-def excuse_absent(link: Link, timeout: float) -> bool:
-    """Lets a stopping feed finish without the ranks that never connected, once the others have left.
-
-    Until then they may still come, since the others may be waiting for them in an all-reduce. Returns whether no absent
-    rank is waited for any more.
-    """
-    if not _absent(link):
-        return True
-    # The coordinator's wait is the longer, so that its answer means that the others have left.
-    try:
-        link.call("parted", timeout + ANSWER_SECONDS).result(timeout)
-    except TimeoutError:
-        return False
-    nothing = Progress(-1, Point(0, 0, -1), False, False, 0, 0.0, 0.0, {}, [])
-    for call in [link.call("disconnect", rank, nothing, None, False) for rank in _absent(link)]:
-        call.result()
-    return True
-
-
-def _absent(link: Link) -> list[int]:
-    return [rank["rank"] for rank in link.call("stats", False).result()["ranks"] if not rank["connected"]]
-
-
 class _Child:
     def __init__(self, address: str):
         self._address = address
@@ -176,7 +151,7 @@ def _stop(address: str, name: str | None) -> bool:
     for _, _, link in _links(address, name):
         with contextlib.suppress(FeedError):
             link.call("request_stop").result()
-            return excuse_absent(link, LEAVING_SECONDS)
+            return bool(link.call("excuse_absent", LEAVING_SECONDS).result())
     return True
 
 

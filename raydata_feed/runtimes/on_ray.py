@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +15,19 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Settings
 from raydata_feed.control.members import InputLost
 from raydata_feed.control.program import Work
-from raydata_feed.errors import FeedError, FeedTimeout
-from raydata_feed.runtimes.cluster import Attachment, NoCluster, announce, announced, attach
+from raydata_feed.errors import FeedError, FeedTimeout, afresh
+from raydata_feed.runtimes.cleanup import start_thread
+from raydata_feed.runtimes.cluster import Attachment, NoCluster, announce, announced, answers, attach
 from raydata_feed.runtimes.link import Link
+from raydata_feed.runtimes.liveness import this_process
 from raydata_feed.runtimes.placement import reader_count, sites
 
 NAMESPACE = "raydata_feed"
 POLL_SECONDS = 0.1  # Ray has no way to wait for a name
 NAME_SECONDS = 5.0  # how long a name may stay taken after the death of the feed that had it
 CLOSE_SECONDS = 20.0
+# Seconds of silence after which the coordinator is asked, its cluster is checked, and it is given up.
+ASK_AFTER, CHECK_AFTER, GIVE_UP_AFTER = 2, 5, 25
 
 
 class RayLink:
@@ -34,7 +38,11 @@ class RayLink:
         self._attachment: Attachment | None = None
         self._actor: Any = None
         self._lifeline: Any = None
-        self._closed = False
+        self._closed = threading.Event()
+        self._pending: set[Future[Any]] = set()
+        self._replies = 0
+        self._silence: str | None = None  # why the coordinator was given up
+        self._listener: threading.Thread | None = None
         self._lock = threading.RLock()  # keeps `close` from shutting Ray down under another thread's call
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,18 +50,21 @@ class RayLink:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         answer: Future[Any] = Future()
+        self._pending.add(answer)
         try:
+            if self._silence is not None:
+                raise self._gone(self._silence)
             with self._lock:
                 actor = self._actor or self._open()
                 if method == "connect":
                     self._lifeline = actor.lifeline.remote(*args)
-                    ref = actor.connect.remote(*args, [self._lifeline])
+                    ref = actor.connect.remote(*args, [self._lifeline], this_process())
                 else:
                     ref = actor.close.remote() if method == "close" else actor.call.remote(method, *args)
                 reply = ref.future()
             reply.add_done_callback(lambda reply: self._pass_on(reply, answer))
         except Exception as error:
-            answer.set_exception(error if isinstance(error, FeedError) else self._gone(error))
+            self._settle(answer, error if isinstance(error, FeedError) else self._gone(error))
         return answer
 
     def fetch(self, refs: Sequence[Any], wanted: Callable[[], bool]) -> Sequence[Rows]:
@@ -75,33 +86,65 @@ class RayLink:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed.set()
             self._actor = self._lifeline = None
+        if self._listener not in (None, threading.current_thread()):
+            self._listener.join(1)
+        self._give_up(FeedError("the feed was closed"))
         if self._attachment is not None:
             self._attachment.release()
 
     def _open(self) -> Any:
-        if self._closed:
+        if self._closed.is_set():
             raise FeedError("the feed was closed")
         self._attachment = self._attachment or attach(self._address, start=False)
         actor = named_actor(self._name)
         if actor is None or actor._actor_id.hex() != self._identity:
             raise FeedError(f"the feed {self._name!r} has ended: it was closed, or its process died")
         self._actor = actor
+        self._listener = start_thread("listener", self._listen)
         return actor
 
-    def _pass_on(self, reply: Future[Any], answer: Future[Any]) -> None:
-        if (error := reply.exception()) is not None:
-            answer.set_exception(self._gone(error))
-        elif isinstance(reply.result(), FeedError):
-            answer.set_exception(reply.result())
-        else:
-            answer.set_result(reply.result())
+    def _listen(self) -> None:
+        """Fails the calls to a coordinator that has fallen silent. Where its cluster went with it, Ray never would.
 
-    def _gone(self, error: BaseException) -> FeedError:
+        It counts its own waits and reads no clock, so a trainer that holds the GIL for minutes costs one of them.
+        """
+        silent = replies = 0
+        while not self._closed.wait(1):
+            silent = silent + 1 if self._pending and replies == self._replies else 0
+            replies = self._replies
+            if silent == ASK_AFTER:
+                self.call("stopping")
+            elif silent >= CHECK_AFTER and not answers(self._address):
+                self._silence = f"Its Ray cluster, at {self._address}, does not answer"
+            elif silent >= GIVE_UP_AFTER and replies:  # a start may take any time
+                self._silence = f"It has not answered for {GIVE_UP_AFTER} s"
+            if self._silence is not None:
+                self._give_up(self._gone(self._silence))
+                return
+
+    def _give_up(self, error: FeedError) -> None:
+        for answer in self._pending.copy():
+            self._settle(answer, afresh(error))
+
+    def _pass_on(self, reply: Future[Any], answer: Future[Any]) -> None:
+        self._replies += 1
+        self._settle(answer, reply.result() if (error := reply.exception()) is None else self._gone(error))
+
+    def _settle(self, answer: Future[Any], result: object) -> None:
+        self._pending.discard(answer)
+        with contextlib.suppress(InvalidStateError):  # it has been given up
+            if isinstance(result, FeedError):
+                answer.set_exception(result)
+            else:
+                answer.set_result(result)
+
+    def _gone(self, cause: BaseException | str) -> FeedError:
         return FeedError(
             f"the coordinator of the feed {self._name!r} is gone: the feed was closed, or the coordinator or the "
-            f"process that made it died. Start the feed again with resume= and a checkpoint.\nRay says: {error}"
+            "process that made it died. Start the feed again with resume= and a checkpoint.\n"
+            + (cause if isinstance(cause, str) else f"Ray says: {cause}")
         )
 
 
@@ -139,7 +182,7 @@ class RayRuntime:
     def _kill(self) -> None:
         import ray
 
-        if ray.is_initialized():
+        if ray.is_initialized() and answers(self._address):
             ray.kill(self._actor)
             _poll(
                 lambda: (actor := named_actor(self.name)) is None or actor._actor_id.hex() != self._identity,
@@ -199,7 +242,7 @@ def _start(settings: Settings, work: Work, name: str, readers: int | None, resou
     settings = replace(settings, readers=readers, budget=budget)
     options = FeedCoordinator.options(name=name, namespace=NAMESPACE, scheduling_strategy=on_this_node())  # type: ignore[attr-defined]
     # In a list, so that the coordinator gets the reference and never loads the user's code or data.
-    return options.remote(name, settings, resources, [ray.put(work)])
+    return options.remote(name, settings, resources, [ray.put(work)], this_process())
 
 
 def _is_private() -> bool:
