@@ -11,42 +11,62 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import harness
-from benchmarks.catalogue import WORKLOADS
+from benchmarks import harness, report
+from benchmarks.catalogue import MEASURES, WORKLOADS
 from benchmarks.digest import WrongRows
+from benchmarks.measures import Settings
+from benchmarks.sides import MODES
+from benchmarks.timing import Figures
+from benchmarks.workload import BARE, cores
 
 FIRST_BATCH = "first-batch"
-LIBRARIES = {"raydata-feed", "ray", "numpy", "pyarrow", "tensorflow", "tensorflow-cpu"}
+LIBRARIES = {"raydata-feed", "ray", "numpy", "pyarrow", "tensorflow", "tensorflow-cpu", "torch", "tfrecord"}
+LIBRARIES |= {"opencv-python-headless", "simplejpeg"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
-    results = {}
-    try:
-        for name in options.workloads:
-            workload = WORKLOADS["clicks" if name == FIRST_BATCH else name]
-            data = workload.data(options.cache, options.scale)
-            if name == FIRST_BATCH:
-                results[name] = harness.first_batch(workload.name, data, options.rounds)
-            else:
-                sides = [side for side in workload.sides if side in options.sides]
-                results[name] = harness.throughput(name, data, sides, options.rounds, options.seconds)
-    except (WrongRows, harness.TrialFailed) as error:
-        sys.exit(str(error))
-    print(_table(results))
-    if options.json:
-        settings = {name: getattr(options, name) for name in ("rounds", "seconds", "scale")}
-        report = {"machine": _machine(), "settings": settings, "results": results}
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    settings = {name: getattr(options, name) for name in ("rounds", "seconds", "scale")}
+    results: report.Results = {}
+    failed = []
+    for name in options.workloads:
+        try:
+            results[name] = _run(name, options)
+        except (WrongRows, harness.TrialFailed) as error:
+            print(error, file=sys.stderr)
+            failed.append(name)
+        if options.json:  # after each, so that an interrupted run keeps what it has
+            saved = {"machine": _machine(), "settings": settings, "results": results}
+            options.json.write_text(json.dumps(saved, indent=2) + "\n")
+    print(report.tables(results, cores()))
+    if failed:
+        sys.exit(f"failed, and left out: {', '.join(failed)}")
+
+
+def _run(name: str, options: argparse.Namespace) -> Figures:
+    if name in MEASURES:
+        cache = str(options.cache.resolve())
+        return harness.measure(name, Settings(cache, options.scale, options.rounds, options.seconds, options.sides))
+    workload = WORKLOADS["clicks" if name == FIRST_BATCH else name]
+    data = workload.data(options.cache, options.scale)
+    if name == FIRST_BATCH:
+        return harness.first_batch(workload.name, data, options.rounds)
+    sides = [side for side in [*workload.sides, BARE] if side in options.sides]
+    if options.fastest or options.slower:
+        sides = [side for side in sides if (side in (*MODES, *workload.fastest, BARE)) == options.fastest]
+    return harness.throughput(name, data, sides, options.rounds, options.seconds)
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    names = [*WORKLOADS, FIRST_BATCH]
-    sides = sorted({side for workload in WORKLOADS.values() for side in workload.sides})
+    names = [*WORKLOADS, FIRST_BATCH, *MEASURES]
+    sides = sorted({side for workload in WORKLOADS.values() for side in workload.sides} | {BARE})
     cache = Path(tempfile.gettempdir(), f"raydata-feed-benchmarks-{os.getuid()}")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    peers = parser.add_mutually_exclusive_group().add_argument
+    peers("--fastest", action="store_true", help="leave out each workload's slower peers")
+    peers("--slower", action="store_true", help="run only the peers that --fastest leaves out")
     add = parser.add_argument
-    add("workloads", nargs="*", default=names, metavar="workload", help=f"{', '.join(names)} (default: all)")
+    add("workloads", nargs="*", default=names, metavar="name", help=f"{', '.join(names)} (default: all)")
     add("--sides", nargs="+", choices=sides, default=sides, help="default: all")
     add("--rounds", type=_positive(int), default=3, metavar="N", help="trials of each side (default: %(default)s)")
     add("--seconds", type=_positive(float), default=4.0, metavar="S", help="least timed seconds (default: %(default)s)")
@@ -54,6 +74,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also write every trial's figure and the library versions here")
     add("--cache", type=Path, default=cache, metavar="FOLDER", help="holds generated data (default: %(default)s)")
     options = parser.parse_args(arguments)
+    if (options.fastest or options.slower) and options.workloads is names:
+        options.workloads = list(WORKLOADS)
     for name in options.workloads:
         if name not in names:
             parser.error(f"there is no workload {name!r}; choose from {', '.join(names)}")
@@ -69,22 +91,11 @@ def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
     return number
 
 
-def _table(results: dict[str, harness.Figures]) -> str:
-    lines = ["| Workload | Side | Median | Min to max | Ratio to the fastest peer |", "|---|---|---|---|---|"]
-    for name, sides in results.items():
-        for side, figures in sides.items():
-            style = ".2f" if figures["unit"] == "s" else ",.0f"
-            median, low, high = (format(figures[key], style) for key in ("median", "min", "max"))
-            ratio = "" if figures["ratio"] is None else f"{figures['ratio']:.2f}"
-            lines.append(f"| {name} | {side} | {median} {figures['unit']} | {low} to {high} | {ratio} |")
-    return "\n".join(lines)
-
-
 def _machine() -> dict[str, object]:
     installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
     return {
         "platform": platform.platform(),
-        "cores": os.cpu_count(),
+        "cores": cores(),
         "python": platform.python_version(),
         "libraries": {name: installed[name] for name in sorted(LIBRARIES & installed.keys())},
     }

@@ -1,5 +1,17 @@
-"""Every workload, by name."""
+"""Every workload and measure, by name."""
 
-from benchmarks.clicks import CLICKS
+from benchmarks.cifar import CIFAR
+from benchmarks.clicks import CLICKS, CLICKS_GZIP
+from benchmarks.jpeg import JPEG
+from benchmarks.measures import control_bytes, resume, scaling, shuffle_quality, trainer_cost
+from benchmarks.tables import CSV, PARQUET
+from benchmarks.tokens import TOKENS
 
-WORKLOADS = {workload.name: workload for workload in [CLICKS]}
+WORKLOADS = {workload.name: workload for workload in [CLICKS, TOKENS, CSV, PARQUET, CIFAR, JPEG, CLICKS_GZIP]}
+MEASURES = {
+    "trainer-cost": trainer_cost.measure,
+    "shuffle-quality": shuffle_quality.measure,
+    "resume": resume.measure,
+    "scaling": scaling.measure,
+    "control-bytes": control_bytes.measure,
+}

@@ -1,13 +1,17 @@
-"""The clicks workload: Examples of an id, 13 floats and 26 int64."""
+"""The clicks and clicks-gzip workloads: Examples of an id, 13 floats and 26 int64."""
 
+import gzip
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
 
+from benchmarks import bare, data_loader, ray_data
 from benchmarks.digest import Batch
-from benchmarks.encoding import serialise_examples
+from benchmarks.encoding import write_examples
 from benchmarks.sides import our_sides, tf_data_epochs, tf_data_sides
 from benchmarks.workload import Data, Epochs, Workload
 
@@ -31,20 +35,25 @@ def columns(ids: range) -> Batch:
 
 
 def write_shard(path: Path, ids: range) -> Batch:
-    import raydata_feed as rf
+    return write_examples(path, columns(ids))
 
-    values = columns(ids)
-    with rf.TFRecordWriter(path) as writer:
-        for record in serialise_examples(values):
-            writer.write(record)
+
+def write_gzip_shard(path: Path, ids: range) -> Batch:
+    plain = path.with_name("plain")
+    values = write_shard(plain, ids)
+    path.write_bytes(gzip.compress(plain.read_bytes(), compresslevel=6, mtime=0))
+    plain.unlink()
     return values
 
 
-def pipeline(data: Data) -> Any:
+def source(data: Data) -> Any:
     import raydata_feed as rf
 
-    features = {name: rf.FixedLen(dtype) for name, dtype in DTYPES.items()}
-    return rf.read_tfrecord(data.shards, features).shuffle(seed=0).batch(BATCH)
+    return rf.read_tfrecord(data.shards, {name: rf.FixedLen(dtype) for name, dtype in DTYPES.items()})
+
+
+def pipeline(data: Data) -> Any:
+    return source(data).shuffle(seed=0).batch(BATCH)
 
 
 def tf_data(data: Data, parallel_reads: bool) -> Epochs:
@@ -53,11 +62,31 @@ def tf_data(data: Data, parallel_reads: bool) -> Epochs:
     features = {name: tf.io.FixedLenFeature((), dtype) for name, dtype in DTYPES.items()}
     return tf_data_epochs(
         data,
-        tf.data.TFRecordDataset,
+        partial(tf.data.TFRecordDataset, compression_type="GZIP" if data.shards[0].endswith(".gz") else ""),
         lambda records: tf.io.parse_example(records, features),
         BATCH,
         parallel_reads=parallel_reads,
     )
 
 
-CLICKS = Workload("clicks", 1, 400_000, write_shard, our_sides(pipeline) | tf_data_sides(tf_data))
+def typed(batch: Batch) -> Batch:
+    return {name: np.array(batch[name], dtype) for name, dtype in DTYPES.items()}
+
+
+def on_ray_data(data: Data) -> Epochs:
+    return ray_data.epochs(lambda: ray_data.shuffled(ray_data.read("tfrecords", data)), BATCH, typed)
+
+
+def collate(examples: list[Any]) -> Batch:
+    return {name: np.array([row[name].float_list.value[0] for row in examples], np.float32) for name in FLOATS} | {
+        name: np.array([row[name].int64_list.value[0] for row in examples], np.int64) for name in ["id", *CATEGORIES]
+    }
+
+
+def on_data_loader(data: Data) -> Epochs:
+    return data_loader.epochs(data, partial(data_loader.example_batches, collate, BATCH))
+
+
+SIDES = our_sides(pipeline) | tf_data_sides(tf_data) | {"ray-data": on_ray_data, "dataloader": on_data_loader}
+CLICKS = Workload("clicks", 1, 400_000, write_shard, SIDES, ("tf.data",), partial(bare.records, source))
+CLICKS_GZIP = replace(CLICKS, name="clicks-gzip", write_shard=write_gzip_shard, suffix=".gz")

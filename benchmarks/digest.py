@@ -38,7 +38,9 @@ def require_same_rows(side: str, delivered: str, expected: str) -> None:
 
 def _hash_cells(column: np.ndarray) -> np.ndarray:
     """One number a row. Trailing zeros add nothing, so it does not depend on how far a batch is padded."""
-    values = column.view(f"u{column.itemsize}").reshape(len(column), -1).astype(np.uint64)
+    cells = np.ascontiguousarray(column).reshape(len(column), -1)
+    pixels = column.dtype == np.uint8 and cells.shape[1] % 8 == 0  # these are many, so they go eight at a time
+    values = cells.view("u8" if pixels else f"u{column.itemsize}").astype(np.uint64)
     weights = _mix(np.arange(1, values.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     return (_mix(values) * weights).sum(axis=1)
 

@@ -1,6 +1,7 @@
 """Serialises many Examples of scalar features at once, as columns of bytes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,15 @@ class Span(NamedTuple):
 
     octets: np.ndarray
     used: np.ndarray
+
+
+def write_examples(path: Path, columns: Batch) -> Batch:
+    import raydata_feed as rf
+
+    with rf.TFRecordWriter(path) as writer:
+        for record in serialise_examples(columns):
+            writer.write(record)
+    return columns
 
 
 def serialise_examples(columns: Batch) -> Iterator[bytes]:

@@ -1,7 +1,6 @@
 """Runs trials one at a time, each in a new process, and sums them up."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.digest import require_same_rows
-from benchmarks.sides import MODES
-from benchmarks.workload import Data
+from benchmarks.measures import Settings
+from benchmarks.timing import Figures, summary
+from benchmarks.workload import BARE, Data
 
 ROOT = Path(__file__).resolve().parents[1]
-Figures = dict[str, dict[str, Any]]  # by side
 
 
 class TrialFailed(Exception):
@@ -23,23 +22,21 @@ class TrialFailed(Exception):
 
 
 def throughput(workload: str, data: Data, sides: Sequence[str], rounds: int, seconds: float) -> Figures:
-    """Each side's rows/s, and its `ratio` to the fastest peer, which is None where no peer ran."""
+    """Each side's rows/s. A peer so slow that it was timed on its check epoch sits out the later rounds."""
     rates: dict[str, list[float]] = {side: [] for side in sides}
+    slow, folder = set(), str(data.folder.resolve())
     for number in range(1, rounds + 1):
-        for side in rates:
-            result = _trial(workload, side, data, str(seconds))
-            require_same_rows(side, result["digest"], data.digest)
+        for side in [side for side in sides if side not in slow]:
+            if side == BARE:
+                result = _trial("bare_loop", workload, folder, seconds)
+            else:
+                result = _trial("throughput", workload, side, folder, seconds)
+                require_same_rows(side, result["digest"], data.digest)
+            if result.get("one_epoch"):
+                slow.add(side)
             rates[side].append(result["rows_per_second"])
             print(f"{workload} {number}/{rounds}: {side} {rates[side][-1]:,.0f} rows/s", file=sys.stderr)
-    return compare(rates)
-
-
-def compare(rates: dict[str, list[float]]) -> Figures:
-    peer = max((statistics.median(runs) for side, runs in rates.items() if side not in MODES), default=None)
-    return {
-        side: _summary(runs) | {"unit": "rows/s", "ratio": statistics.median(runs) / peer if peer else None}
-        for side, runs in rates.items()
-    }
+    return {side: summary(runs, "rows/s") | {"one_epoch": side in slow} for side, runs in rates.items()}
 
 
 def first_batch(workload: str, data: Data, rounds: int) -> Figures:
@@ -47,20 +44,21 @@ def first_batch(workload: str, data: Data, rounds: int) -> Figures:
     waits = []
     for _ in range(rounds):
         started = time.time()
-        waits.append(_trial(workload, "local", data)["arrived"] - started)
-    return {"local": _summary(waits) | {"unit": "s", "ratio": None}}
+        waits.append(_trial("first_batch", workload, str(data.folder.resolve()))["arrived"] - started)
+    return {"local": summary(waits, "s")}
 
 
-def _summary(runs: list[float]) -> dict[str, Any]:
-    return {"median": statistics.median(runs), "min": min(runs), "max": max(runs), "runs": runs}
+def measure(name: str, settings: Settings) -> Figures:
+    print(f"{name}: running", file=sys.stderr)
+    return _trial("measure", name, settings)
 
 
-def _trial(workload: str, side: str, data: Data, *options: str) -> dict[str, Any]:
+def _trial(kind: str, *arguments: object) -> dict[str, Any]:
     # Output goes to a file, since a pipe would stay open for as long as any process that the side started.
     with tempfile.NamedTemporaryFile("r") as result, tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-m", "benchmarks.trial", result.name, workload, side, str(data.folder.resolve())]
-        if status := subprocess.call([*command, *options], cwd=ROOT, stdout=log, stderr=log):
+        command = [sys.executable, "-m", "benchmarks.trial", result.name, kind, json.dumps(arguments)]
+        if status := subprocess.call(command, cwd=ROOT, stdout=log, stderr=log):
             output = Path(log.name).read_text(errors="replace")
-            raise TrialFailed(f"{side} ended with status {status} on {workload}:\n{output}")
+            raise TrialFailed(f"{kind} {command[-1]} ended with status {status}:\n{output}")
         figures: dict[str, Any] = json.load(result)
         return figures

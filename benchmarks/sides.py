@@ -1,4 +1,4 @@
-"""How each library is driven, whatever the workload."""
+"""How raydata_feed and tf.data are driven, whatever the workload."""
 
 import itertools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, Literal
 from benchmarks.workload import Data, Epochs, Side
 
 MODES = ("local", "ray")  # the names of our sides; any other is a peer
+BUFFER_ROWS = 10_000  # of a peer's shuffle
 
 
 def our_sides(pipeline: Callable[[Data], Any]) -> dict[str, Side]:
@@ -36,18 +37,27 @@ def tf_data_epochs(
     batch: int,
     *,
     parallel_reads: bool,
-    buffer_rows: int = 10_000,
+    buffer_rows: int = BUFFER_ROWS,
+    run_rows: int = 64,
+    decode: Callable[[Any], Any] | None = None,
 ) -> Epochs:
-    """`read` turns a path into a dataset of records, and `parse` turns a batch of records into a dict of tensors."""
+    """`read` turns a path into a dataset of records, and `parse` turns a batch of records into a dict of tensors.
+
+    `decode` is for work that TensorFlow can only do on one record at a time.
+    """
     import tensorflow as tf
 
     threads = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False} if parallel_reads else {}
     dataset = (
         tf.data.Dataset.from_tensor_slices(data.shards)
         .shuffle(len(data.shards), seed=0)
-        .interleave(read, cycle_length=len(data.shards), block_length=64, **threads)
+        .interleave(read, cycle_length=len(data.shards), block_length=run_rows, **threads)
         .shuffle(buffer_rows, seed=0)
-        .batch(batch)
+    )
+    if decode:
+        dataset = dataset.map(decode, num_parallel_calls=tf.data.AUTOTUNE, deterministic=False)
+    dataset = (
+        dataset.batch(batch)
         .repeat()  # one iterator for all epochs keeps what AUTOTUNE has learnt, and prefetches across their ends
         .map(parse, num_parallel_calls=tf.data.AUTOTUNE)
         .prefetch(tf.data.AUTOTUNE)

@@ -1,50 +1,58 @@
-"""One trial of one side: the program that the harness starts in a new process. It writes its result as JSON."""
+"""One trial or measure: the program that the harness starts in a new process. It writes its result as JSON."""
 
 import contextlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
-from benchmarks.catalogue import WORKLOADS
-from benchmarks.digest import WrongRows, count_rows, digest
-from benchmarks.workload import Data, Epochs
+from benchmarks.catalogue import MEASURES, WORKLOADS
+from benchmarks.digest import digest
+from benchmarks.measures import Settings
+from benchmarks.sides import MODES
+from benchmarks.timing import rows_per_second, timed
+from benchmarks.workload import Data
 
 LEAD_IN = 0.25  # as a share of the timed seconds
+SLOW_SECONDS = 15.0  # a peer that keeps the check waiting this long, after its first batch, is not timed again
 
 
-def throughput(epochs: Epochs, rows: int, seconds: float) -> dict[str, object]:
-    delivered = digest(next(epochs))
-    # Hashing is slow, so the side has read ahead. Those rows must be used up before the clock starts.
-    _consume(epochs, rows, seconds * LEAD_IN)
-    count, elapsed = _consume(epochs, rows, seconds)
-    return {"digest": delivered, "rows_per_second": count * rows / elapsed}
+def throughput(name: str, side: str, folder: str, seconds: float) -> dict[str, object]:
+    workload, data, waits = WORKLOADS[name], Data(Path(folder)), []
+    with contextlib.closing(workload.sides[side](data)) as epochs:
+        delivered = digest(workload.exact(data, batch) for batch in timed(next(epochs), waits))
+        if side not in MODES and (waited := sum(waits[1:])) > SLOW_SECONDS:
+            return {"digest": delivered, "rows_per_second": data.rows / waited, "one_epoch": True}
+        # Hashing is slow, so the side has read ahead. Those rows must be used up before the clock starts.
+        rows_per_second(epochs, data.rows, seconds * LEAD_IN)
+        return {"digest": delivered, "rows_per_second": rows_per_second(epochs, data.rows, seconds)}
 
 
-def first_batch(epochs: Epochs) -> dict[str, object]:
-    next(iter(next(epochs)))
-    return {"arrived": time.time()}
+def bare_loop(name: str, folder: str, seconds: float) -> dict[str, object]:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    counts = WORKLOADS[name].bare(Data(Path(folder)))
+    next(counts)
+    for share in (LEAD_IN / 2, 1 / 2):  # it has nothing to settle, so half the time is enough
+        start, rows = time.perf_counter(), 0
+        while not rows or time.perf_counter() - start < seconds * share:
+            rows += next(counts)
+    return {"rows_per_second": rows / (time.perf_counter() - start)}
 
 
-def _consume(epochs: Epochs, rows: int, seconds: float) -> tuple[int, float]:
-    """Takes whole epochs, at least one, until `seconds` have passed. Returns how many, and the time they took."""
-    start, count = time.perf_counter(), 0
-    while True:
-        delivered = sum(map(count_rows, next(epochs)))
-        if delivered != rows:
-            raise WrongRows(f"an epoch had {delivered} rows, but the data holds {rows}")
-        count += 1
-        if (elapsed := time.perf_counter() - start) >= seconds:
-            return count, elapsed
+def first_batch(name: str, folder: str) -> dict[str, object]:
+    with contextlib.closing(WORKLOADS[name].sides["local"](Data(Path(folder)))) as epochs:
+        next(iter(next(epochs)))
+        return {"arrived": time.time()}
 
 
-def main(result: str, workload: str, side: str, folder: str, seconds: str | None = None) -> None:
-    """Without `seconds`, it stops at the first batch."""
-    data = Data(Path(folder))
-    with contextlib.closing(WORKLOADS[workload].sides[side](data)) as epochs:
-        figures = first_batch(epochs) if seconds is None else throughput(epochs, data.rows, float(seconds))
-    Path(result).write_text(json.dumps(figures))
+def measure(name: str, settings: list[Any]) -> object:
+    return MEASURES[name](Settings(*settings))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    result, kind, arguments = sys.argv[1:]
+    run = {"throughput": throughput, "bare_loop": bare_loop, "first_batch": first_batch, "measure": measure}[kind]
+    Path(result).write_text(json.dumps(run(*json.loads(arguments))))

@@ -1,13 +1,18 @@
 """What a workload is, and the cache of its generated data."""
 
+import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.digest import Batch, digest
 
-SHARDS = 8
+BARE = "bare-loop"  # runs like a side, but is neither ours nor a peer
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,16 @@ class Workload:
     version: int  # raise it when `write_shard` changes, or cached data is used again
     rows: int
     write_shard: Callable[[Path, range], Batch]  # writes the rows with these ids, and returns their values
-    sides: Mapping[str, Side]
+    sides: Mapping[str, Side] = field(default_factory=dict)
+    fastest: tuple[str, ...] = ()  # the peers that --fastest runs
+    bare: Callable[[Data], Iterator[int]] | None = None  # decodes the shards without end, and yields row counts
+    exact: Callable[[Data, Batch], Batch] = lambda data, batch: batch  # what the digest covers; it checks the rest
+    suffix: str = ""
+    shards: int = 8
 
     def data(self, cache: Path, scale: float = 1.0) -> Data:
         """The workload's shards, generated unless the cache has them. A folder appears only once it is complete."""
-        rows = max(SHARDS, round(self.rows * scale))
+        rows = max(self.shards, round(self.rows * scale))
         folder = cache / f"{self.name}-v{self.version}-{rows}"
         if not folder.is_dir():
             cache.mkdir(parents=True, exist_ok=True)
@@ -55,6 +65,6 @@ class Workload:
         return Data(folder)
 
     def _write(self, folder: Path, rows: int) -> Iterator[Batch]:
-        for shard in range(SHARDS):
-            ids = range(rows * shard // SHARDS, rows * (shard + 1) // SHARDS)
-            yield self.write_shard(folder / f"shard-{shard}", ids)
+        for shard in range(self.shards):
+            ids = range(rows * shard // self.shards, rows * (shard + 1) // self.shards)
+            yield self.write_shard(folder / f"shard-{shard}{self.suffix}", ids)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -9,8 +10,11 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # benchmarks/ is not installed with the package
 
-from benchmarks import clicks, harness  # noqa: E402
+from benchmarks import clicks, harness, jpeg, report, trial  # noqa: E402
+from benchmarks.catalogue import WORKLOADS  # noqa: E402
 from benchmarks.digest import WrongRows, digest, require_same_rows  # noqa: E402
+from benchmarks.measures.shuffle_quality import share_of_uniform  # noqa: E402
+from benchmarks.timing import summary  # noqa: E402
 
 ROWS = clicks.columns(range(50))
 
@@ -51,10 +55,52 @@ def test_check_refuses_read_only_batches():
         digest([{"id": np.frombuffer(bytes(8), np.int64)}])
 
 
-def test_ratio_is_of_medians_and_to_the_fastest_peer():
-    figures = harness.compare({"local": [90, 60, 10], "slow": [1, 2, 99], "fast": [20, 20, 30]})
-    assert {side: figures[side]["ratio"] for side in figures} == {"local": 3, "slow": 0.1, "fast": 1}
-    assert (figures["local"]["min"], figures["local"]["max"]) == (10, 90)
+def saved(path, **rates):
+    figures = {side.replace("_", "-"): summary(runs, "rows/s") for side, runs in rates.items()}
+    path.write_text(json.dumps({"machine": {"cores": 2}, "results": {"clicks": figures}}))
+    return path
+
+
+def test_report_merges_runs_and_compares_medians_with_the_fastest_peer_and_the_limit(tmp_path):
+    first = saved(tmp_path / "first.json", local=[1], fast=[20, 20, 30], bare_loop=[50])
+    second = saved(tmp_path / "second.json", local=[90, 60, 10], slow=[1, 2, 99])
+    assert report.tables(*report.merged([first, second])).splitlines()[2:] == [
+        "| clicks | local | 60 rows/s | 10 to 90 | 3.00 | 60% |",
+        "| clicks | fast | 20 rows/s | 20 to 30 | 1.00 | 20% |",
+        "| clicks | bare-loop | 50 rows/s |  |  |  |",
+        "| clicks | slow | 2 rows/s | 1 to 99 | 0.10 | 2% |",
+    ]
+
+
+def test_chart_labels_each_bar_with_its_ratio(tmp_path):
+    pytest.importorskip("matplotlib")
+    results, _ = report.merged([saved(tmp_path / "run.json", local=[74], ray=[26], peer=[20])])
+    report.draw(results, tmp_path / "chart.svg")
+    assert all(label in (tmp_path / "chart.svg").read_text() for label in ("<!-- 3.7", "<!-- 1.3", "over peer"))
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_local_mode_and_the_bare_loop_give_the_workloads_rows(name, tmp_path):
+    workload = WORKLOADS[name]
+    data = workload.data(tmp_path, scale=16 / workload.rows)
+    assert trial.throughput(name, "local", data.folder, seconds=0)["digest"] == data.digest
+    totals = itertools.accumulate(workload.bare(data))
+    assert next(total for total in totals if total >= 16) == 16
+
+
+@pytest.mark.parametrize("change", [lambda images: images[::-1], lambda images: images[..., ::-1], np.int16])
+def test_jpeg_check_catches_other_pixels(change, tmp_path):
+    data = jpeg.JPEG.data(tmp_path, scale=0.001)
+    ids, images = np.arange(2), jpeg.decoded([jpeg.photo(np.random.default_rng(number)) for number in range(2)])
+    assert list(jpeg.exact(data, {"id": ids, "image": images})) == ["id"]
+    with pytest.raises(WrongRows, match="image"):
+        jpeg.exact(data, {"id": ids, "image": change(images)})
+
+
+def test_shuffle_quality_is_near_0_for_sorted_labels_and_near_1_for_shuffled_ones():
+    labels = np.arange(51_200) // 512
+    assert share_of_uniform(labels) < 0.02
+    assert share_of_uniform(np.random.default_rng(1).permutation(labels)) == pytest.approx(1, abs=0.01)
 
 
 def test_harness_stops_when_a_side_delivers_other_rows(tmp_path):
