@@ -93,7 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
             counts["bytes"] += len(body)
         return self._answer(response.status, response.getheaders(), body)
 
-    do_HEAD = do_GET  # noqa: N815
+    do_HEAD = do_GET
 
     def _answer(self, status, headers, body):
         self.send_response_only(status)

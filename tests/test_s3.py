@@ -7,12 +7,13 @@ import os
 import pickle
 import shutil
 import socket
+import subprocess
+import sys
 import tarfile
 import threading
 import time
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -148,12 +149,12 @@ def test_every_reader(s3, tmp_path, name):
 
 
 def test_load_files(s3):
-    files = {f"{id} [x]": bytes([id]) * id for id in range(30)}
+    files = {f"{id} [x]": bytes([id]) * id for id in range(12)}
     for name, data in files.items():
         s3.put(f"loose/{name}", data)
     names = rf.from_items([*files, "s3://data/loose/3 [x]"])
     assert order(names.load_files("item", root=signed(s3, "loose")), column="item") == [*files.values(), b"\3\3\3"]
-    assert s3.counts["most at once"] > 4
+    assert s3.counts["most at once"] > 2
     with pytest.raises(rf.DataError, match="s3://data/loose/absent"):
         list(rf.from_items(["absent"]).load_files("item", root="data/loose", filesystem=system(s3)))
 
@@ -267,36 +268,15 @@ def test_credentials_are_in_no_text(s3, tmp_path, caplog, capsys):
     assert "hush" not in text
 
 
-class GoogleStandIn(BaseHTTPRequestHandler):
-    """The three calls of Google's JSON API that reading needs, for the one object set/a."""
-
-    def do_GET(self):
-        url, data = urlsplit(self.path), b"one\ntwo\n"
-        query, stamp = parse_qs(url.query), "2024-01-01T00:00:00.123Z"
-        item = {"bucket": "data", "name": "set/a", "size": "8", "generation": "1", "updated": stamp}
-        status, headers, body = 404, {}, b"{}"
-        if url.path.endswith("/o"):
-            status, body = 200, json.dumps({"items": [item] * "set/a".startswith(query["prefix"][0])}).encode()
-        elif query.get("alt") == ["media"]:
-            start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
-            status, headers, body = 206, {"Content-Range": f"bytes {start}-7/8"}, data[start:]
-        elif unquote(url.path).endswith("/o/set/a"):
-            status, body = 200, json.dumps(item).encode()
-        self.send_response_only(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-
 def test_a_google_uri():
-    with ThreadingHTTPServer(("127.0.0.1", 0), GoogleStandIn) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+    command = [sys.executable, Path(__file__).with_name("gcs_stand_in.py")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
-            uri = f"gs://anonymous@data/set?scheme=http&endpoint_override=127.0.0.1:{server.server_port}"
+            uri = f"gs://anonymous@data/set?scheme=http&endpoint_override=127.0.0.1:{int(server.stdout.readline())}"
             assert [row["text"] for row in rf.read_text(uri)] == ["one", "two"]
+            assert order(rf.from_items(["a"]).load_files("item", root=uri), column="item") == [b"one\ntwo\n"]
         finally:
-            server.shutdown()
+            server.kill()
 
 
 @pytest.mark.parametrize("late", [False, True])

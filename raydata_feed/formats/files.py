@@ -105,7 +105,7 @@ def relative_names(paths: Sequence[str]) -> list[str]:
 
 
 def _as_list(paths: Paths) -> list[Path | Address]:
-    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    listed: list[Any] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
     if not listed:
         raise NoFilesError("paths is empty; give at least one file, folder or glob")
     return listed

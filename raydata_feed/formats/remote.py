@@ -27,7 +27,7 @@ TRUST_SECONDS = 10.0
 KEPT_BYTES = 16 << 20  # the first bytes read are the sample's, which the first epoch needs again
 _LEAST_KEPT = 16 << 10  # what a smaller range counts as, so that there are few of them
 _GAP_SHARE = 32  # a gap is read with its neighbours if it is at most this fraction of the next range
-_OPEN_OBJECTS, _OPEN_FILES = 4096, 128  # an open object is only a size; a file may be a descriptor
+_OPEN_OBJECTS, _OPEN_FILES = 4096, 128  # an open S3 object is only a size; other files may hold a descriptor
 _FIRST_AHEAD, _MOST_AHEAD = 64 << 10, 2 << 20
 
 
@@ -62,7 +62,7 @@ class RemoteStorage(Storage):
         self._tags = np.zeros(len(paths), np.uint32)  # a hash of the ETag first seen, which a listing lacks
         self._kept: dict[int, list[tuple[int, Bytes]]] = {}  # by shard, ascending; a list is replaced, never changed
         self._room = KEPT_BYTES
-        self._most_open = _OPEN_OBJECTS if all(store.prefix for store in set(stores)) else _OPEN_FILES
+        self._most_open = _OPEN_OBJECTS if all(store.prefix == "s3://" for store in set(stores)) else _OPEN_FILES
         self._opened: OrderedDict[int, _Opened] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -160,11 +160,12 @@ class RemoteStorage(Storage):
         now = time.monotonic()
         try:
             file = self._stores[shard].connection().open_input_file(self._path(shard))
+            same = self._as_listed(shard, file)
         except FileNotFoundError:
             file = None
         if file is None:
             raise DataError("the file was removed after the dataset was made", self.paths[shard])
-        if not self._as_listed(shard, file):
+        if not same:
             raise DataError(CHANGED, self.paths[shard])
         opened = _Opened(file, now)
         with self._lock:  # a file closes once the last thread that reads it lets go
@@ -176,10 +177,11 @@ class RemoteStorage(Storage):
 
     def _as_listed(self, shard: int, file: Any) -> bool:
         store, listed = self._stores[shard], int(self._modified[shard])
+        if store.prefix != "s3://":
+            info = store.describe(self._path(shard))
+            return bool((info.size, info.mtime_ns or 0) == (self.sizes[shard], listed))
         if file.size() != self.sizes[shard]:
             return False
-        if store.prefix != "s3://":
-            return bool((store.connection().get_file_info(self._path(shard)).mtime_ns or 0) == listed)
         headers = file.metadata()
         tag = zlib.crc32(headers.get("ETag", b"")) or 1
         self._tags[shard] = self._tags[shard] or tag

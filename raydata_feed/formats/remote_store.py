@@ -76,6 +76,13 @@ class Store:
             self._connections.setdefault(key, type(self._system)(**_options(self._system) | change))
         return self._connections[key]
 
+    def describe(self, path: str) -> Any:
+        """A file's FileInfo. Outside S3, an open file may hold the GIL while it asks the store for its size."""
+        info = self.connection().get_file_info(path)
+        if not info.is_file:
+            raise FileNotFoundError(f"there is no file {path!r}")
+        return info
+
     def ask(self, path: str, request: Callable[[], R]) -> R:
         return persist(request, self.prefix + path, self.scrub)
 

@@ -108,7 +108,7 @@ def _load(places: list[str | tuple[Store, str]], context: Context) -> pa.Array:
 
 def _download(store: Store, path: str) -> pa.Array:
     with store.connection().open_input_file(path) as file:
-        size = file.size()
+        size = file.size() if store.prefix == "s3://" else store.describe(path).size
         if size > FILE_BYTES:
             raise DataError(too_large(size), store.prefix + path)
         parts = []
