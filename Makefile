@@ -9,13 +9,18 @@ override DATA := $(value DATA)
 export DATA
 endif
 
-.PHONY: demo test lint bench dist setup
+.PHONY: demo test fuzz lint bench dist setup
 
 demo: .venv/has-package
 	@$(BIN)/python examples/demo.py
 
 test: .venv/has-test
 	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest
+
+# Builds a copy of the package with sanitizers in build/fuzz, and fuzzes it. FUZZ_SEED repeats a run.
+FUZZ_SECONDS ?= 1200
+fuzz: .venv/has-test
+	$(BIN)/python tests/fuzz/sanitize.py --seconds $(FUZZ_SECONDS) $(if $(FUZZ_SEED),--seed $(FUZZ_SEED))
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

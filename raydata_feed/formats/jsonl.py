@@ -66,7 +66,7 @@ class JsonlSource(LineSource):
         root = object_shape(shapes, declared=columns is not None)
         self._parser = JsonParser(root)
         self._defaults = {name: _default(name, text, shapes[name]) for name, text in fills.items()}
-        self.set_columns(pa.schema(root.type))
+        self.set_columns(pa.schema(list(root.type)))  # given the type itself, Arrow cuts a name at a zero byte
 
     def decode(self, records: Records) -> Decoded:
         parsed = self._parser.parse(records.data, records.starts, records.stops)

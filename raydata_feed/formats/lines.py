@@ -79,13 +79,18 @@ def offsets_in(found: Records | Break) -> Ints:
     return found.offsets if isinstance(found, Records) else np.array([found.offset])
 
 
+def _reach(found: Records | Break) -> int:
+    """The last start of a line that one step of a scan shows."""
+    return int(found.offsets[-1] + found.stops[-1] - found.starts[-1]) if isinstance(found, Records) else found.offset
+
+
 class _LineCounter:
     """Keeps its place in files, so that many skipped lines cost one pass and not one each. A copy starts empty."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._marks: dict[int, Ints] = {}  # of a plain file, the offset of every `_MARK_LINES`-th line so far
-        self._streams: dict[int, tuple[Generator[Records | Break], int, Ints]] = {}
+        self._streams: dict[int, tuple[Generator[Records | Break], int, Ints, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -103,23 +108,26 @@ class _LineCounter:
         nearest = int(np.searchsorted(marks, offset, "right")) - 1
         before, passed = nearest * _MARK_LINES, [marks[:nearest]]
         scan = Scan(source.storage, source.framing, shard, int(marks[nearest]), offset)
-        for offsets in map(offsets_in, scan):
+        for found in scan:
+            offsets = offsets_in(found)
             offsets = offsets[offsets < offset]
             passed.append(offsets[-before % _MARK_LINES :: _MARK_LINES])
             before += len(offsets)
+            if _reach(found) >= offset:  # the line that starts there may be over the limit, and slow to pass
+                break
         self._marks[shard] = max(marks, np.concatenate(passed), key=len)
         return before
 
     def _in_stream(self, source: LineSource, shard: int, offset: int) -> int:
         held = self._streams.pop(shard, None)
         if held is None or offset < held[2][0]:
-            held = source.scan(shard), 0, np.zeros(0, np.int64)
-        scan, before, offsets = held
-        while not len(offsets) or offsets[-1] < offset:
+            held = source.scan(shard), 0, np.zeros(0, np.int64), 0
+        scan, before, offsets, reach = held
+        while reach < offset:
             found = next(scan, Break(FAR, ""))
-            before, offsets = before + len(offsets), offsets_in(found)
+            before, offsets, reach = before + len(offsets), offsets_in(found), _reach(found)
         if source.on_error == "skip":
-            self._streams[shard] = scan, before, offsets
+            self._streams[shard] = scan, before, offsets, reach
             if len(self._streams) > _OPEN_STREAMS:
                 del self._streams[next(iter(self._streams))]
         return before + int(np.searchsorted(offsets, offset))

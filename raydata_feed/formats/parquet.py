@@ -26,7 +26,7 @@ from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.parquet_columns import Choice, Columns, Partitions
 from raydata_feed.formats.parquet_file import Damage, Footer, Footers
-from raydata_feed.formats.parquet_group import RowGroup, fetch_bytes
+from raydata_feed.formats.parquet_group import RowGroup, TooLarge, fetch_bytes
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
 
 # The schema and the sample shape the order, so a change to any of these breaks checkpoints.
@@ -190,7 +190,8 @@ class _Groups(Stream):
                 rows = self._next() if self._held is None else self._held
             except Damage as damage:
                 lost = self._group_end - self._row
-                fix = "copy the file again, or pass on_error='skip'"
+                mend = "write smaller rows" if isinstance(damage, TooLarge) else "copy the file again"
+                fix = f"{mend}, or pass on_error='skip'"
                 fix = f"its remaining {lost:,} rows are lost" if source.on_error == "skip" else fix
                 source.reject(shard, self._row, f"{damage}; {fix}", report, lost)
                 self._row = self._group_end

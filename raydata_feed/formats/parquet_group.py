@@ -19,6 +19,7 @@ from raydata_feed.formats.parquet_file import ARROW_ERRORS, Damage, Footer, Rang
 from raydata_feed.formats.storage import Storage
 
 BATCH_BYTES = 2 << 20  # an open stream holds one batch
+ROW_LIMIT = 1 << 30  # for a row group's average, since the footer tells no single row's size
 _FIRST_ROWS, _GROWTH, _MOST_ROWS = 16, 16, 4096  # for rows whose size the footer does not tell
 _DICTIONARY_BYTES = 32 << 20
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
@@ -27,6 +28,10 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 def fetch_bytes(storage: Storage) -> int:
     """The stored bytes that an open row group may hold, besides a page and a dictionary for each column."""
     return 4 << 20 if storage.local else 16 << 20
+
+
+class TooLarge(Damage):
+    """Rows that may be sound, but are over the limit."""
 
 
 class RowGroup:
@@ -57,6 +62,9 @@ class RowGroup:
             elif kind == "BYTE_ARRAY" or nested:
                 self._uneven = True
                 decoded += chunk.total_uncompressed_size * (kind == "BYTE_ARRAY")
+        if decoded > ROW_LIMIT * self.count:
+            size = f"{decoded // self.count:,} bytes a row"
+            raise TooLarge(f"row group {index} holds {size}, over the limit of {ROW_LIMIT:,}")
         self._most = max(BATCH_BYTES // max(decoded // max(self.count, 1) + added, 16), 1)
 
     def batches(self, fetch: int) -> Generator[tuple[int, Rows | None]]:

@@ -55,6 +55,7 @@ class WebDatasetSource(RecordSource):
         if seen and wanted and not set(wanted) & set(seen):
             raise ValueError(f"columns is {chosen}, but the first samples have {sorted(seen)}; name extensions so")
         self._sample_bytes = int((records.stops - records.starts).sum()) // max(len(records.starts), 1)
+        self._holds_tars = framing.misleads(records)
         self._values = Values(self._columns, raw)
         self.set_columns(self._values.schema)
 
@@ -103,6 +104,9 @@ class WebDatasetSource(RecordSource):
         return Sample(self.finish(empty(self._values.schema), none, none), 0)
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+        # A cut inside an inner tar would move less far than one before it, and the blocks would overlap.
+        if self._holds_tars:
+            return self.convert(super().read(blocks, report), report)
         table = np.fromiter(chain.from_iterable(blocks), np.int64, 3 * len(blocks)).reshape(-1, 3)
         shards, cuts = np.repeat(table[:, 0], 2), table[:, 1:].ravel()
         fresh = (np.diff(shards, prepend=-1) != 0) | (np.diff(cuts, prepend=-1) != 0)

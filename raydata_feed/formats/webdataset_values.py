@@ -17,7 +17,7 @@ from raydata_feed.formats.tar import SAMPLE_LIMIT
 
 KEY = "__key__"
 _TYPES = {"cls": pa.int64(), "txt": pa.large_string(), "text": pa.large_string(), "json": pa.large_string()}
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES, _UNMEASURED_BYTES = 16 << 20, 64 << 20
 _FIX = "mend it, or pass raw=True to get its bytes"
 
 
@@ -67,13 +67,18 @@ class Values:
 
 
 def _gunzip(data: bytes) -> bytes:
+    """A large member is measured before it is kept, so that one over the limit takes no memory."""
     parts, size = [], 0
     with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
         while part := file.read(64 << 10):
-            parts.append(part)
             if (size := size + len(part)) > SAMPLE_LIMIT:
                 raise OSError(f"it holds more than the limit of {SAMPLE_LIMIT:,} bytes")
-    return b"".join(parts)
+            if size <= _UNMEASURED_BYTES:
+                parts.append(part)
+        if size <= _UNMEASURED_BYTES:
+            return b"".join(parts)
+        file.seek(0)
+        return file.read(size)
 
 
 def _typed(column: pa.Array, field: pa.Field, errors: dict[int, str], first: int = 0) -> pa.Array:

@@ -12,6 +12,7 @@
 #define LIMIT ((int64_t)1 << 30) /* SAMPLE_LIMIT in formats/tar.py */
 #define NAME_LIMIT 4096
 #define EXTENDED_LIMIT (1 << 20) /* all of one entry's pax and long-name headers */
+#define ZEROS_LIMIT (1 << 20)    /* in one record; longer padding goes on in records that have no members */
 
 /* These have the same values in formats/framing.py and formats/tar.py. */
 enum { DONE, SHORT, BROKEN };
@@ -84,8 +85,15 @@ static bool take_prefix(const uint8_t **at, const uint8_t *end, const char *text
     return true;
 }
 
+/* Whether a long name is wiped or has a hole, which would leave its member with part of a name. Zeros may follow it. */
+static bool has_hole(const uint8_t *at, int64_t size) {
+    const uint8_t *zero = memchr(at, 0, (size_t)size);
+    return zero && (zero == at || !is_zero(zero, at + size - zero));
+}
+
 /* Lines of the form "length key=value\n". */
 static bool read_pax(const uint8_t *line, const uint8_t *end, Entry *entry) {
+    if (line < end && !*line) return false;
     while (line < end && *line) {
         const uint8_t *at = line;
         int64_t length = decimal(&at, end);
@@ -93,7 +101,7 @@ static bool read_pax(const uint8_t *line, const uint8_t *end, Entry *entry) {
         const uint8_t *last = line + length - 1;
         if (take_prefix(&at, last, "path=") || take_prefix(&at, last, "GNU.sparse.name=")) {
             entry->name_size = 0;
-            if (!add_name(entry, at, last - at)) return false;
+            if (memchr(at, 0, (size_t)(last - at)) || !add_name(entry, at, last - at)) return false;
         } else if (take_prefix(&at, last, "size=")) {
             entry->size = decimal(&at, last);
             if (at != last) return false;
@@ -102,7 +110,7 @@ static bool read_pax(const uint8_t *line, const uint8_t *end, Entry *entry) {
         }
         line += length;
     }
-    return true;
+    return line == end || is_zero(line, end - line);
 }
 
 /* Fills in what extended headers have left open. It is also run on a damaged header, for a hint. */
@@ -160,7 +168,7 @@ static Found read_entry(View view, int64_t start, bool after_zeros, Entry *entry
         if (size > left - BLOCK) return CUT;
         if (type == 'L') {
             entry->name_size = 0;
-            if (!add_name(entry, header + BLOCK, size)) return BAD;
+            if (has_hole(header + BLOCK, size) || !add_name(entry, header + BLOCK, size)) return BAD;
         } else if (type != 'K' && !read_pax(header + BLOCK, header + BLOCK + size, entry)) {
             return BAD;
         }
@@ -187,10 +195,15 @@ typedef struct {
 static Record read_record(View view, int64_t start) {
     Entry entry, following;
     uint8_t key[NAME_LIMIT];
-    int64_t key_size = 0, at = start, entries = 0;
+    int64_t key_size = 0, at = start, entries = 0, zeros = 0;
     bool ended = false, odd = false;
     for (;; entries++) {
         if (ended && at == view.file_end) return (Record){DONE, at, at, 0, false, odd};
+        if (zeros >= ZEROS_LIMIT) {
+            Found afresh = read_entry(view, at, false, &entry);
+            if (afresh == ZEROS) return (Record){DONE, at, at, 0, false, true};
+            if (afresh == CUT && view.end < view.file_end) break;
+        }
         Found found = read_entry(view, at, ended, &entry);
         if (found == CUT) break;
         odd |= found == BAD || (ended && found == ENTRY);
@@ -220,6 +233,7 @@ static Record read_record(View view, int64_t start) {
             if (entry.key_size && !key_size) memcpy(key, entry.name, (size_t)(key_size = entry.key_size));
         }
         ended = found == ZEROS;
+        zeros = ended ? zeros + BLOCK : 0;
         at = entry.next;
     }
     if (view.end == view.file_end) return (Record){DONE, view.end, view.end, 0, true, odd};

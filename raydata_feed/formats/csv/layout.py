@@ -17,6 +17,7 @@ from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.framing import Dialect, Head
 
 LINES = 100  # that are looked at
+COLUMN_LIMIT = 250_000
 _DELIMITERS = "\t;,|"  # in the order that settles a tie: commas also occur in numbers, and bars in text
 _DECLARED = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([^\w\r\n"\x80-\xff])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/'T -]*(?:[eE][-+]?\d+|Z)?|true|false", re.IGNORECASE)
@@ -110,6 +111,9 @@ class Rules:
         else:
             start = self._leading_text(lines, width)
         first, rest = lines[start], lines[start + 1 :]
+        if len(first.cells) > COLUMN_LIMIT:
+            cause = f"this line has more fields than the limit of {COLUMN_LIMIT:,} columns"
+            raise Unclear(f"{cause}; check that the file is CSV, and has line ends", first.start)
         # `names` may repeat a header that the files have, if in the same order.
         named = self.header is None and self.names is not None and _spells(first, self.names)
         headed = self.headed or named
@@ -146,7 +150,8 @@ class Rules:
         for start, stop in islice(zip(starts, stops, strict=True), skip, None):
             record = head.data[start:stop] if start else head.data[:stop].removeprefix(codecs.BOM_UTF8)
             if record.strip(b" \t\r\n" + bytes([dialect.delimiter])):
-                fields = [field.decode(self.encoding.parsed, "surrogateescape") for field in dialect.split(record)]
+                split = dialect.split(record)[: COLUMN_LIMIT + 1]
+                fields = [field.decode(self.encoding.parsed, "surrogateescape") for field in split]
                 lines.append(_Line(int(start), int(stop), fields, [field.strip() for field in fields], apart))
                 apart = False
             else:

@@ -34,6 +34,7 @@ from raydata_feed.formats.storage import Ints
 _SAMPLE_FILES, _SAMPLE_BYTES = 8, 1 << 20
 _LAYOUT_BYTES, _HEAD_STEP = 16 << 10, 16 << 10
 _ENOUGH_LINES = 8  # in a head, however long they are
+_EMPTY_LINES = 2_000_000  # in a head
 _SKIP_LINES_UP_TO = 256 << 10  # a skipped record past this offset gets no line number, which would cost a scan each
 
 
@@ -118,8 +119,13 @@ class CsvSource(RecordSource):
                     whole = part is None
                 head = Head(bytes(data[:size]), whole and len(data) <= size)
                 self._check_text(shard, head.data)
-                if head.whole or size > RECORD_LIMIT or head.filled(self._dialect) > lines:
+                if head.whole or size > RECORD_LIMIT or (filled := head.filled(self._dialect)) > lines:
                     return head
+                if len(head.frame(self._dialect)[0]) - filled > _EMPTY_LINES:  # each costs memory to frame
+                    if filled:
+                        return head
+                    cause = f"the file starts with more empty lines than the limit of {_EMPTY_LINES:,}; remove them"
+                    raise DataError(cause, self.storage.paths[shard])
                 size = min(size * 4, RECORD_LIMIT + 1)
         except InflateError as error:
             head = Head(bytes(data), False)

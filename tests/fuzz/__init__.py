@@ -1,0 +1,16 @@
+"""A seeded fuzzer for the compiled parsers. Any input must give the values that another library gives, or be refused.
+
+A target makes and checks one case from a `Case`, which depends on the target's name and a seed alone.
+"""
+
+from fuzz import archives, examples, texts
+
+# Each target's share of the time, in percent.
+TARGETS = {
+    "example": (examples.check_examples, 45),
+    "tfrecord": (examples.check_tfrecord, 22),
+    "csv": (texts.check_csv, 11),
+    "jsonl": (texts.check_jsonl, 10),
+    "lines": (texts.check_lines, 3),
+    "tar": (archives.check_tar, 9),
+}
