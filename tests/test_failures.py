@@ -111,6 +111,24 @@ def test_killed_readers_and_shufflers_change_no_batch(tmp_path, earlier, compres
     assert run.taken == undisturbed(tmp_path, len(run.taken[0]), trainers=2)
 
 
+def test_a_reference_that_never_resolves_is_asked_for_again(ray_cluster, monkeypatch):
+    """Ray does this only rarely, on a busy machine, so here it is made to."""
+    import ray
+
+    get, stuck = ray.get, []
+
+    def forgetful(refs, **options):
+        stuck.extend(refs[:1] if not stuck else [])
+        if any(ref is stuck[0] for ref in refs):
+            raise ray.exceptions.GetTimeoutError
+        return get(refs, **options)
+
+    with rf.Feed(rf.range(100).batch(50), mode="ray", readers=1) as feed:
+        monkeypatch.setattr(ray, "get", forgetful)
+        assert [batch["id"][0] for batch in feed.loader(timeout=60)] == [0, 50]
+    assert stuck
+
+
 def dawdle(row):
     time.sleep(0.3)
     return row
@@ -195,6 +213,25 @@ def test_a_killed_trainer_is_named_to_the_others(ray_cluster, name, forks):
 
 
 @slow
+def test_a_process_can_be_looked_for_on_its_node(ray_cluster):
+    """The call that a coordinator makes for a silent trainer on another node."""
+    import ray
+
+    from raydata_feed.runtimes import actors, liveness
+
+    def has_died(process):
+        return ray.get(actors._ask_node.options(scheduling_strategy=actors.on_this_node()).remote(process))
+
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
+        process = liveness.this_process()._replace(pid=child.pid)
+        assert not has_died(process)
+        child.kill()
+        wait_for(lambda: has_died(process))  # as a zombie
+    assert has_died(process)
+    assert not has_died(process._replace(namespace="another container's"))
+
+
+@slow
 @pytest.mark.timeout(400)
 def test_a_trainer_that_holds_the_gil_for_minutes_is_not_taken_for_dead(ray_cluster, folder, name):
     feed = rf.Feed(pipeline(folder), mode="ray", name=name, trainers=2, readers=1)
@@ -262,7 +299,7 @@ def test_a_killed_driver_is_an_error_and_the_checkpoint_resumes(request, folder,
 @pytest.mark.parametrize(
     ("ending", "cluster"),
     [
-        pytest.param(*case, marks=() if case in [("ctrl-c", "embedded"), ("no close", "shared")] else slow)
+        pytest.param(*case, marks=() if case == ("ctrl-c", "shared") else slow)
         for case in itertools.product(["ctrl-c", "exception", "no close"], ["embedded", "shared"])
     ],
 )

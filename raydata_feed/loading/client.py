@@ -298,9 +298,12 @@ class Client:
                 break
             needed = [part for part in lease.parts if part.ref is not None]
             try:
-                chunks = self._link.fetch([part.ref for part in needed], wanted)
+                chunks = self._link.fetch([part.ref for part in needed])
             except InputLost:
                 lost = [(part.first, part.serial) for part in needed]
+                continue
+            if chunks is None:
+                lost = []
                 continue
             pieces = self._batcher.deliver(lease, chunks, point.epoch)
             del lease, needed, chunks  # so that the stored rows can go

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -13,8 +13,8 @@ class Link(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]:
         """Calls a coroutine of the coordinator. It does not block or raise; the future fails with a FeedError."""
 
-    def fetch(self, refs: Sequence[Any], wanted: Callable[[], bool]) -> Sequence[Rows]:
-        """The rows behind references. Raises InputLost if one is gone, or once `wanted` turns false."""
+    def fetch(self, refs: Sequence[Any]) -> Sequence[Rows] | None:
+        """The rows behind references. None says to ask for the references again. Raises InputLost if one is gone."""
 
     def close(self) -> None: ...
 

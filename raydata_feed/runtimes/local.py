@@ -8,7 +8,7 @@ import os
 import queue
 import socket
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
@@ -139,7 +139,7 @@ class _LocalLink:
             raise FeedError("a local feed serves only the process that made it. For other processes, use mode='ray'")
         return self._runtime.call(method, *args)
 
-    def fetch(self, refs: Sequence[Rows], wanted: Callable[[], bool]) -> Sequence[Rows]:
+    def fetch(self, refs: Sequence[Rows]) -> Sequence[Rows]:
         return refs
 
     def close(self) -> None:

@@ -67,22 +67,20 @@ class RayLink:
             self._settle(answer, error if isinstance(error, FeedError) else self._gone(error))
         return answer
 
-    def fetch(self, refs: Sequence[Any], wanted: Callable[[], bool]) -> Sequence[Rows]:
+    def fetch(self, refs: Sequence[Any]) -> Sequence[Rows] | None:
         import ray
 
         from raydata_feed.runtimes.actors import is_loss
 
-        while wanted():
-            try:
-                rows: list[Rows] = ray.get(list(refs), timeout=1)
-                return rows
-            except ray.exceptions.GetTimeoutError:
-                continue
-            except ray.exceptions.RayError as error:
-                if not is_loss(error):
-                    raise self._gone(error) from None
-                break
-        raise InputLost
+        try:
+            rows: list[Rows] = ray.get(list(refs), timeout=1)
+        except ray.exceptions.GetTimeoutError:
+            # Waiting on could be for ever. With threads that receive and drop one reference, Ray at times forgets
+            # where its object is, and learns it only from another copy of the reference.
+            return None
+        except ray.exceptions.RayError as error:
+            raise (InputLost() if is_loss(error) else self._gone(error)) from None
+        return rows
 
     def close(self) -> None:
         with self._lock:
