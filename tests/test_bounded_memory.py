@@ -21,8 +21,9 @@ peaks = []
 with rf.load(rf.read_tfrecord(folder).shuffle(**shuffle).batch(1000), epochs=epochs, readers=2, **feed) as loader:
     for epoch in loader.epochs():
         for batch in loader:
-            if loader.step % 20 == 1:
-                time.sleep(0.1)  # so that every buffer fills
+            used = -1
+            while loader.step % 20 == 1 and -used + (used := time.process_time()) > 0.005:
+                time.sleep(0.05)  # until the readers rest, with every buffer full
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 print(json.dumps(peaks))
 """
