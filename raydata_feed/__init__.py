@@ -7,6 +7,7 @@ from raydata_feed.feed import Feed
 from raydata_feed.formats.features import FixedLen, VarLen
 from raydata_feed.formats.tfrecord_writer import TFRecordWriter
 from raydata_feed.loading.loader import Loader
+from raydata_feed.mixing import mix
 from raydata_feed.queues import FIFOQueue, RandomShuffleQueue
 from raydata_feed.sources import (
     from_arrays,
@@ -46,6 +47,7 @@ __all__ = [
     "from_items",
     "from_queue",
     "load",
+    "mix",
     "range",
     "read_csv",
     "read_fixed_length",

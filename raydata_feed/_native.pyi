@@ -17,6 +17,10 @@ def gather_runs(
     /,
 ) -> None: ...
 
+# mixing.c
+def schedule(weights: NDArray[np.int64], counts: NDArray[np.int64], out: NDArray[np.int32], /) -> None: ...
+def first_fit(sizes: NDArray[np.int64], room: int, out: NDArray[np.int64], /) -> None: ...
+
 # padding.c
 def pad_runs(
     data: object, starts: NDArray[np.int64], stops: NDArray[np.int64], blank: object, out: object, /

@@ -163,7 +163,7 @@ def _keep_cluster() -> Attachment:
 
 
 def _follow(dataset: Dataset, rank: int, taste: Taste, options: dict[str, Any]) -> Loader:
-    name, identity = options["name"], identify(dataset.pipeline)
+    name, identity = options["name"], identify(dataset.pipeline, options["trainers"])
     batching = compile_pipeline(dataset.pipeline, options["trainers"]).batching
     with contextlib.ExitStack() as undo:
         link = find(name, options.get("address"), options.get("connect_timeout", CONNECT_TIMEOUT))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 from numpy.typing import DTypeLike
@@ -13,7 +14,8 @@ from numpy.typing import DTypeLike
 from raydata_feed import checks
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.checkpoint import Checkpoint, identify
-from raydata_feed.control.program import Pipeline, compile_pipeline
+from raydata_feed.control.pipeline import Mixture, Pipeline
+from raydata_feed.control.program import compile_pipeline
 from raydata_feed.control.reader import Reader
 from raydata_feed.control.survey import survey
 from raydata_feed.feed import Feed
@@ -23,6 +25,7 @@ from raydata_feed.formats.files import FileSystem, Path
 from raydata_feed.formats.image_folder import ImageFolderSource
 from raydata_feed.formats.live import QueueSource
 from raydata_feed.runtimes import launchers
+from raydata_feed.stages.bucket import Bucket
 from raydata_feed.stages.cast import Cast
 from raydata_feed.stages.column_stage import ColumnStage
 from raydata_feed.stages.decode_raw import DecodeRaw
@@ -30,7 +33,8 @@ from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
 from raydata_feed.stages.images import DecodeImage
 from raydata_feed.stages.images_crops import Cropping
 from raydata_feed.stages.load_files import LoadFiles
-from raydata_feed.stages.order import BUFFER_BYTES, Batch, Remainder, Shuffle
+from raydata_feed.stages.order import BUFFER_BYTES, CACHE_BYTES, Batch, Cache, Remainder, Shuffle
+from raydata_feed.stages.pack import Pack, Token
 from raydata_feed.stages.padding import CheckLengths, Padding, Shapes
 from raydata_feed.stages.parse_example import ParseExample
 from raydata_feed.stages.rules import extended
@@ -132,8 +136,34 @@ class Dataset:
         """Leaves out the first `n` rows, or after `batch`, steps. It cannot follow `shuffle`."""
         return self._then(Skip(checks.whole("n", n, 0)))
 
+    def pack(
+        self,
+        column: str | Sequence[str],
+        length: int,
+        *,
+        mode: Literal["whole", "concat"] = "whole",
+        eos: Token | None = None,
+        pad: Token = 0,
+    ) -> Dataset:
+        """Fills rows of `length` with token sequences, and adds `segment_ids` (from 1; 0 is padding) and `positions`.
+
+        A sequence stays whole unless it is longer than a row; "concat" joins and cuts them. `eos` ends each one. A list
+        of columns is packed in parallel, and other columns are left out.
+        """
+        return self._then_checked(Pack(column, length, mode, eos, pad))
+
+    def cache(self, *, max_bytes: int = CACHE_BYTES, folder: Path | None = None) -> Dataset:
+        """Keeps the rows so far on each reader's disk, up to `max_bytes` a reader, for as long as the feed runs."""
+        if self.pipeline.live:
+            raise ValueError("a generator or a queue cannot be cached. Use from_items, or write it with write_tfrecord")
+        if isinstance(self.pipeline.source, Mixture):
+            raise ValueError("cache cannot follow mix. Cache each source, before its shuffle")
+        return self._then(Cache(checks.whole("max_bytes", max_bytes, 0), os.path.abspath(folder) if folder else None))
+
     def shuffle(self, *, seed: int = 0, buffer_bytes: int = BUFFER_BYTES) -> Dataset:
         """Gives each epoch a new order, mixing about `buffer_bytes` of decoded rows at a time."""
+        if isinstance(self.pipeline.source, Mixture):
+            raise ValueError("shuffle cannot follow mix: it would undo the shares. Shuffle each source before the mix")
         return self._then(Shuffle(checks.whole("seed", seed), checks.whole("buffer_bytes", buffer_bytes, 1)))
 
     def batch(self, size: int, *, remainder: Remainder | None = None) -> Dataset:
@@ -161,6 +191,21 @@ class Dataset:
         batch = Batch(checks.whole("size", size, 1), remainder, padding)
         return (self._then(CheckLengths(padding)) if padding.fixed else self)._then(batch)
 
+    def bucket_by_length(
+        self,
+        column: str,
+        size: int,
+        padded_shapes: Shapes | None = None,
+        padding_values: Any = None,
+        *,
+        remainder: Remainder | None = None,
+    ) -> Dataset:
+        """Like `padded_batch`, but all the rows of a step have about the same length in `column`.
+
+        The order depends on `size` times the number of trainers, so a resume must keep that product.
+        """
+        return self._then_checked(Bucket(column)).padded_batch(size, padded_shapes, padding_values, remainder=remainder)
+
     @property
     def schema(self) -> pa.Schema:
         """The columns of the rows, before any batching. Stages are run on a sample to find them."""
@@ -175,7 +220,7 @@ class Dataset:
     def count(self) -> int:
         """The rows in the first epoch, before any batching. Unless the source knows, they are read."""
         rows = self._again("count")
-        known = compile_pipeline(rows.pipeline).graph.rows
+        known = rows.pipeline.known_rows()
         return sum(table.num_rows for table in rows._tables()) if known is None else known
 
     def __iter__(self) -> Iterator[Any]:
@@ -202,7 +247,7 @@ class Dataset:
 
     def _then_checked(self, stage: ColumnStage) -> Dataset:
         """Refuses a wrong column at once, where the columns are known without running anything."""
-        if all(isinstance(earlier, Shuffle) for earlier in self.pipeline.stages):
+        if not self.pipeline.live and all(isinstance(earlier, Shuffle | Cache) for earlier in self.pipeline.stages):
             stage.check(self.pipeline.source.schema)
         return self._then(stage)
 
@@ -213,11 +258,12 @@ class Dataset:
             if isinstance(stage, Batch):
                 stages = [type(each)(each.rows(stage.size)) if isinstance(each, Slice) else each for each in stages]
                 break
-            stages.append(stage)
+            if not isinstance(stage, Bucket):
+                stages.append(stage)
         return Dataset(Pipeline(self.pipeline.source, tuple(stages)))
 
     def _again(self, asked: str) -> Dataset:
-        if isinstance(self.pipeline.source, QueueSource):
+        if any(isinstance(part.source, QueueSource) for part in self.pipeline.parts()):
             raise ValueError(f"{asked} would have to take rows from the queue, which cannot be replayed")
         return self._rows()
 

@@ -76,10 +76,10 @@ class Feed:
         timeout = checks.seconds("connect_timeout", connect_timeout)
 
         program = compile_pipeline(dataset.pipeline, self.trainers)
-        identity = identify(dataset.pipeline)
+        identity = identify(dataset.pipeline, self.trainers)
         start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
         steps = _steps(program, self.trainers)
-        terms = Terms(steps, epochs, program.batching, identity, start, program.graph.rows, program.steady)
+        terms = Terms(steps, epochs, program.batching, identity, start, program.graph.rows, dataset.pipeline.steady)
 
         budget = Budget(self.trainers, prefetch)
         settings = Settings(
@@ -132,6 +132,14 @@ class Feed:
             self._runtime.link.call("join", checks.seconds("timeout", timeout)).result()
         elif self._error is not None:
             raise afresh(self._error)
+
+    def resize(self, readers: int) -> None:
+        """Adds or removes readers, at any time, with no change to the order. It returns once new ones have started."""
+        if self._closer.closed:
+            raise FeedError("the feed was closed")
+        readers = checks.whole("readers", readers, 1)
+        self._runtime.check_room(readers)
+        self._runtime.link.call("resize", readers).result()
 
     def stats(self) -> dict[str, Any]:
         """The feed's figures, ready for JSON. After `close`, the last ones."""

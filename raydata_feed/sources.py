@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from raydata_feed.control.program import Pipeline
+from raydata_feed.control.pipeline import Pipeline
 from raydata_feed.dataset import Dataset
 from raydata_feed.formats.csv.options import Options
 from raydata_feed.formats.csv.source import CsvSource

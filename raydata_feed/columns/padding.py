@@ -10,7 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import _native
-from raydata_feed.columns.buffers import is_list, number_dtype, offsets_of, tensor, validity, values_of, wrap
+from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype, offsets_of, tensor, validity, values_of, wrap
+from raydata_feed.columns.casts import Misfit, cast
+from raydata_feed.columns.infer import from_values
 
 
 def dimensions(type: pa.DataType) -> tuple[list[int | None], pa.DataType]:
@@ -26,6 +28,24 @@ def lengths(array: pa.Array) -> NDArray[np.int64]:
     """The length of each list; zero for a missing one."""
     found, valid = np.diff(offsets_of(array)), validity(array)
     return found if valid is None else found * valid
+
+
+def filling(value: Any, item: pa.DataType) -> pa.Array | None:
+    """`value` as an array of one `item`, or None if it does not fit. For None it is zero, empty text or missing."""
+    dtype = number_dtype(item)
+    rounds = dtype is not None and dtype.kind == "f" and isinstance(value, int | float)
+    if dtype is not None and (value is None or (rounds and not float(np.finfo(dtype).max) < abs(value) < np.inf)):
+        return wrap(np.array([value or 0], dtype))
+    if dtype is not None and dtype.kind == "b" and value in (0, 1):
+        return wrap(np.array([value], dtype))
+    if value is None and not is_bytes(item):
+        return pa.nulls(1, item)
+    if pa.types.is_large_binary(item) and not isinstance(value, bytes):
+        value = str(value or "").encode()
+    try:
+        return cast(from_values(["" if value is None else value], item), item)
+    except Misfit:
+        return None
 
 
 def pad(array: pa.Array, sizes: Sequence[int | None], fill: pa.Array) -> pa.Array:

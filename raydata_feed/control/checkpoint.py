@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from raydata_feed.control.chunks import Position
+from raydata_feed.control.pipeline import Mixture, Pipeline
 from raydata_feed.control.plan import Layout, Mark
-from raydata_feed.control.program import Pipeline
 from raydata_feed.control.survey import Cuts
-from raydata_feed.formats.live import GeneratorSource, QueueSource
-from raydata_feed.stages.order import Batch
+from raydata_feed.stages.bucket import Bucket
+from raydata_feed.stages.order import Batch, Cache
 from raydata_feed.stages.stage import Stage
 
 VERSION = 1  # of the format, and of the order that it points into
 EPOCH_END = "end"  # the position after an epoch's last step
 LONGEST_TEXT = 1000
-LIVE = (GeneratorSource.kind, QueueSource.kind)
+_ASPECTS = ("files", "columns, options or data", "stages or seeds")
 
 Identity: TypeAlias = dict[str, Any]
 
@@ -64,30 +64,37 @@ class Checkpoint:
             raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}")
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
-        if identity["source"] in LIVE and (state["step"] or position is not None):
+        if identity.get("live") and (state["step"] or position is not None):
             raise ValueError(
-                f"{identity['source']} cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "
+                "a generator or a queue cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "
                 "write its rows to files with write_tfrecord and read those"
             )
         return Checkpoint(state["epoch"], state["step"], copy.deepcopy(position), cuts)
 
 
-def identify(pipeline: Pipeline) -> Identity:
+def identify(pipeline: Pipeline, trainers: int = 1) -> Identity:
     """What a checkpoint is bound to. Function bodies, `on_error`, the files' folder and the batch size are left out."""
     source, shards = pipeline.source, pipeline.source.shards
     listing = _digest("\0".join(shards.names), shards.sizes.astype("<i8").tobytes())
-    columns = sorted(source.schema.names)
-    stages = []
-    for stage in pipeline.stages:
-        if isinstance(stage, Batch):
-            break
-        stages.append(_call(stage))
-    return {
+    columns = [] if isinstance(source, Mixture) else sorted(source.schema.names)
+    step_rows = trainers * next((stage.size for stage in pipeline.stages if isinstance(stage, Batch)), 1)
+    identity: Identity = {
         "source": source.kind,
         "files": [len(shards.names), int(shards.sizes.sum()), listing],
         "options": _digest(json.dumps([columns, source.arguments()], sort_keys=True)),
-        "stages": _short(".".join(stages)),
+        "stages": _short(
+            ".".join(_call(each, step_rows) for each in pipeline.row_stages if not isinstance(each, Cache))
+        ),
     }
+    if isinstance(source, Mixture):  # only digests, to keep within a small size for each
+        parts = [identify(part) for part in source.pipelines]
+        identity["sources"] = [
+            " ".join(_digest(json.dumps(part[key]))[:8] for key in ("files", "options", "stages")) for part in parts
+        ]
+        identity["options"] = _digest(identity["options"], *(str(part.get("sources")) for part in parts))
+    if pipeline.live:
+        identity["live"] = True
+    return identity
 
 
 def differences(theirs: Identity, ours: Identity) -> Iterable[str]:
@@ -99,6 +106,16 @@ def differences(theirs: Identity, ours: Identity) -> Iterable[str]:
         )
     elif theirs["files"][2] != ours["files"][2]:
         yield "its files have other names or sizes"
+    elif "sources" in ours:
+        if len(theirs["sources"]) != len(ours["sources"]):
+            yield f"it mixes {len(theirs['sources'])} sources, and this mixes {len(ours['sources'])}"
+            return
+        for number, pair in enumerate(zip(theirs["sources"], ours["sources"], strict=True)):
+            for what, one, other in zip(_ASPECTS, *map(str.split, pair), strict=True):
+                if one != other:
+                    yield f"source {number} of its mixture had other {what}"
+        if theirs["options"] != ours["options"]:
+            yield "its mixture had other weights, another until= or other inner mixtures"
     elif theirs["options"] != ours["options"]:
         yield f"its {ours['source']} had other columns, options or data"
     if theirs["stages"] != ours["stages"]:
@@ -110,8 +127,9 @@ def _layout(numbers: list[Any]) -> Layout:
     return Layout(block, window, segment, tuple(Mark(*mark) for mark in marks))
 
 
-def _call(stage: Stage) -> str:
-    return f"{stage.kind}({', '.join(f'{name}={value}' for name, value in stage.arguments().items())})"
+def _call(stage: Stage, step_rows: int) -> str:
+    arguments = stage.arguments() | ({"global_batch_size": step_rows} if isinstance(stage, Bucket) else {})
+    return f"{stage.kind}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
 
 
 def _short(text: str) -> str:

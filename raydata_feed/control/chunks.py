@@ -52,6 +52,8 @@ class Tally:
     records: int = 0
     skipped: int = 0
     undecoded: int = 0  # those of the skipped that are not among `records`
+    left_over: int = 0  # of a mixture's sources, when one ran out
+    counted: bool = True  # whether that is all that was left
     latest: str = ""
 
     def note(self, done: Done) -> Done:

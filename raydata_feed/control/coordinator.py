@@ -198,6 +198,10 @@ class Coordinator:
             for state in self._ranks:
                 _wake(state)
 
+    async def resize(self, readers: int) -> None:
+        if not self._notice.urgent:
+            await self._pool.resize(readers)
+
     async def hear(self, place: DataError) -> None:
         self._pool.last_place = place
 

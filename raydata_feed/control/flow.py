@@ -10,10 +10,12 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeAlias
 
+from raydata_feed import hashing
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Position, Run
+from raydata_feed.control.mixing import Mixing
 from raydata_feed.control.pool import Pool
-from raydata_feed.control.program import ChainNode, Graph, Node, ReadNode, SliceNode, TapNode, reads
+from raydata_feed.control.program import ChainNode, Graph, MixNode, Node, ReadNode, SliceNode, TapNode, reads
 from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.survey import LEAST_CALL_ROWS, Cuts
 from raydata_feed.control.tapping import Tapping
@@ -29,6 +31,7 @@ class Flow:
     def __init__(self, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink):
         self._graph, self._cuts, self._budget, self._pool = graph, cuts, budget, pool
         self._windows = {node.source: Windows(node, graph, cuts, budget, pool, shuffler) for node in reads(graph.root)}
+        self._mixes: dict[int, Mixing] = {}
         self._taps: dict[int, Tapping] = {}
 
     def epoch(self, run: Run, position: Position) -> Chunks:
@@ -56,9 +59,14 @@ class Flow:
             case TapNode():
                 return self._taps.setdefault(node.source, Tapping(node.source, self._pool)).chunks(run)
             case ChainNode(grouped=False):
-                return ahead(self._calls(node, run, restart), Slots(lambda: self._budget.calls(self._pool.size)))
+                return ahead(self._calls(node, run, restart), self._call_slots())
             case ChainNode():
                 return ahead(self._groups(node, run, restart), Slots(lambda: 1 + self._pool.size))
+            case MixNode():
+                if node.source not in self._mixes:
+                    opens = [partial(self._from, input) for input in node.inputs]
+                    self._mixes[node.source] = Mixing(node, opens, self._cuts.chain_rows[node.chain], self._pool)
+                return ahead(self._mixes[node.source].jobs(run, restart), self._call_slots())
             case SliceNode(take=True):
                 return self._take(node, run, restart)
             case SliceNode():
@@ -66,6 +74,9 @@ class Flow:
                 if restart is None:
                     return self._from(node.input, run, [None, node.rows], may_end=True)
                 return self._chunks(node.input, run, restart)
+
+    def _call_slots(self) -> Slots:
+        return Slots(lambda: self._budget.calls(self._pool.size))
 
     async def _take(self, node: SliceNode, run: Run, restart: Any) -> Chunks:
         """The restart point is a position in the input, and the rows taken before it."""
@@ -104,7 +115,10 @@ class Flow:
             yield partial(self._transform, node, run, group)
 
     async def _transform(self, node: ChainNode, run: Run, chunks: list[Chunk]) -> Chunk:
-        task = Transform(node.chain, run.epoch, [(chunk.start, chunk.rows) for chunk in chunks])
-        inputs = [chunk.output for chunk in chunks]
-        done = run.tally.note(await self._pool.run(task, inputs, priority=(run.epoch.number, -node.chain)))
+        # Before a cache nothing is random, so a position holds the same rows in every epoch.
+        name = str(chunks[0].position()) if node.cached else None
+        task = Transform(node.chain, run.epoch, [(chunk.start, chunk.rows) for chunk in chunks], name)
+        inputs, lane = [chunk.output for chunk in chunks], None if name is None else hashing.key(name)
+        priority = (run.epoch.number, -node.chain)
+        done = run.tally.note(await self._pool.run(task, inputs, priority=priority, lane=lane, pinned=node.cached))
         return Chunk(done.outputs[0], 0, done.outcome.counts[0], done.outcome.sizes[0], chunks[0].position(), 0)

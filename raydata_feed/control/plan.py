@@ -52,6 +52,7 @@ class Estimate(NamedTuple):
     decoded: float  # the bytes that a record becomes, after the stages that run with the read
     grain: int
     stage_rows: int  # the rows in one call of those stages; 0 if there are none
+    grouped: bool = False  # whether such a call should be full, which takes a block of its size
 
 
 def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None) -> Layout:
@@ -68,6 +69,8 @@ def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None) -> Lay
         least = min(BLOCK_RECORDS, estimate.stage_rows) * record or SMALL_CALL_BYTES / density
         most = min(call, estimate.stage_rows * record or call)
         block = max(min(max(total / EPOCH_CALLS, least), most), record)
+    if estimate.grouped:
+        block = max(block, 0.9 * estimate.stage_rows * record)
     if estimate.grain <= call:
         return Layout(max(1, math.ceil(block), estimate.grain), window, 0)
     size = max(1, math.ceil(block))

@@ -98,6 +98,7 @@ class Pool:
         self.last_place: DataError | None = None  # where a reader that runs a Trace last said it was
         self._tracing = asyncio.Lock()
         self._changed = Signal()
+        self._leaving: set[Member] = set()  # they finish the tasks that they have
         self.members = [self._hire(late=False) for _ in range(size)]
 
     @property
@@ -139,8 +140,25 @@ class Pool:
         """Waits for the readers that are starting, unless they are late."""
         await self._changed.until(lambda: all(each.host or each.late for each in self.members), LATE_SECONDS)
 
+    async def resize(self, size: int) -> None:
+        self.members += [self._hire(late=False) for _ in range(size - self.size)]
+        # The surveyor stays, since it may hold a live source's tap.
+        leaving = [member for member in reversed(self.members) if member is not self.surveyor][: self.size - size]
+        for member in leaving:
+            self.members.remove(member)
+            self._leaving.add(member)
+            member.gone = True
+            self._release_queue(member)
+            spawn(self._dismiss(member))
+        await self.started()
+
+    async def _dismiss(self, member: Member) -> None:
+        await self._changed.until(lambda: not member.running)
+        member.worker.stop()
+        self._leaving.discard(member)
+
     def close(self) -> None:
-        for member in self.members:
+        for member in (*self.members, *self._leaving):
             member.gone = True
             member.worker.stop()
 
@@ -299,6 +317,8 @@ class Pool:
             if not answer.done():
                 answer.set_exception(error)
         member.running.remove(attempt)
+        if member.gone:
+            self._changed.notify()
         self._dispatch_soon()
 
     def _hire(self, late: bool, failures: int = 0) -> Member:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeAlias
 
@@ -11,21 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
+from raydata_feed.control.pipeline import Mixture, Pipeline
 from raydata_feed.control.plan import Ints
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Source
 from raydata_feed.stages.groups import GroupStage, ShuffleGroups
-from raydata_feed.stages.order import Batch, Shuffle
+from raydata_feed.stages.order import Batch, Cache, Shuffle
 from raydata_feed.stages.slices import Slice, Take
 from raydata_feed.stages.stage import RowStage, Stage
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """A source and its stages, as the user wrote them."""
-
-    source: Source
-    stages: tuple[Stage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +29,8 @@ class Chain:
     stages: tuple[RowStage, ...]
     keys: tuple[int, ...]  # each stage's seed, hashed with its place among the random stages
     keep_origin: bool  # whether a later stage needs it
+    cache: Cache | None = None
+    cached: int = 0  # the stages whose result it holds
 
 
 @dataclass(frozen=True)
@@ -44,6 +39,7 @@ class ReadNode:
     chain: int
     shuffle: Shuffle | None
     next_chain: int | None  # the chain that takes its chunks, if one does
+    cached: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +52,7 @@ class ChainNode:
     input: Node
     chain: int
     grouped: bool  # its one stage takes fixed groups of rows
+    cached: bool
 
 
 @dataclass(frozen=True)
@@ -65,12 +62,27 @@ class SliceNode:
     rows: int
 
 
-Node: TypeAlias = ReadNode | TapNode | ChainNode | SliceNode
+@dataclass(frozen=True)
+class MixNode:
+    inputs: tuple[Node, ...]
+    source: int
+    chain: int  # it has no stages, and stands for the size of a call
+    weights: tuple[int, ...]
+    until_all: bool
+    totals: tuple[int | None, ...]  # by input, its rows, where known without reading
+    steady: tuple[bool, ...]
+    live: tuple[bool, ...]
+
+
+Node: TypeAlias = ReadNode | TapNode | ChainNode | SliceNode | MixNode
 
 
 def reads(node: Node) -> Iterator[ReadNode]:
     if isinstance(node, ReadNode):
         yield node
+    elif isinstance(node, MixNode):
+        for input in node.inputs:
+            yield from reads(input)
     elif not isinstance(node, TapNode):
         yield from reads(node.input)
 
@@ -110,52 +122,25 @@ class Program:
     graph: Graph
     work: Work
     batching: Batching
-    steady: bool  # whether all epochs have the same number of rows
 
 
 def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
     keyed = _keyed(pipeline)
-    before = list(takewhile(lambda pair: not isinstance(pair[0], Batch), keyed))
+    count = len(list(takewhile(lambda pair: not isinstance(pair[0], Batch), keyed)))
     batch = next((stage for stage in pipeline.stages if isinstance(stage, Batch)), None)
-    after = tuple((stage, key) for stage, key in keyed[len(before) + 1 :] if isinstance(stage, RowStage))
+    after = tuple((stage, key) for stage, key in keyed[count + 1 :] if isinstance(stage, RowStage))
     compiler = _Compiler(batch.size * trainers if batch else 1)
-    root = compiler.node(pipeline.source, before)
+    root = compiler.node(pipeline.source, keyed[:count], origin=False)
     sources = tuple(compiler.sources)
     graph = Graph(
         root,
         tuple((source.shards.sizes, source.shards.streamed) for source in sources),
         buffers=sum(node.shuffle.buffer_bytes for node in reads(root) if node.shuffle),
         marked=any(isinstance(stage, Slice) for chain in compiler.chains for stage in chain.stages),
-        live=any(isinstance(source, LiveSource) for source in sources),
-        rows=_known_rows(pipeline, compiler.step_rows),
+        live=pipeline.live,
+        rows=pipeline.known_rows(compiler.step_rows),
     )
-    work = Work(root, sources, tuple(compiler.chains), compiler.step_rows)
-    return Program(graph, work, Batching(batch, after), not graph.live and _steady(stage for stage, _ in before))
-
-
-def _steady(stages: Iterable[Stage]) -> bool:
-    shuffled = varied = False  # whether the rows' order, or the rows themselves, differ between epochs
-    for stage in stages:
-        if isinstance(stage, Slice):
-            varied |= shuffled
-        elif isinstance(stage, RowStage):
-            varied |= stage.random or (shuffled and not stage.row_by_row)
-            if varied and not stage.keeps_count:
-                return False
-        shuffled |= isinstance(stage, Shuffle)
-    return True
-
-
-def _known_rows(pipeline: Pipeline, step_rows: int) -> int | None:
-    stages = list(takewhile(lambda stage: not isinstance(stage, Batch), pipeline.stages))
-    if not all(stage.keeps_count or isinstance(stage, Slice) for stage in stages if isinstance(stage, RowStage)):
-        return None
-    rows = pipeline.source.known_count()
-    for stage in stages:
-        if isinstance(stage, Slice) and rows is not None:
-            before = min(rows, stage.rows(step_rows))
-            rows = before if isinstance(stage, Take) else rows - before
-    return rows
+    return Program(graph, Work(root, sources, tuple(compiler.chains), compiler.step_rows), Batching(batch, after))
 
 
 _Keyed: TypeAlias = list[tuple[Stage, int]]
@@ -163,15 +148,16 @@ _Keyed: TypeAlias = list[tuple[Stage, int]]
 
 def _keyed(pipeline: Pipeline) -> _Keyed:
     """Each stage with its key, which is 0 unless it is random."""
-    seed = next((stage.seed for stage in pipeline.stages if isinstance(stage, Shuffle)), 0)
     keyed: _Keyed = []
-    randoms = 0
+    # Counted on from a mixture's sources, so that a stage after it never draws what one within it drew.
+    inner = [stage for part in list(pipeline.parts())[1:] for stage in part.stages]
+    randoms = sum(isinstance(stage, RowStage) and stage.random for stage in inner)
     for stage in pipeline.stages:
         key = 0
-        if isinstance(stage, Shuffle) and isinstance(pipeline.source, LiveSource):
+        if isinstance(stage, Shuffle) and pipeline.live:
             stage = ShuffleGroups(stage.buffer_bytes)
         if isinstance(stage, RowStage) and stage.random:
-            key = hashing.key("stage", seed if stage.own_seed is None else stage.own_seed, randoms)
+            key = hashing.key("stage", (pipeline.seed or 0) if stage.own_seed is None else stage.own_seed, randoms)
             randoms += 1
         keyed.append((stage, key))
     return keyed
@@ -183,38 +169,59 @@ class _Compiler:
         self.sources: list[Source] = []
         self.chains: list[Chain] = []
 
-    def node(self, source: Source, stages: _Keyed) -> Node:
+    def node(self, source: Source, written: _Keyed, origin: bool) -> Node:
+        """`origin` says whether what takes the node's rows needs theirs."""
         index = len(self.sources)
         self.sources.append(source)
-        node, rest = (TapNode(index), stages) if isinstance(source, LiveSource) else self._read(index, stages)
-        while rest:
-            stage, run = rest[0][0], _plain(rest) or rest[:1]
-            rest = rest[len(run) :]
+        # The nodes are the same with a cache as without, so that a checkpoint fits both.
+        stages = [pair for pair in written if not isinstance(pair[0], Cache)]
+        cache = next((stage for stage, _ in written if isinstance(stage, Cache)), None)
+        cached = len(list(takewhile(lambda pair: pair[0] is not cache, written)))
+
+        def chain(start: int, stop: int, first: bool = False) -> int:
+            rows = tuple(stage for stage, _ in stages[start:stop] if isinstance(stage, RowStage))
+            made = Chain(
+                index, rows, tuple(key for _, key in stages[start:stop]), origin or _needs_origin(stages[stop:])
+            )
+            if cache is not None and (first or start < cached):
+                made = replace(made, cache=cache, cached=min(cached, stop) - start)
+            self.chains.append(made)
+            return len(self.chains) - 1
+
+        node: Node
+        done = 0
+        if isinstance(source, LiveSource):
+            node = TapNode(index)
+        elif isinstance(source, Mixture):
+            parts, keep = source.pipelines, origin or _needs_origin(stages)
+            inputs = tuple(self.node(part.source, _keyed(part), keep) for part in parts)
+            facts = zip(*((part.known_rows(), part.steady, part.live) for part in parts), strict=True)
+            node = MixNode(inputs, index, chain(0, 0), source.weights, source.until == "all", *facts)
+        else:
+            shuffle = next((stage for stage, _ in stages if isinstance(stage, Shuffle)), None)
+            if shuffle is not None:
+                done = len(list(takewhile(lambda pair: pair[0] is not shuffle, stages)))
+            elif not source.shards.streamed.any():
+                # A stream in file order keeps one reader busy, so its stages go to the whole pool, not with the read.
+                done = _plain(stages)
+            first = chain(0, done, first=True)
+            done += shuffle is not None
+            node = ReadNode(index, first, shuffle, first + 1 if _plain(stages[done:]) else None, cache is not None)
+        while done < len(stages):
+            stage, stop = stages[done][0], done + max(1, _plain(stages[done:]))
             if isinstance(stage, Slice):
                 node = SliceNode(node, isinstance(stage, Take), stage.rows(self.step_rows))
             else:
-                node = ChainNode(node, self._chain(index, run, rest), isinstance(stage, GroupStage))
+                number = chain(done, stop)
+                node = ChainNode(node, number, isinstance(stage, GroupStage), self.chains[number].cache is not None)
+            done = stop
         return node
 
-    def _read(self, source: int, stages: _Keyed) -> tuple[Node, _Keyed]:
-        """The node that reads a source, and the stages left after it."""
-        shuffle = next((stage for stage, _ in stages if isinstance(stage, Shuffle)), None)
-        if shuffle is not None:
-            early = list(takewhile(lambda pair: pair[0] is not shuffle, stages))
-        else:
-            # A stream in file order keeps one reader busy, so its stages go to the whole pool, not with the read.
-            early = [] if self.sources[source].shards.streamed.any() else _plain(stages)
-        rest = stages[len(early) + (shuffle is not None) :]
-        chain = self._chain(source, early, rest)
-        return ReadNode(source, chain, shuffle, chain + 1 if _plain(rest) else None), rest
 
-    def _chain(self, source: int, stages: _Keyed, later: _Keyed) -> int:
-        rows = tuple(stage for stage, _ in stages if isinstance(stage, RowStage))
-        keep_origin = any(not isinstance(stage, Slice) for stage, _ in later)
-        self.chains.append(Chain(source, rows, tuple(key for _, key in stages), keep_origin))
-        return len(self.chains) - 1
+def _needs_origin(stages: _Keyed) -> bool:
+    return any(isinstance(stage, RowStage) and not isinstance(stage, Slice) for stage, _ in stages)
 
 
-def _plain(stages: _Keyed) -> _Keyed:
-    """The first stages, as far as they can share a call."""
-    return list(takewhile(lambda pair: not isinstance(pair[0], Slice | GroupStage), stages))
+def _plain(stages: _Keyed) -> int:
+    """How many of the first stages can share a call."""
+    return len(list(takewhile(lambda pair: not isinstance(pair[0], Slice | GroupStage), stages)))

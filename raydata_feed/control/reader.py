@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,6 +19,7 @@ import pyarrow as pa
 from raydata_feed import hashing
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.sizes import total_size
+from raydata_feed.control.caching import Entry, Store
 from raydata_feed.control.program import Work
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import DataError, FeedError, portable
@@ -71,6 +72,7 @@ class Reader:
         self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Rows, bool], None, None]] = {}
         self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
         self.taps: dict[int, Tap] = {}  # by source
+        self._stores: dict[int, Store] = {}  # by source
         self._states: dict[tuple[int, int], dict[str, object]] = {}
         self._seconds: Counter[str] = Counter()
 
@@ -88,13 +90,22 @@ class Reader:
         tally = self.report.records, self.report.skipped, self.report.undecoded
         return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds)), outputs
 
-    def apply(self, chain: int, rows: Rows, epoch: Epoch, left: list[int] | None = None) -> Rows:
-        """Runs a chain's stages over rows that have their origin.
+    def apply(
+        self,
+        chain: int,
+        rows: Rows,
+        epoch: Epoch,
+        left: list[int] | None = None,
+        start: int = 0,
+        stop: int | None = None,
+    ) -> Rows:
+        """Runs a chain's stages, or those from `start` to `stop`, over rows that have their origin.
 
         `left` has, for each `take` or `skip` among them, the rows still to come before its cut. It is counted down.
         """
-        slices = 0
-        for index, stage in enumerate(self.work.chains[chain].stages):
+        stages = self.work.chains[chain].stages
+        slices = sum(isinstance(stage, Slice) for stage in stages[:start])
+        for index, stage in enumerate(stages[start:stop], start):
             if isinstance(stage, Slice) and left is not None:
                 before = min(left[slices], rows.num_rows)
                 left[slices] -= before
@@ -108,7 +119,15 @@ class Reader:
         stages = self.work.chains[chain]
         state = self._states.setdefault((chain, index), {})
         key = hashing.key(stages.keys[index], *epoch)
-        context = Context(key, schema, self.report, self.work.sources[stages.source].error, state, self.check_open)
+        context = Context(
+            key,
+            schema,
+            self.report,
+            self.work.sources[stages.source].error,
+            state,
+            self.check_open,
+            self.work.step_rows,
+        )
         stage = stages.stages[index]
         if self.tracing:
             for row in range(rows.num_rows):
@@ -118,6 +137,38 @@ class Reader:
             self.tell(context.error(rows, 0, f"{stage.label} had {rows.num_rows} rows, of which this is the first"))
         with self.timing(stage.label):
             return stage.apply(rows, context)
+
+    def store(self, chain: int) -> Store:
+        stages = self.work.chains[chain]
+        assert stages.cache is not None
+        if stages.source not in self._stores:
+            self._stores[stages.source] = Store(stages.cache)
+        return self._stores[stages.source]
+
+    def remembered(self, chain: int, name: Hashable, make: Iterator[Rows]) -> Iterator[Rows]:
+        """The rows that the chain's cache holds under `name`; or else those of `make`, which it then keeps."""
+        store, key, entry = self.store(chain), (chain, name), Entry()
+        if key in store:
+            yield from self.timed("cache", store.read(key, self.report))
+            return
+        while True:
+            with self.report.watched(entry.note):
+                rows = next(make, None)
+            if rows is None:
+                break
+            with self.timing("cache"):
+                store.write(entry, rows)
+            yield rows
+        store.keep(key, entry)
+
+    def timed(self, label: str, batches: Iterator[Rows]) -> Iterator[Rows]:
+        while True:
+            self.check_open()
+            with self.timing(label):
+                rows = next(batches, None)
+            if rows is None:
+                return
+            yield rows
 
     def check_open(self) -> None:
         if self.interrupted:
@@ -148,6 +199,8 @@ class Reader:
         self.forget()
         for tap in self.taps.values():
             tap.close()
+        for store in self._stores.values():
+            store.close()
 
     def forget(self, before: float = float("inf")) -> None:
         """Closes what is still open from the epochs before `before`."""

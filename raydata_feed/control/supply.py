@@ -205,7 +205,8 @@ class Supply:
     def _settle(self, key: tuple[int, int]) -> None:
         account = self.accounts[key]
         if account.total is not None and account.ranks == self._terms.steps.trainers:
-            self.dropped += account.total - account.taken
+            self.dropped += account.total - account.taken + account.tally.left_over
+            self.uncounted += not account.tally.counted
             self.skipped += account.tally.skipped
             del self.accounts[key]
             self._changed.notify()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,13 +16,16 @@ from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, origin, visible, with_origin
 from raydata_feed.columns.sizes import total_size
+from raydata_feed.control.pipeline import WHOLE, Mixture, shared_schema
 from raydata_feed.control.plan import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, lay_out
-from raydata_feed.control.program import ChainNode, Node, ReadNode, SliceNode, TapNode, reads
+from raydata_feed.control.program import ChainNode, MixNode, Node, ReadNode, SliceNode, TapNode, reads
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch
+from raydata_feed.errors import FeedError
 from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
 from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.slices import Skip, Slice, Take
+from raydata_feed.stages.stage import RowStage
 
 STAGE_SAMPLE = 64  # rows; stages may be slow, and the first batch waits for them
 LEAST_CALL_ROWS = 16
@@ -39,7 +43,7 @@ class Survey:
     cuts: Cuts
     schemas: tuple[tuple[pa.Schema | None, ...], ...]  # by chain and stage; None where no row of the sample came out
     schema: pa.Schema | None  # of the pipeline's rows
-    tapped: dict[int, pa.Schema | None]  # by live source
+    inlets: dict[int, pa.Schema | None]  # of the rows that come into each live source or mixture
     records: float  # an estimate of those in an epoch
 
 
@@ -78,7 +82,7 @@ def survey(reader: Reader) -> Survey:
         for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
     )
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
-    return Survey(Cuts(layouts, rows), schemas, surveyor.schema, surveyor.tapped, surveyor.records)  # type: ignore[arg-type]
+    return Survey(Cuts(layouts, rows), schemas, surveyor.schema, surveyor.inlets, surveyor.records)  # type: ignore[arg-type]
 
 
 def tapped_rows(rows: list[dict[str, Any]], first: int, schema: pa.Schema | None) -> Rows:
@@ -100,7 +104,7 @@ class _Surveyor:
         self.layouts: dict[int, Layout] = {}
         self.chain_rows: dict[int, int] = {}
         self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
-        self.tapped: dict[int, pa.Schema | None] = {}
+        self.inlets: dict[int, pa.Schema | None] = {}
         self.records = 0.0
         self.unsettled = self.sliced = False
         self.schema = self.node(reader.work.root).schema
@@ -114,6 +118,8 @@ class _Surveyor:
                 return self._chain(node.chain, self.node(node.input, sliced))
             case TapNode():
                 return self._tap(node.source)
+            case MixNode():
+                return self._mix(node)
             case SliceNode():
                 flow = self.node(node.input, sliced=True)
                 shuffled = any(read.shuffle for read in reads(node.input))
@@ -125,6 +131,26 @@ class _Surveyor:
             return flow
         return flow._replace(rows=stage.cut(flow.rows, min(stage.count, flow.rows.num_rows)))
 
+    def _mix(self, node: MixNode) -> _Flow:
+        mixture = self._reader.work.sources[node.source]
+        assert isinstance(mixture, Mixture)
+        flows, shares = [self.node(input) for input in node.inputs], [weight / WHOLE for weight in node.weights]
+        try:
+            schema = self.inlets[node.source] = shared_schema([flow.schema for flow in flows])
+        except ValueError as error:
+            raise FeedError(str(error)) from None
+        self.layouts[node.source] = Layout(1, 0, 0)
+        parts = [
+            mixture.labelled(number, flow.rows.slice(0, math.ceil(share * (self._most_rows or 1024))), schema)
+            for number, (flow, share) in enumerate(zip(flows, shares, strict=True))
+            if flow.rows.num_rows
+        ]
+        if schema is not None and mixture.column is not None:
+            schema = schema.append(pa.field(mixture.column, pa.int64()))
+        row_bytes = sum(flow.row_bytes * share for flow, share in zip(flows, shares, strict=True))
+        total = (max if node.until_all else min)(flow.total / share for flow, share in zip(flows, shares, strict=True))
+        return self._chain(node.chain, _Flow(join(parts), schema, row_bytes, total))
+
     def _tap(self, source: int) -> _Flow:
         reader = self._reader
         tap = reader.taps.get(source) or reader.open_tap(source)
@@ -135,9 +161,9 @@ class _Surveyor:
             reader.check_open()
         found = found[:count] if fixed else tap.peek(TAP_ROWS, POLL_SECONDS) or tap.peek(0, 0) or []
         rows = tapped_rows(found, 0, None) if found else join([])
-        self.layouts[source], self.tapped[source] = Layout(1, 0, 0), visible(rows).schema if found else None
+        self.layouts[source], self.inlets[source] = Layout(1, 0, 0), visible(rows).schema if found else None
         row_bytes = total_size(rows) / len(found) if found else 1024.0
-        return _Flow(rows.slice(0, self._most_rows), self.tapped[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
+        return _Flow(rows.slice(0, self._most_rows), self.inlets[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
 
     def _read(self, node: ReadNode, sliced: bool) -> _Flow:
         source = self._reader.work.sources[node.source]
@@ -157,7 +183,8 @@ class _Surveyor:
             rows = gather([rows], spread, self._most_rows)[0]
         flow = self._chain(node.chain, _Flow(rows, source.schema, row_bytes, records))
         stage_rows = self.chain_rows[node.chain] if stages else 0
-        estimate = Estimate(record, flow.row_bytes * flow.total / records, sample.grain, stage_rows)
+        grouped = any(isinstance(stage, GroupStage) for stage in stages)
+        estimate = Estimate(record, flow.row_bytes * flow.total / records, sample.grain, stage_rows, grouped)
         self.layouts[node.source] = lay_out(
             source.shards, estimate, node.shuffle.buffer_bytes if node.shuffle else None
         )
@@ -166,15 +193,18 @@ class _Surveyor:
     def _chain(self, chain: int, start: _Flow) -> _Flow:
         stages = self._reader.work.chains[chain].stages
         flow, widest, schemas = start, start.row_bytes, []
+        group = 0
         for index, stage in enumerate(stages):
+            given = flow
             flow = self._slice(flow, stage) if isinstance(stage, Slice) else self._stage(chain, index, flow)
+            if isinstance(stage, GroupStage):
+                group = stage.group_rows(given.rows, given.row_bytes, self._reader.work.step_rows)
             widest = max(widest, flow.row_bytes * flow.total / start.total)
             schemas.append(flow.schema)
         self.schemas[chain] = tuple(schemas)
         spread = max(start.total / EPOCH_CALLS, LEAST_CALL_ROWS)
-        self.chain_rows[chain] = max(1, int(min(CALL_BYTES / widest, spread, *(stage.most_rows for stage in stages))))
-        if len(stages) == 1 and isinstance(stages[0], GroupStage):
-            self.chain_rows[chain] = stages[0].group_rows(start.rows, start.row_bytes, self._reader.work.step_rows)
+        most = min((stage.most_rows for stage in stages), default=RowStage.most_rows)
+        self.chain_rows[chain] = group or max(1, int(min(CALL_BYTES / widest, spread, most)))
         return flow
 
     def _stage(self, chain: int, index: int, flow: _Flow) -> _Flow:
@@ -185,4 +215,7 @@ class _Surveyor:
             return flow._replace(rows=rows, schema=None)
         schema = visible(rows).schema
         self.unsettled |= any(pa.types.is_null(type) for type in schema.types)
-        return _Flow(rows, schema, total_size(rows) / rows.num_rows, flow.total * max(1, rows.num_rows / given))
+        growth = rows.num_rows / given
+        if not isinstance(self._reader.work.chains[chain].stages[index], GroupStage):
+            growth = max(1, growth)
+        return _Flow(rows, schema, total_size(rows) / rows.num_rows, flow.total * growth)

@@ -38,7 +38,7 @@ class Pull(Task):
         with reader.timing(kind):
             rows = tap.take()
             reader.report.records += len(rows or ())
-            schema = reader.survey.tapped[self.source]
+            schema = reader.survey.inlets[self.source]
             return [tapped_rows(rows, self.first, schema) if rows else join([])], rows is not None
 
 

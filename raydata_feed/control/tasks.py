@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from raydata_feed import hashing
@@ -37,11 +37,18 @@ class Transform(Task):
     chain: int
     epoch: Epoch
     spans: list[tuple[int, int]]  # in each input, the first row and the number of rows
+    name: str | None  # of these rows, if the chain has a cache
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
         rows = join([rows.slice(*span) for rows, span in zip(inputs, self.spans, strict=True)])
-        rows = reader.apply(self.chain, rows, self.epoch)
-        return [reader.finish(self.chain, rows)], None
+        cached = reader.work.chains[self.chain].cached
+        if self.name is not None:
+
+            def make() -> Iterator[Rows]:
+                yield reader.apply(self.chain, rows, self.epoch, stop=cached)
+
+            rows = join(list(reader.remembered(self.chain, (self.name, rows.num_rows), make())))
+        return [reader.finish(self.chain, reader.apply(self.chain, rows, self.epoch, start=cached))], None
 
 
 @dataclass(frozen=True)

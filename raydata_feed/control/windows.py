@@ -164,7 +164,7 @@ class Windows:
             task,
             priority=(run.epoch.number, task.window),
             lane=task.lane.number,
-            pinned=task.lane.streamed and bool(self._node.shuffle) and self._plan.windows > 1,
+            pinned=self._node.cached or (task.lane.streamed and bool(self._node.shuffle) and self._plan.windows > 1),
             reader=lane.reader,
         )
         lane.task, lane.reader = replace(task, piece=task.piece + 1), done.reader

@@ -47,7 +47,7 @@ _MAGIC = (b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  
 class FixedLengthSource(FileSource):
     """A column for each field of a structured dtype, or the column `item` for any other."""
 
-    kind = "read_fixed_length"
+    kind, placed = "read_fixed_length", True
 
     def __init__(
         self,

@@ -6,16 +6,14 @@ import copy
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
-import pyarrow as pa
 
-from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.memory import as_row
-from raydata_feed.formats.source import Block, Report, Sample, Shards, Source
+from raydata_feed.formats.source import Unread
 
 TAP_ROWS, TAP_BYTES = 1024, 4 << 20  # how far a tap runs ahead
 POLL_SECONDS = 0.05
@@ -99,21 +97,13 @@ def _size(value: Any) -> int:
     return len(value) if isinstance(value, bytes | str) else int(getattr(value, "nbytes", 8))
 
 
-class LiveSource(Source, ABC):
-    """It has no blocks. One reader opens a tap on it for each epoch, and its columns are those of its first rows."""
+class LiveSource(Unread, ABC):
+    """One reader opens a tap on it for each epoch, and its columns are those of its first rows."""
 
-    schema = pa.schema([])
-    shards = Shards([], np.zeros(0, np.int64), np.zeros(0, np.bool_))
     restarts: bool  # whether each tap starts from the first row
 
     @abstractmethod
     def items(self, closed: Callable[[], bool]) -> Iterator[Any]: ...
-
-    def sample(self) -> Sample:
-        raise NotImplementedError(f"{self.kind} is read through a tap")
-
-    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
-        raise NotImplementedError(f"{self.kind} is read through a tap")
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(f"row {offset} of {self.kind}: {cause}")

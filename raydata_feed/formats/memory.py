@@ -23,6 +23,8 @@ BATCH_ROWS, BATCH_BYTES = 1 << 20, 32 << 20
 
 
 class _CountedSource(Source):
+    placed = True
+
     def __init__(self, count: int, schema: pa.Schema):
         self._count = count
         self.schema = schema

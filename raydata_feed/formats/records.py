@@ -65,6 +65,8 @@ class Heads(NamedTuple):
 
 
 class RecordSource(FileSource):
+    placed = True
+
     def __init__(self, paths: Paths, framing: Framing, *, on_error: OnError = "raise", key_column: str | None = None):
         super().__init__(paths, on_error=on_error, key_column=key_column)
         self.framing = framing

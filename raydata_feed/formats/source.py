@@ -9,7 +9,8 @@ depend on the shard's content alone: not on storage, timing, or the blocks that 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -61,6 +62,15 @@ class Report:
         self.skipped, self.errors, self.edges = 0, [], []
         self.records = self.undecoded = 0
 
+    @contextmanager
+    def watched(self, note: Callable[[Report], object]) -> Iterator[None]:
+        """Afterwards gives `note` what was reported within."""
+        skipped, errors, edges = self.skipped, len(self.errors), len(self.edges)
+        records, undecoded = self.records, self.undecoded
+        yield
+        counts = self.records - records, self.undecoded - undecoded
+        note(Report(self.skipped - skipped, self.errors[errors:], self.edges[edges:], *counts))
+
     def skip(self, error: DataError, rows: int = 1) -> None:
         """Notes damaged records that were passed over on request."""
         self.skipped += rows
@@ -96,6 +106,7 @@ class Source(ABC):
     kind: ClassVar[str]  # the public function's name, such as "read_tfrecord"
     schema: pa.Schema  # without the origin
     shards: Shards
+    placed = False  # whether, outside streams, each row's offset lies within the block that it belongs to
 
     def arguments(self) -> dict[str, object]:
         """The arguments, beyond files and schema, that shape the order, as JSON. A checkpoint is bound to them."""
@@ -124,3 +135,16 @@ class Source(ABC):
     @abstractmethod
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         """The error for the row with this origin."""
+
+
+class Unread(Source, ABC):
+    """A source that has no blocks, because its rows come from elsewhere."""
+
+    schema = pa.schema([])
+    shards = Shards([], np.zeros(0, np.int64), np.zeros(0, np.bool_))
+
+    def sample(self) -> Sample:
+        raise NotImplementedError(f"{self.kind} has no blocks")
+
+    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+        raise NotImplementedError(f"{self.kind} has no blocks")

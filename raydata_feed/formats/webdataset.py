@@ -26,7 +26,7 @@ _SORT = "the members of a sample must lie side by side; pack the files again wit
 class WebDatasetSource(RecordSource):
     """`decode` gives every member as bytes. They are converted afterwards, since one may inflate to any size."""
 
-    kind = "read_webdataset"
+    kind, placed = "read_webdataset", False
 
     def __init__(
         self,

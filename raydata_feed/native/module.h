@@ -13,5 +13,6 @@ extern PyMethodDef shuffle_methods[];
 extern PyMethodDef tar_methods[];
 extern PyMethodDef padding_methods[];
 extern PyMethodDef gather_methods[];
+extern PyMethodDef mixing_methods[];
 
 #endif

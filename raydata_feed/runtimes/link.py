@@ -27,5 +27,8 @@ class Runtime(Protocol):
     def new_link(self) -> Link:
         """A link for one loader."""
 
+    def check_room(self, readers: int) -> None:
+        """Raises ValueError if that many readers can never run."""
+
     def close(self) -> None:
         """Ends everything that the runtime started, and waits until it has ended."""

@@ -87,6 +87,9 @@ class LocalRuntime:
     def new_link(self) -> Link:
         return self.link
 
+    def check_room(self, readers: int) -> None:
+        pass
+
     def call(self, method: str, *args: Any) -> Future[Any]:
         answer: Future[Any] = Future()
         self._pending.add(answer)

@@ -159,6 +159,7 @@ class RayRuntime:
         resources: dict[str, float],
     ):
         """Without `readers`, their number suits the cluster."""
+        self._resources = resources
         with contextlib.ExitStack() as undo:
             attachment = attach(address)
             undo.callback(attachment.release)
@@ -171,6 +172,11 @@ class RayRuntime:
             undo.callback(self.link.close)
             self.link.call("terms")  # the first call sets the coordinator going
             self._undo = undo.pop_all()
+
+    def check_room(self, readers: int) -> None:
+        import ray
+
+        reader_count(sites(ray.nodes(), self._resources), self._resources, readers)  # type: ignore[no-untyped-call]
 
     def new_link(self) -> Link:
         return RayLink(self._address, self.name, self._identity)

@@ -11,6 +11,7 @@ from raydata_feed.stages.stage import Stage
 Remainder = Literal["keep", "drop", "pad"]
 
 BUFFER_BYTES = 128 << 20
+CACHE_BYTES = 16 << 30
 
 
 @dataclass(frozen=True)
@@ -33,3 +34,12 @@ class Batch(Stage):
     def __post_init__(self) -> None:
         if self.remainder is not None and self.remainder not in get_args(Remainder):
             raise ValueError(f"remainder is {self.remainder!r}; it must be 'keep', 'drop' or 'pad'")
+
+
+@dataclass(frozen=True)
+class Cache(Stage):
+    """It leaves no trace in the order or in a checkpoint."""
+
+    kind = "cache"
+    max_bytes: int  # on each reader
+    folder: str | None

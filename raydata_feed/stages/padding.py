@@ -9,11 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import checks
-from raydata_feed.columns.buffers import is_bytes, number_dtype, present_items, validity, wrap
-from raydata_feed.columns.casts import Misfit, cast
-from raydata_feed.columns.infer import from_values
+from raydata_feed.columns.buffers import is_bytes, present_items, validity, wrap
 from raydata_feed.columns.origin import Rows, visible
-from raydata_feed.columns.padding import dimensions, lengths, pad
+from raydata_feed.columns.padding import dimensions, filling, lengths, pad
 from raydata_feed.errors import FeedError
 from raydata_feed.stages.stage import Context, RowStage
 
@@ -56,20 +54,12 @@ class Padding:
         return plan
 
     def _fill(self, name: str, item: pa.DataType) -> pa.Array:
-        value, dtype = self._values.get(name, self._every), number_dtype(item)
+        value = self._values.get(name, self._every)
         if name not in self._values and is_bytes(item) and not isinstance(value, str | bytes):
             value = None  # a number given for all columns leaves text its default
-        rounds = dtype is not None and dtype.kind == "f" and isinstance(value, int | float)
-        if dtype is not None and (value is None or (rounds and not float(np.finfo(dtype).max) < abs(value) < np.inf)):
-            return wrap(np.array([value or 0], dtype))
-        if value is None and not is_bytes(item):
-            return pa.nulls(1, item)
-        if pa.types.is_large_binary(item) and not isinstance(value, bytes):
-            value = str(value or "").encode()
-        try:
-            return cast(from_values(["" if value is None else value], item), item)
-        except Misfit:
-            raise FeedError(f"the padding value {value!r} does not fit column {name!r}, which holds {item}") from None
+        if (found := filling(value, item)) is None:
+            raise FeedError(f"the padding value {value!r} does not fit column {name!r}, which holds {item}")
+        return found
 
 
 def padded(rows: Rows, plan: dict[str, tuple[list[int | None], pa.Array]]) -> Rows:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from raydata_feed.stages.functions import Filter, FunctionStage
-from raydata_feed.stages.order import Batch, Shuffle
+from raydata_feed.stages.order import Batch, Cache, Shuffle
 from raydata_feed.stages.slices import Skip, Slice
 from raydata_feed.stages.stage import RowStage, Stage
 
@@ -22,6 +22,8 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
             "skip cannot follow shuffle: each epoch would skip other rows, so a split made this way leaks. "
             "Put take and skip before shuffle, where they cut in file order"
         )
+    if isinstance(stage, Cache):
+        _check_cache(before)
     if batch is None:
         if isinstance(stage, Shuffle):
             _check_shuffle(before, shuffled)
@@ -37,8 +39,11 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
     if isinstance(stage, Slice):
         return (*_sliced(before[:batch], replace(stage, by_step=True)), *before[batch:])
     last = before[-1]
-    movable = isinstance(last, Batch) and not (last.padding and last.padding.has_values)
-    if not (movable and isinstance(stage, RowStage) and stage.row_by_row):
+    by_row = isinstance(stage, RowStage) and stage.row_by_row
+    if not (
+        isinstance(last, Batch)
+        and (isinstance(stage, Cache) or (by_row and not (last.padding and last.padding.has_values)))
+    ):
         raise ValueError(f"{stage.kind} works on rows, so it cannot follow {before[-1].kind} here. Put it before batch")
     return (*before[:batch], stage, *before[batch:])
 
@@ -46,9 +51,24 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
 def _sliced(before: tuple[Stage, ...], stage: Slice) -> tuple[Stage, ...]:
     """The cut goes ahead of stages that give one row for each, so that they never see the rows that it leaves out."""
     place = len(before)
-    while place and isinstance(last := before[place - 1], RowStage) and last.keeps_count and last.row_by_row:
+    while place and _one_for_one(before[place - 1]):
         place -= 1
     return (*before[:place], stage, *before[place:])
+
+
+def _one_for_one(stage: Stage) -> bool:
+    return isinstance(stage, Cache) or (isinstance(stage, RowStage) and stage.keeps_count and stage.row_by_row)
+
+
+def _check_cache(before: tuple[Stage, ...]) -> None:
+    for stage in before:
+        if isinstance(stage, Cache):
+            raise ValueError("this dataset is cached already. Keep the later cache(), which holds the work of both")
+        if isinstance(stage, Shuffle) or (isinstance(stage, RowStage) and stage.random):
+            raise ValueError(
+                f"cache cannot follow {stage.kind}, which is random: every epoch would repeat the first. "
+                f"Put cache before {stage.kind}"
+            )
 
 
 def _check_shuffle(before: tuple[Stage, ...], shuffled: bool) -> None:

@@ -37,6 +37,7 @@ class Context:
     place: Callable[[int, int, str], DataError]
     state: dict[str, object]  # the stage's own, kept for the life of the reader
     check_open: Callable[[], None] = lambda: None  # raises once the feed has closed; a slow stage calls it between rows
+    step_rows: int = 1  # the batch size times the trainers
 
     def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
         """One random key a row. It does not depend on where the row stands in the order."""

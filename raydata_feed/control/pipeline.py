@@ -1,0 +1,145 @@
+"""A pipeline as the user wrote it, and what can be told of it without reading."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate, product, takewhile
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.origin import MADE, Rows, has_origin, origin, visible, with_origin
+from raydata_feed.columns.padding import dimensions
+from raydata_feed.columns.types import conform, unify
+from raydata_feed.errors import DataError
+from raydata_feed.formats.live import LiveSource
+from raydata_feed.formats.source import Source, Unread
+from raydata_feed.stages.order import Batch, Shuffle
+from raydata_feed.stages.slices import Slice, Take
+from raydata_feed.stages.stage import RowStage, Stage
+
+WHOLE = 1 << 62  # the sum of a mixture's weights
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    source: Source
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def row_stages(self) -> list[Stage]:
+        """The stages before batching."""
+        return list(takewhile(lambda stage: not isinstance(stage, Batch), self.stages))
+
+    def parts(self) -> Iterator[Pipeline]:
+        """This pipeline, and all those that are mixed into it."""
+        yield self
+        for pipeline in self.source.pipelines if isinstance(self.source, Mixture) else ():
+            yield from pipeline.parts()
+
+    @property
+    def seed(self) -> int | None:
+        """That of its first shuffle."""
+        return next((stage.seed for part in self.parts() for stage in part.stages if isinstance(stage, Shuffle)), None)
+
+    @property
+    def live(self) -> bool:
+        return any(isinstance(part.source, LiveSource) for part in self.parts())
+
+    @property
+    def steady(self) -> bool:
+        """Whether all epochs have the same number of rows."""
+        inner = list(self.parts())[1:]
+        if self.live or not all(part.steady for part in inner):
+            return False
+        shuffled = False  # whether the rows' order differs between epochs
+        varied = bool(inner)  # or the rows themselves
+        for stage in self.row_stages:
+            if isinstance(stage, Slice):
+                varied |= shuffled
+            elif isinstance(stage, RowStage):
+                varied |= stage.random or (shuffled and not stage.row_by_row)
+                if varied and not stage.keeps_count:
+                    return False
+            shuffled |= isinstance(stage, Shuffle)
+        return True
+
+    def known_rows(self, step_rows: int = 1) -> int | None:
+        """The rows in an epoch."""
+        stages = self.row_stages
+        if not all(stage.keeps_count or isinstance(stage, Slice) for stage in stages if isinstance(stage, RowStage)):
+            return None
+        rows = self.source.known_count()
+        for stage in stages:
+            if isinstance(stage, Slice) and rows is not None:
+                before = min(rows, stage.rows(step_rows))
+                rows = before if isinstance(stage, Take) else rows - before
+        return rows
+
+
+class Mixture(Unread):
+    """Pipelines that take turns. A row's origin counts the shards of all of them, one pipeline after the other."""
+
+    kind = "mix"
+
+    def __init__(
+        self,
+        pipelines: Sequence[Pipeline],
+        weights: Sequence[Fraction],
+        until: str,
+        column: str | None,
+        schema: pa.Schema,
+    ):
+        self.pipelines, self.until, self.column, self.schema = tuple(pipelines), until, column, schema
+        edges = [0, *(int(part * WHOLE / sum(weights)) for part in accumulate(weights))]
+        self.weights = tuple(np.diff(edges).tolist())
+        sources = (pipeline.source for pipeline in pipelines)
+        counts = (each.firsts[-1] if isinstance(each, Mixture) else len(each.shards.sizes) or 1 for each in sources)
+        self.firsts: list[int] = [0, *accumulate(counts)]
+
+    def arguments(self) -> dict[str, object]:
+        return {"weights": self.weights, "until": self.until}
+
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        index = bisect_right(self.firsts, shard) - 1
+        return self.pipelines[index].source.error(shard - self.firsts[index], offset, cause)
+
+    def labelled(self, number: int, rows: Rows, schema: pa.Schema | None) -> Rows:
+        """Rows of one pipeline as the mixture gives them. `schema` is that of them all, without the source column."""
+        made = visible(rows if schema is None else conform(rows, schema))
+        if self.column is not None:
+            made = made.append_column(self.column, wrap(np.full(rows.num_rows, number, np.int64)))
+        if not has_origin(rows):
+            return made
+        shards, offsets = origin(rows)
+        built = shards == MADE
+        return with_origin(made, np.where(built, MADE, shards + self.firsts[number]), offsets ^ (built * number))
+
+
+def shared_schema(schemas: Sequence[pa.Schema | None]) -> pa.Schema | None:
+    """The schema of a mixture of rows with these, where None is unknown. Raises ValueError, naming a column."""
+    known = [(number, schema) for number, schema in enumerate(schemas) if schema is not None]
+    for (one, ours), (other, theirs) in product(known[:1], known[1:]):
+        for name in sorted(set(ours.names) ^ set(theirs.names)):
+            has, lacks = (one, other) if name in ours.names else (other, one)
+            raise ValueError(
+                f"column {name!r} is in source {has} of the mixture, but not in source {lacks}. Give all sources the "
+                "same columns, with columns= or features= in the reader, or with map"
+            )
+    for name in known[0][1].names if known else ():
+        typed = [(number, schema.field(name).type) for number, schema in known]
+        typed = [(number, type) for number, type in typed if dimensions(type)[1] != pa.null()]
+        for (one, ours), (other, theirs) in product(typed[:1], typed[1:]):
+            (our_sizes, our_item), (their_sizes, their_item) = dimensions(ours), dimensions(theirs)
+            # A tensor may stand beside a ragged column, since inference can make either of the same data.
+            clash = any(None not in pair and pair[0] != pair[1] for pair in zip(our_sizes, their_sizes, strict=False))
+            if our_item != their_item or len(our_sizes) != len(their_sizes) or clash:
+                raise ValueError(
+                    f"column {name!r} is {ours} in source {one} of the mixture, but {theirs} in source {other}. "
+                    "Give it one type in all of them, with cast or map"
+                )
+    return unify(schema for _, schema in known) if known else None

@@ -1,0 +1,155 @@
+"""Packing: token sequences laid side by side in rows of one length."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydata_feed import _native, checks
+from raydata_feed.columns.buffers import (
+    is_list,
+    items_of,
+    number_dtype,
+    offsets_of,
+    running_total,
+    tensor,
+    validity,
+    values_of,
+    wrap,
+)
+from raydata_feed.columns.origin import Rows, visible, with_made_origin
+from raydata_feed.columns.padding import filling
+from raydata_feed.errors import FeedError
+from raydata_feed.stages.column_stage import ColumnStage, column_name
+from raydata_feed.stages.groups import GroupStage
+from raydata_feed.stages.stage import Context
+
+Ints = NDArray[np.int64]
+Token = int | float | Mapping[str, int | float]
+ADDED = ("segment_ids", "positions")
+
+# A group's last row is half empty on average, so it should fill many. These shape the order.
+GROUP_ROWS, LEAST_GROUP_ROWS = 256, 16
+LEAST_GROUP_TOKENS, MOST_GROUP_TOKENS = 1 << 18, 1 << 22
+
+
+class Pack(GroupStage, ColumnStage):
+    kind = "pack"
+
+    def __init__(
+        self, columns: str | Sequence[str], length: int, mode: Literal["whole", "concat"], eos: Token | None, pad: Token
+    ):
+        self.columns = [column_name(name) for name in (columns if isinstance(columns, list | tuple) else [columns])]
+        if not self.columns or len({*self.columns, *ADDED}) < len(self.columns) + 2:
+            raise ValueError(f"column is {columns!r}; name one column or several, none twice, and neither of {ADDED}")
+        if mode not in ("whole", "concat"):
+            raise ValueError(f"mode is {mode!r}; it must be 'whole' or 'concat'")
+        self.length, self.mode = checks.whole("length", length, 1), mode
+        self._eos, self._pad = None if eos is None else self._by_column("eos", eos), self._by_column("pad", pad)
+
+    def arguments(self) -> dict[str, object]:
+        return {"column": self.columns[0], "length": self.length, "mode": self.mode, "eos": self._eos is not None}
+
+    @property
+    def keeps_count(self) -> bool:
+        return False
+
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int) -> int:
+        tokens = min(max(GROUP_ROWS * self.length, LEAST_GROUP_TOKENS), MOST_GROUP_TOKENS)
+        usual = np.diff(offsets_of(sample.column(self.columns[0]))).mean() if sample.num_rows else 256
+        return int(min(max(tokens, LEAST_GROUP_ROWS * self.length) / max(usual, 1), LEAST_GROUP_TOKENS)) + 1
+
+    def check(self, schema: pa.Schema) -> None:
+        for name in self.columns:
+            type = self._type_of(schema, name)
+            if not is_list(type) or (number_dtype(type.value_type) is None and type.value_type != pa.null()):
+                raise ValueError(f"column {name!r} is {type}, but pack takes a list of numbers in each row")
+
+    def transform(self, rows: Rows, context: Context) -> Rows:
+        lengths = self._lengths(rows, context) + (self._eos is not None)
+        ends = running_total(lengths)
+        starts, sizes, places = self._whole(lengths, ends) if self.mode == "whole" else self._concat(ends)
+        count = int(places[-1]) // self.length + 1 if len(places) else 0
+        if not count:
+            return visible(rows).slice(0, 0)
+        # Segments stand side by side from the start of each row, so a mask of the rows' used parts places every token.
+        firsts = np.searchsorted(places, np.arange(count) * self.length)
+        used = np.arange(self.length) < np.add.reduceat(sizes, firsts)[:, None]
+        positions = np.arange(ends[-1], dtype=np.int32) - running_total(sizes)[:-1].astype(np.int32).repeat(sizes)
+        picks = positions + starts.repeat(sizes)
+        numbers = (np.arange(len(sizes)) - firsts[places // self.length] + 1).astype(np.int32)
+        columns = {name: self._tokens(rows.column(name), name, ends, picks) for name in self.columns}
+        columns |= {"segment_ids": (numbers.repeat(sizes), 0), "positions": (positions, 0)}
+        arrays = []
+        for values, pad in columns.values():
+            grid = np.full(used.shape, pad, values.dtype)
+            grid[used] = values
+            arrays.append(tensor(wrap(grid.reshape(-1)), used.shape))
+        return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows)
+
+    def _whole(self, lengths: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
+        """Each segment's first token, size and place in the output, in the output's order."""
+        pieces = -(-lengths // self.length)
+        owners = np.arange(len(lengths)).repeat(pieces)
+        starts = ends[owners] + (np.arange(len(owners)) - running_total(pieces)[owners]) * self.length
+        sizes = np.minimum(ends[owners + 1] - starts, self.length)
+        longest_first, bins = np.argsort(-sizes, kind="stable"), np.empty_like(sizes)
+        _native.first_fit(sizes[longest_first], self.length, bins)
+        # A row stands where its longest segment stood, so rows of long and of short segments stay mixed.
+        openers = longest_first[np.unique(bins, return_index=True)[1]]
+        row = np.empty_like(sizes)
+        row[longest_first] = np.argsort(np.argsort(openers))[bins]
+        order = np.argsort(row, kind="stable")
+        row, before = row[order], running_total(sizes[order])[:-1]
+        return starts[order], sizes[order], row * self.length + before - before[np.searchsorted(row, row)]
+
+    def _concat(self, ends: Ints) -> tuple[Ints, Ints, Ints]:
+        cuts = np.union1d(ends, np.arange(0, ends[-1], self.length))
+        return cuts[:-1], np.diff(cuts), cuts[:-1]
+
+    def _lengths(self, rows: Rows, context: Context) -> Ints:
+        lengths = np.diff(offsets_of(rows.column(self.columns[0])))
+        for name in self.columns:
+            offsets, items = items_of(rows.column(name))
+            bad = np.diff(offsets) != lengths
+            cause = f"column {name!r} differs in length from {self.columns[0]!r}, so they cannot be packed together"
+            if rows.column(name).null_count or items.null_count:
+                valid, known = validity(rows.column(name)), validity(items)
+                gaps = np.diff(running_total(~known)[offsets]) > 0 if known is not None else False
+                bad = gaps | (False if valid is None else ~valid)
+                cause = (
+                    f"column {name!r} has a missing value, which pack cannot hold. Filter the row, or give a default"
+                )
+            if bad.any():
+                raise context.error(rows, int(np.argmax(bad)), cause)
+        return lengths
+
+    def _tokens(self, column: pa.Array, name: str, ends: Ints, picks: Ints) -> tuple[NDArray[np.generic], object]:
+        """The column's tokens in the output's order, and its padding."""
+        items = items_of(column)[1]
+        dtype = number_dtype(items.type) or np.dtype(np.int64)
+        values = values_of(items, dtype)
+        if self._eos is not None:
+            values = np.insert(values, ends[1:] - np.arange(1, len(ends)), _token("eos", self._eos[name], name, dtype))
+        return values[picks], _token("pad", self._pad[name], name, dtype)
+
+    def _by_column(self, option: str, token: Token) -> dict[str, int | float]:
+        tokens = dict(token) if isinstance(token, Mapping) else dict.fromkeys(self.columns, token)
+        if set(tokens) != set(self.columns) or not all(isinstance(t, int | float | np.number) for t in tokens.values()):
+            raise ValueError(
+                f"{option} is {token!r}; it must be a number, or a dict with one for each of {self.columns}"
+            )
+        return tokens
+
+
+def _token(option: str, value: int | float, column: str, dtype: np.dtype[Any]) -> Any:
+    found = filling(value, pa.from_numpy_dtype(dtype))
+    if found is None:
+        raise FeedError(
+            f"{option} is {value!r}, which does not fit column {column!r} of {dtype}. Cast the column first"
+        )
+    return values_of(found, dtype)[0]
