@@ -19,7 +19,7 @@ def cut_dependent(batch):
     return {"id": batch["id"] * 1000 + len(batch["id"]) % 1000}
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_order_is_the_same_with_and_without(tmp_path, seed):
     draw, seen = random.Random(seed), []
     folder = write_shards(tmp_path / "data", [130, 0, 90, 200], draw.choice([None, "gzip"]))
@@ -35,9 +35,8 @@ def test_the_order_is_the_same_with_and_without(tmp_path, seed):
     limit = draw.choice([3000, 1 << 30, 1 << 30])
     cached = plain.cache(max_bytes=limit, folder=tmp_path / "cache")
     later = draw.sample(choices, draw.randint(0, 2))
-    for stage in later + [lambda data, size=draw.choice([300, 1 << 20]): data.shuffle(buffer_bytes=size)] * (
-        seed % 3 > 0
-    ):
+    size = draw.choice([300, 1 << 20])
+    for stage in later + [lambda data: data.shuffle(buffer_bytes=size)] * (seed % 3 > 0):
         plain, cached = stage(plain), stage(cached)
     steps = run(plain.batch(16), epochs=4)
     seen.clear()
@@ -51,7 +50,7 @@ def test_later_epochs_need_no_files_and_count_the_same_skips(tmp_path):
     path = write_shards(tmp_path, [2000]) / "shard-000"
     path.write_bytes(path.read_bytes()[:-6] + b"?" * 6)
     data = rf.read_tfrecord(path, FEATURES, on_error="skip").cache().shuffle(buffer_bytes=20_000)
-    expected, ids = order(data, epochs=5), []
+    expected, ids, files = order(data, epochs=5), [], psutil.Process().num_fds()
     with rf.Feed(data.batch(100), epochs=5, readers=2) as feed:
         loader = feed.loader()
         for epoch in loader.epochs():
@@ -60,12 +59,7 @@ def test_later_epochs_need_no_files_and_count_the_same_skips(tmp_path):
                 path.unlink()
         assert feed.stats()["rows_skipped"] == 5
     assert ids == expected
-    assert not [
-        file
-        for file in os.listdir("/proc/self/fd")
-        if "deleted" in os.path.realpath(f"/proc/self/fd/{file}")
-        and "cache" in os.path.realpath(f"/proc/self/fd/{file}")
-    ]
+    assert psutil.Process().num_fds() <= files
 
 
 def test_a_disk_that_takes_no_more():

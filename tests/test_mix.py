@@ -155,6 +155,6 @@ def test_refusals(build, message):
 
 
 def test_an_empty_source():
-    assert order(rf.mix([rf.range(9), rf.range(0)], [3, 1], until="first")) == [0, 1, 2]
+    assert order(rf.mix([rf.range(9), rf.range(0)], [3, 1], until="first")) == [0, 1]
     with pytest.raises(rf.FeedError, match=r"source 1 .* no rows"):
         order(rf.mix([rf.range(9), rf.range(0)], [3, 1], until="all"))

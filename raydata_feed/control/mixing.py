@@ -40,6 +40,7 @@ def schedule(weights: Sequence[int], counts: Sequence[int], rows: int) -> NDArra
 @dataclass(frozen=True)
 class Blend(Task):
     source: int
+    chain: int
     counts: list[int]
     spans: list[tuple[int, int, int]]  # for each of the task's inputs, the mixture's input, first row and rows
 
@@ -49,7 +50,7 @@ class Blend(Task):
         with reader.timing("mix"):
             schema = reader.survey.inlets[self.source]
             parts = [
-                mixture.labelled(number, rows.slice(start, count), schema)
+                mixture.labelled(number, reader.finish(self.chain, rows.slice(start, count)), schema)
                 for rows, (number, start, count) in zip(inputs, self.spans, strict=True)
             ]
             picks = schedule(mixture.weights, self.counts, sum(rows.num_rows for rows in parts))
@@ -187,7 +188,8 @@ class Mixing:
                 self._totals[number] = each.count + rows
 
     async def _blend(self, run: Run, counts: list[int], chunks: list[tuple[int, Chunk]], restart: list[Any]) -> Chunk:
-        task = Blend(self._node.source, counts, [(number, chunk.start, chunk.rows) for number, chunk in chunks])
+        spans = [(number, chunk.start, chunk.rows) for number, chunk in chunks]
+        task = Blend(self._node.source, self._node.chain, counts, spans)
         inputs = [chunk.output for _, chunk in chunks]
         done = await self._pool.run(task, inputs, priority=(run.epoch.number, -self._node.chain))
         return Chunk(done.outputs[0], 0, done.outcome.counts[0], done.outcome.sizes[0], restart, 0)
