@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
 from typing import Literal
 
@@ -31,7 +31,8 @@ def mix(
     ends when one runs out. With "all", small ones repeat until every row of every one has been seen. `source_column`
     adds a column with each row's index in `datasets`.
     """
-    if isinstance(datasets, Dataset | Mapping) or isinstance(weights, Mapping):
+    # A set has no order by which to pair them.
+    if any(isinstance(each, Dataset | Mapping | Set | numbers.Number) for each in (datasets, weights)):
         raise TypeError("mix takes a list of datasets, and a list of as many weights")
     sources, shares = list(datasets), list(weights)
     if not 0 < len(sources) <= MOST_SOURCES or len(shares) != len(sources):
@@ -39,9 +40,11 @@ def mix(
             f"mix was given {len(sources)} datasets and {len(shares)} weights; it takes 1 to {MOST_SOURCES} datasets, "
             "and one weight for each"
         )
-    if not all(isinstance(share, numbers.Real) and 0 < float(share) < math.inf for share in shares):
+    if not all(_positive(share) for share in shares):
         raise ValueError(f"weights is {shares}; each must be a positive number. Leave out a dataset that has no share")
-    if min(shares) < LEAST_SHARE * sum(shares):
+    # By their digits, so that 0.7 and 0.3 are the same mixture as 7 and 3.
+    exact = [Fraction(str(share)) for share in shares]
+    if min(exact) / sum(exact) < LEAST_SHARE:
         raise ValueError(f"the weight {min(shares)} is less than {LEAST_SHARE} of the sum. Leave its dataset out")
     if until not in ("first", "all"):
         raise ValueError(f"until is {until!r}; it must be 'first' or 'all'")
@@ -56,7 +59,9 @@ def mix(
         if not isinstance(source_column, str) or source_column in (schema.names if schema else ()):
             raise ValueError(f"source_column is {source_column!r}; it must be the name of a new column")
         schema = schema and schema.append(pa.field(source_column, pa.int64()))
-    # By their digits, so that 0.7 and 0.3 are the same mixture as 7 and 3.
-    exact = [Fraction(str(share)) for share in shares]
     pipelines = [source.pipeline for source in sources]
     return Dataset(Pipeline(Mixture(pipelines, exact, until, source_column, schema or pa.schema([]))))
+
+
+def _positive(weight: object) -> bool:
+    return isinstance(weight, numbers.Real) and not isinstance(weight, bool) and 0 < float(weight) < math.inf

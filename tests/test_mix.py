@@ -143,6 +143,8 @@ def test_the_checkpoint_grows_only_with_the_sources():
         (lambda a: rf.mix([a, a.cast(id="float32")], [1, 1], until="all"), "'id' is int64 in source 0.*float"),
         (lambda a: rf.mix([a, a.map(lambda row: {**row, "more": 1})], [1, 1], until="all"), "'more' is in source 1"),
         (lambda a: rf.mix([a, a], [1, 0], until="all"), "positive"),
+        (lambda a: rf.mix([a, a], [True, True], until="all"), "positive"),
+        (lambda a: rf.mix([a, a.shuffle()], [1, 1], until="all").batch(2).skip(1), "leaks"),
         (lambda a: rf.mix([a, a], [1], until="all"), "one weight for each"),
         (lambda a: rf.mix([a], [1], until="some"), "'first' or 'all'"),
         (lambda a: rf.mix([a.batch(2)], [1], until="all"), "batch after mix"),
@@ -152,6 +154,17 @@ def test_the_checkpoint_grows_only_with_the_sources():
 def test_refusals(build, message):
     with pytest.raises(ValueError, match=message):
         build(rf.range(5))
+
+
+@pytest.mark.parametrize("weights", [{3, 1}, 1])
+def test_weights_without_an_order_are_refused(weights):
+    with pytest.raises(TypeError, match="a list of as many weights"):
+        rf.mix([rf.range(5), rf.range(5)], weights, until="all")
+
+
+def test_the_source_column_does_not_replace_a_generators():
+    with pytest.raises(rf.FeedError, match="new column"):
+        order(rf.mix([rf.from_generator(lambda: [{"id": 7}])], [1], until="all", source_column="id"))
 
 
 def test_an_empty_source():

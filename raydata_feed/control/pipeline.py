@@ -15,11 +15,11 @@ from raydata_feed.columns.buffers import wrap
 from raydata_feed.columns.origin import MADE, Rows, has_origin, origin, visible, with_origin
 from raydata_feed.columns.padding import dimensions
 from raydata_feed.columns.types import conform, unify
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Source, Unread
 from raydata_feed.stages.order import Batch, Shuffle
-from raydata_feed.stages.slices import Slice, Take
+from raydata_feed.stages.slices import Skip, Slice, Take
 from raydata_feed.stages.stage import RowStage, Stage
 
 WHOLE = 1 << 62  # the sum of a mixture's weights
@@ -29,6 +29,14 @@ WHOLE = 1 << 62  # the sum of a mixture's weights
 class Pipeline:
     source: Source
     stages: tuple[Stage, ...] = ()
+
+    def __post_init__(self) -> None:
+        inner = (stage for part in list(self.parts())[1:] for stage in part.stages)
+        if any(isinstance(stage, Skip) for stage in self.stages) and any(isinstance(stage, Shuffle) for stage in inner):
+            raise ValueError(
+                "skip cannot follow a mix of shuffled sources: each epoch would skip other rows, so a split made this "
+                "way leaks. Split each source, before its shuffle"
+            )
 
     @property
     def row_stages(self) -> list[Stage]:
@@ -112,6 +120,8 @@ class Mixture(Unread):
         """Rows of one pipeline as the mixture gives them. `schema` is that of them all, without the source column."""
         made = visible(rows if schema is None else conform(rows, schema))
         if self.column is not None:
+            if self.column in made.schema.names:  # `mix` cannot see a generator's or a queue's columns
+                raise FeedError(f"source_column is {self.column!r}; it must be the name of a new column")
             made = made.append_column(self.column, wrap(np.full(rows.num_rows, number, np.int64)))
         if not has_origin(rows):
             return made
