@@ -1,5 +1,6 @@
 """Every workload and measure, by name."""
 
+from benchmarks import packing
 from benchmarks.cifar import CIFAR
 from benchmarks.clicks import CLICKS, CLICKS_GZIP
 from benchmarks.jpeg import JPEG
@@ -13,5 +14,6 @@ MEASURES = {
     "shuffle-quality": shuffle_quality.measure,
     "resume": resume.measure,
     "scaling": scaling.measure,
+    "packing": packing.measure,
     "control-bytes": control_bytes.measure,
 }
