@@ -115,6 +115,7 @@ def test_input_past_a_limit_is_refused(tmp_path, dataset, write, head, size, mos
     assert outcome.startswith(str(path)) and cause in outcome
 
 
+@pytest.mark.slow
 def test_skipping_goes_on_after_a_record_over_the_limit(tmp_path):
     sparse(path := tmp_path / "data", RECORD * 3 + claim(GB + 1), GB + 5, RECORD * 4)
     assert capped("rf.read_tfrecord(path, raw=True, on_error='skip')", path, 250) == [7, 1]
@@ -128,6 +129,7 @@ def test_an_image_of_too_many_pixels_is_refused_from_its_header(tmp_path, image)
     assert "limit is 268,435,456" in capped("rf.read_images(path).decode_image('image', size=8)", tmp_path, 300)
 
 
+@pytest.mark.slow
 def test_a_zipped_member_is_measured_before_it_is_kept(tmp_path):
     members = [member("0.a.gz", inflating(b"", bytes(MB), 70)), member("1.a.gz", inflating(b"", bytes(MB), 4096))]
     (path := tmp_path / "data").write_bytes(b"".join(members) + bytes(1024))
@@ -142,6 +144,7 @@ def test_a_parquet_row_over_the_limit_is_refused_from_the_footer(tmp_path):
     assert GIB in capped("rf.read_parquet(path)", path, 250)
 
 
+@pytest.mark.slow
 def test_a_parquet_dictionary_that_stands_for_a_gigabyte_streams(tmp_path):
     column = pa.DictionaryArray.from_arrays(np.zeros(10_000, np.int32), [bytes(100_000)])
     pq.write_table(pa.table({"a": column}), path := tmp_path / "data", compression="zstd", store_schema=False)
