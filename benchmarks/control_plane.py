@@ -1,6 +1,6 @@
 """The real planner, shuffler and coordinator at cluster scale, with simulated readers and trainers.
 
-Everything shares one thread and no call crosses a process, so the CPU figure includes the simulation and leaves out Ray.
+Everything shares one thread and no call crosses a process, so the CPU figure includes the simulation, and not Ray.
 """
 
 import argparse
@@ -90,7 +90,7 @@ class Simulation:
         root = ReadNode(0, 0, Shuffle(0, BUFFER_BYTES), None)
         graph = Graph(root, ((shards.sizes, shards.streamed),), BUFFER_BYTES, False, False, None)
         batching = Batching(Batch(scale.batch, None), ())
-        terms = Terms(Steps(scale.batch, scale.trainers, "keep"), None, batching, {}, Checkpoint(), None, True)
+        terms = Terms(Steps(scale.batch, scale.trainers, "keep"), None, batching, {}, Checkpoint(), None, False, True)
         self._shuffler = Shuffler(graph.shards)
         settings = Settings(graph, terms, scale.readers, Budget(scale.trainers), 0.1, None, False)
         self.coordinator = Coordinator(settings, self, self._ask_shuffler)

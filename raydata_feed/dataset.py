@@ -158,7 +158,10 @@ class Dataset:
             raise ValueError("a generator or a queue cannot be cached. Use from_items, or write it with write_tfrecord")
         if isinstance(self.pipeline.source, Mixture):
             raise ValueError("cache cannot follow mix. Cache each source, before its shuffle")
-        return self._then(Cache(checks.whole("max_bytes", max_bytes, 0), os.path.abspath(folder) if folder else None))
+        if folder and "://" in os.fsdecode(folder):
+            raise ValueError(f"folder is {folder!r}, but the cache is on each reader's own disk. Give a local path")
+        place = os.path.abspath(os.path.expanduser(folder)) if folder else None
+        return self._then(Cache(checks.whole("max_bytes", max_bytes, 0), place))
 
     def shuffle(self, *, seed: int = 0, buffer_bytes: int = BUFFER_BYTES) -> Dataset:
         """Gives each epoch a new order, mixing about `buffer_bytes` of decoded rows at a time."""

@@ -13,7 +13,7 @@ from raydata_feed.control.budget import Budget
 from raydata_feed.control.checkpoint import Checkpoint, identify
 from raydata_feed.control.coordinator import Settings
 from raydata_feed.control.messages import Terms
-from raydata_feed.control.program import Program, compile_pipeline
+from raydata_feed.control.program import Program, compile_pipeline, reads
 from raydata_feed.control.steps import Steps
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loading.batches import Format
@@ -78,8 +78,12 @@ class Feed:
         program = compile_pipeline(dataset.pipeline, self.trainers)
         identity = identify(dataset.pipeline, self.trainers)
         start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
+        # A gather's result is new memory, and in local mode nothing else holds it.
+        private = mode == "local" and all(node.shuffle for node in reads(program.graph.root)) and not program.graph.live
         steps = _steps(program, self.trainers)
-        terms = Terms(steps, epochs, program.batching, identity, start, program.graph.rows, dataset.pipeline.steady)
+        terms = Terms(
+            steps, epochs, program.batching, identity, start, program.graph.rows, private, dataset.pipeline.steady
+        )
 
         budget = Budget(self.trainers, prefetch)
         settings = Settings(
@@ -205,8 +209,12 @@ class Feed:
         """Keeps the last figures, and ends the threads of the loaders in this process."""
         for client in self._clients():
             client.flush()
-        with contextlib.suppress(FeedError, TimeoutError):
+        try:
             self._last_stats, self._error = self._runtime.link.call("end").result(LAST_WORD_SECONDS)
+        except FeedError as error:
+            self._error = afresh(error)
+        except TimeoutError:
+            self._error = FeedError("the coordinator did not answer when the feed was closed")
         for client in self._clients():
             client.fail(self._error or FeedError("the feed was closed"))
         for loader in list(self._loaders):

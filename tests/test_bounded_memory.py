@@ -13,7 +13,7 @@ import raydata_feed as rf
 
 MB = 1 << 20
 PEAKS = """
-import json, resource, sys, time
+import json, sys, time
 import raydata_feed as rf
 
 folder, epochs, shuffle, feed = json.loads(sys.argv[1])
@@ -24,7 +24,7 @@ with rf.load(rf.read_tfrecord(folder).shuffle(**shuffle).batch(1000), epochs=epo
             used = -1
             while loader.step % 20 == 1 and -used + (used := time.process_time()) > 0.005:
                 time.sleep(0.05)  # until the readers rest, with every buffer full
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        peaks.append(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 print(json.dumps(peaks))
 """
 SPILLS = """

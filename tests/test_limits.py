@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap and the
 
 MB, GB = 1 << 20, 1 << 30
 SCRIPT = """
-import json, pathlib, resource, sys
+import json, pathlib, resource, sys, threading
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 import raydata_feed as rf
@@ -36,6 +36,7 @@ try:
         outcome = [sum(batch.num_rows for batch in feed.loader(format="arrow")), feed.stats()["rows_skipped"]]
 except rf.DataError as error:
     outcome = str(error)
+assert not any(thread.name == "raydata-feed-reader" for thread in threading.enumerate())
 print(json.dumps([outcome, int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10]))
 """
 
@@ -95,10 +96,11 @@ TABLE, GIB = b"a,b\n" + b"1,x\n" * 20, "the limit of 1,073,741,824"
 @pytest.mark.parametrize(
     ("dataset", "write", "head", "size", "most_megabytes", "cause"),
     [
-        pytest.param(RAW, sparse, RECORD + claim(GB + 1), 2 * GB, 250, GIB, id="record"),
+        pytest.param(RAW, sparse, RECORD + claim(GB + 1), 100 * GB, 250, GIB, id="record"),
         pytest.param(RAW, packed, RECORD + claim(2**63), 4 * GB, 250, GIB, id="record.gz"),
         slow(RAW, packed, RECORD + claim(GB), MB, 250, "truncated", id="record that is not there"),
         pytest.param("rf.read_text(path)", sparse, b"a\n", 4 * GB, 1300, "line 2, offset 2: ", id="line"),
+        slow("rf.read_text(path)", packed, b"a\n", 4 * GB, 1000, "limit of 268,435,456", id="line.gz"),
         slow("rf.read_jsonl(path)", sparse, b'{"a": 1}\n', 4 * GB, 1300, "limit of 268,435,456", id="JSON line"),
         pytest.param("rf.read_csv(path)", sparse, TABLE + b'2,"', 4 * GB, 600, "limit of 64 MiB", id="open quote"),
         slow("rf.read_csv(path)", packed, TABLE + b'2,"\n', 4 * GB, 600, "never closed", id="open quote.gz"),
@@ -171,6 +173,21 @@ def test_a_gzip_file_that_inflates_a_thousandfold_streams(tmp_path, format, shuf
     (path := tmp_path / "data").write_bytes(inflating(head, unit, 100, tail))
     assert 100 * len(unit) > 600 * path.stat().st_size
     assert capped(dataset + shuffle, path, 350) == [10_000, 0]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "head", "end", "outcome"),
+    [
+        ("rf.read_text(path)", b"", b"", [1, 0]),
+        ("rf.read_csv(path, types=['str'] * 2, on_error='skip')", TABLE + b'2,"', b",x\n", [20 + 14, 1]),
+    ],
+    ids=["line", "open quote"],
+)
+def test_a_long_record_in_a_gzip_file_is_not_framed_again_at_every_step(tmp_path, dataset, head, end, outcome):
+    (path := tmp_path / "data").write_bytes(
+        inflating(head, np.random.default_rng(0).bytes(2 * MB).hex().encode() + end, 15)
+    )
+    assert capped(dataset, path, 600) == outcome
 
 
 def test_long_padding_between_joined_tars_streams(tmp_path):

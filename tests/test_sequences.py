@@ -57,6 +57,11 @@ def test_columns_pack_in_parallel():
     assert (row["t"].tolist(), row["y"].tolist()) == ([1, 2, 9, 3, 9, 0], [0.5, 1.5, 9, 2.5, 9, -100])
 
 
+def test_a_split_of_buckets_would_leak():
+    with pytest.raises(ValueError, match="leaks"):
+        rf.from_items([[1]]).bucket_by_length("item", 8).skip(5)
+
+
 def test_what_cannot_be_packed():
     with pytest.raises(ValueError, match="list of numbers"):
         rf.range(3).pack("id", 8)

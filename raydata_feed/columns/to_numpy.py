@@ -84,6 +84,7 @@ def _columns(schema: pa.Schema) -> list[_Column]:
 
 def _array(array: pa.Array, owned: bool) -> NDArray[Any]:
     type = array.type
+    owned = owned and not array.null_count  # Arrow lets one buffer of zeros serve all parts of a missing column
     if types.is_fixed_size_list(type):
         size = type.list_size
         items = _array(array.values.slice(array.offset * size, len(array) * size), owned)

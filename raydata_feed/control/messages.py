@@ -33,6 +33,7 @@ class Terms:
     identity: Identity
     start: Checkpoint
     epoch_rows: int | None  # where known without reading
+    private: bool  # whether a chunk's rows are in memory that only the rank which takes them will touch
     steady: bool  # whether all epochs have the same number of rows
 
 

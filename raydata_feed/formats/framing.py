@@ -119,6 +119,10 @@ class Framing(ABC):
         """
         return size
 
+    def awaited(self, start: bytes) -> bytes:
+        """Bytes of which one must come before the record with this unfinished `start` can end; empty if unknown."""
+        return b""
+
     def is_plain(self, head: bytes) -> bool:
         """Whether a file that starts with `head` is surely of this format, even if it looks compressed."""
         return False

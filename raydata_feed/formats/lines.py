@@ -40,6 +40,9 @@ class LineFraming(Framing):
         damaged = np.zeros(len(starts) // 8, np.bool_)
         return Frames(np.frombuffer(starts, np.int64), np.frombuffer(stops, np.int64), damaged, *outcomes.T)
 
+    def awaited(self, start: bytes) -> bytes:
+        return b"" if start.endswith(b"\r") else b"\r\n"
+
     def explain(self, head: bytes, offset: int, remaining: int) -> str:
         return f"the line that starts with {head[:24]!r} is over the limit of {self.limit:,} bytes; write shorter lines"
 

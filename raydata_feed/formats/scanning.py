@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from raydata_feed.formats.compression import InflateError, Inflater
 from raydata_feed.formats.framing import FAR, Break, Framing, Records, Spans, State
-from raydata_feed.formats.storage import Ints, Storage
+from raydata_feed.formats.remote_requests import current_caller
+from raydata_feed.formats.storage import Bytes, Ints, Storage
 
 SCAN_STEP = 1 << 20
 STREAM_STEP = 8 << 20
 INDEX_MARKS = 1 << 20
 _BREAK_HEAD = 512
+_LONG_RECORD = 256 << 10
 
 
 class Scan:
@@ -26,7 +27,7 @@ class Scan:
     """
 
     def __init__(self, storage: Storage, framing: Framing, shard: int, offset: int, stop: int):
-        self._read, self._size = partial(storage.read, shard), int(storage.sizes[shard])
+        self._storage, self._size = storage, int(storage.sizes[shard])
         self._framing, self._shard, self._stop = framing, shard, stop
         self.offset = offset
 
@@ -55,6 +56,10 @@ class Scan:
                 yield Break(at, cause)
             suspect = None
 
+    def _read(self, start: int, stop: int) -> Bytes:
+        current_caller().check_open()  # the search for a boundary may cross all of a large file
+        return self._storage.read(self._shard, start, stop)
+
 
 class StreamScan:
     """The records of a compressed file. A break is its last item, since nothing after damage there can be trusted."""
@@ -64,6 +69,7 @@ class StreamScan:
         self._parts: list[bytes] = []  # inflated and not yet framed
         self._offset = 0  # of the parts
         self._need = 0  # how much they must hold for another record, or 0 if that is unknown
+        self._awaited = b""  # so that a long record is not joined and framed again at every stop
         self.inflated = 0
         self.ended = False
 
@@ -75,8 +81,11 @@ class StreamScan:
             for part in self._inflater.inflate(stop):
                 self._parts.append(part)
                 self.inflated += len(part)
+                if any(byte in part for byte in self._awaited):
+                    self._awaited = b""
                 # Doubling keeps a long record of unknown length from being joined again and again.
-                if self.inflated - self._offset >= max(STREAM_STEP, self._need or 2 * len(self._parts[0])):
+                enough = self._need or min(2 * len(self._parts[0]), self._framing.limit + 1)
+                if self.inflated - self._offset >= max(STREAM_STEP, enough):
                     yield from self._frame(final=False)
                     if self.ended:
                         return
@@ -89,7 +98,7 @@ class StreamScan:
         if stop >= self._size:
             yield from self._frame(final=True)
             self.close()
-        elif self.inflated - self._offset >= self._need:
+        elif self.inflated - self._offset >= (self._framing.limit if self._awaited else self._need):
             yield from self._frame(final=False)
 
     def close(self) -> None:
@@ -97,11 +106,13 @@ class StreamScan:
         self._inflater.close()
 
     def _frame(self, final: bool) -> Iterator[Records | Break]:
-        data, start = np.frombuffer(b"".join(self._parts), np.uint8), self._offset
+        self._parts = [b"".join(self._parts)]
+        data, start = np.frombuffer(self._parts[0], np.uint8), self._offset
         file_end = len(data) if final else FAR
         frames = self._framing.frame(data, Spans.one(len(data), start, file_end=file_end))
         position = int(frames.next[0])
-        self._parts, self._offset = [data[position:].tobytes()], start + position
+        self._parts, self._offset = [self._parts[0][position:]], start + position
+        self._awaited = self._framing.awaited(self._parts[0]) if len(data) - position > _LONG_RECORD else b""
         self._need = max(int(frames.need[0]) - position, 0)
         if len(frames.starts):
             yield Records.of_span(data, frames, self._shard, start)

@@ -33,6 +33,7 @@ VALID = "_valid"
 class Batcher:
     def __init__(self, terms: Terms, format: Format, device: Any, rank: int):
         self._batching, self._steps, self._format, self._rank = terms.batching, terms.steps, format, rank
+        self._private = terms.private
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in terms.batching.stages]
         self.seconds: dict[str, float] = {}  # by stage
@@ -65,7 +66,11 @@ class Batcher:
             slices = self._filled(slices, cut)
         stages = self._batching.stages
         split = _tables if (_takes_arrow(stages[0][0]) if stages else self._format == "arrow") else _arrays
-        if batch.padding is None:
+        if batch.padding is None and self._private and len(slices) < cut.count:
+            runs = iter(
+                [[each for rows in _whole(slices, cut.size) for each in split(rows, rows.num_rows // cut.size)]]
+            )
+        elif batch.padding is None:
             runs = iter([split(pa.concat_batches(alike(slices)), cut.count)])
         else:
             runs = self._padded(slices, cut.count, batch.padding, split)
@@ -161,6 +166,23 @@ class Batcher:
             if batch is None:
                 raise TypeError(f"{stage.label} returned None. End the function with `return batch`")
         return _as_table(batch) if self._format == "arrow" else _copied(_as_arrays(batch))
+
+
+def _whole(slices: list[Rows], size: int) -> Iterator[Rows]:
+    """The rows in runs of whole batches. Only a batch that lies across slices is copied."""
+    held: list[Rows] = []
+    for rows in slices:
+        if held:
+            room = size - sum(each.num_rows for each in held)
+            held.append(rows.slice(0, room))
+            if rows.num_rows < room:
+                continue
+            yield join(held)
+            rows = rows.slice(room)
+        whole = rows.num_rows - rows.num_rows % size
+        if whole:
+            yield rows.slice(0, whole)
+        held = [rows.slice(whole)] * (whole < rows.num_rows)
 
 
 def _with_leases(lease: Lease, runs: Iterator[list[Any]]) -> Iterator[tuple[Lease, list[Any]]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from raydata_feed.stages.bucket import Bucket
 from raydata_feed.stages.functions import Filter, FunctionStage
 from raydata_feed.stages.order import Batch, Cache, Shuffle
 from raydata_feed.stages.slices import Skip, Slice
@@ -17,9 +18,9 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
     """
     shuffled = any(isinstance(earlier, Shuffle) for earlier in before)
     batch = next((index for index, earlier in enumerate(before) if isinstance(earlier, Batch)), None)
-    if isinstance(stage, Skip) and shuffled:
+    if isinstance(stage, Skip) and (shuffled or any(isinstance(earlier, Bucket) for earlier in before)):
         raise ValueError(
-            "skip cannot follow shuffle: each epoch would skip other rows, so a split made this way leaks. "
+            "skip cannot follow shuffle or bucket_by_length: each epoch would skip other rows, so such a split leaks. "
             "Put take and skip before shuffle, where they cut in file order"
         )
     if isinstance(stage, Cache):

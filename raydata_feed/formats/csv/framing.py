@@ -60,6 +60,14 @@ class CsvFraming(Framing):
             room *= 6
         return Frames(starts[:count], stops[:count], np.zeros(count, np.bool_), *outcomes.T)
 
+    def awaited(self, start: bytes) -> bytes:
+        if b"\n" not in start and b"\r" not in start:
+            return b"\r\n"
+        if start.rstrip(b" \t")[-1] in (self.dialect.quote, ord("\r")):  # the very next byte may settle it
+            return b""
+        ends, _ = Head(start + b"\n", False).frame(self.dialect)
+        return b"\r\n" if len(ends) else bytes([self.dialect.quote])
+
     def misleads(self, records: Records) -> bool:
         return self._scan
 
