@@ -24,7 +24,7 @@ from raydata_feed.control.messages import Point, Progress, Terms
 from raydata_feed.control.plan import Estimate, lay_out
 from raydata_feed.control.program import Batching, Graph, ReadNode
 from raydata_feed.control.reader import Outcome, Task
-from raydata_feed.control.reading import Piece, Read
+from raydata_feed.control.reading import Piece, Read, Reads
 from raydata_feed.control.shuffler import Shuffler
 from raydata_feed.control.steps import Steps
 from raydata_feed.control.survey import Cuts, MakeSurvey, Survey
@@ -60,9 +60,11 @@ class SimulatedReader:
 
     def run(self, task: Task, inputs: Sequence[Any]) -> asyncio.Future[Any]:
         self._calls["reader"] += 1
-        counts, value, seconds = [], self._survey if isinstance(task, MakeSurvey) else None, 0.0
-        if isinstance(task, Read):
-            counts, value = [task.lane.size // RECORD], Piece(False, {})
+        counts, seconds = [], 0.0
+        value: Any = self._survey if isinstance(task, MakeSurvey) else None
+        if isinstance(task, Read | Reads):
+            rows = [read.lane.size // RECORD for read in (task.reads if isinstance(task, Reads) else [task])]
+            counts, value = [sum(rows)], [Piece(count, count * DECODED, False, {}) for count in rows]
             seconds = counts[0] / READER_ROWS_PER_SECOND
         elif isinstance(task, Gather):
             counts = [min(task.mix.chunk_rows, task.rows - row) for row in range(0, task.rows, task.mix.chunk_rows)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,28 @@ def pad(array: pa.Array, sizes: Sequence[int | None], fill: pa.Array) -> pa.Arra
         if axis + 1 < len(sizes):
             starts, counts = offsets_of(array)[index], np.append(lengths(array), 0)[index]
     return tensor(pa.concat_arrays([array, fill]).take(wrap(index)), shape)
+
+
+def is_flat(array: pa.Array) -> bool:
+    """Whether `pad_each` takes it: lists of numbers, with nothing missing."""
+    dtype = number_dtype(array.type.value_type)
+    return dtype is not None and dtype.kind != "b" and not (array.null_count or array.values.null_count)
+
+
+def pad_each(
+    array: pa.Array, rows: int, size: int | None, fill: pa.Array
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Each run of `rows` rows as `pad` and `lengths` give it, in numpy, at a fraction of their cost a call."""
+    dtype = number_dtype(fill.type)
+    assert dtype is not None
+    values, offsets = values_of(array.values, dtype), offsets_of(array)
+    counts, places = np.diff(offsets).reshape(-1, rows), offsets * dtype.itemsize
+    widths = counts.max(axis=1).tolist() if size is None else [size] * len(counts)
+    blank = values_of(fill, dtype).repeat(max(widths))
+    for first, width, found in zip(range(0, len(array), rows), widths, counts, strict=True):
+        out = np.ndarray((rows, width), dtype, pa.allocate_buffer(rows * width * dtype.itemsize))
+        _native.pad_runs(values, places[first : first + rows], places[first + 1 : first + rows + 1], blank[:width], out)
+        yield out, found
 
 
 def _runs(

@@ -13,7 +13,7 @@ from raydata_feed.control.pool import Output
 from raydata_feed.control.steps import Cut, Steps
 from raydata_feed.errors import FeedError
 
-LEASE_BYTES = 8 << 20  # of one rank's rows, unless one batch is larger
+LEASE_BYTES = 16 << 20  # of one rank's rows, unless one batch is larger
 LEASE_STEPS = 1024
 CHUNK_OVERHEAD = 16 << 10  # counted against the prefetch budget, so that tiny chunks cannot pile up
 

@@ -57,7 +57,7 @@ class Task(ABC):
 
     @abstractmethod
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Any]:
-        """Returns the outputs, and the outcome's value."""
+        """Returns the outputs, and the outcome's value. An output that only a gather takes may be a list of rows."""
 
 
 class Reader:
@@ -85,7 +85,9 @@ class Reader:
                 outputs, value = task.run(self, inputs)
         except BaseException as error:  # a user's function may raise SystemExit
             return portable(error, "A reader"), []
-        counts, sizes = [rows.num_rows for rows in outputs], [total_size(rows) for rows in outputs]
+        parts = [output if isinstance(output, list) else [output] for output in outputs]
+        counts = [sum(rows.num_rows for rows in part) for part in parts]
+        sizes = [sum(map(total_size, part)) for part in parts]
         skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
         tally = self.report.records, self.report.skipped, self.report.undecoded
         return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds)), outputs

@@ -25,6 +25,8 @@ _PLACE = np.dtype([("shard", np.int64), ("offset", np.int64)])
 
 
 class Piece(NamedTuple):
+    rows: int
+    size: int
     more: bool  # whether the lane has another piece
     edges: dict[int, int]  # by shard, a hash of the boundaries found; each is found twice an epoch, and so cancels
 
@@ -41,7 +43,7 @@ class Read(Task):
     limit: int
     piece: int = 0
 
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Piece]:
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Piece]]:
         reader.forget(before=self.epoch.number - 1)
         name = (self.source, self.window, self.lane.number, self.lane.streamed)
         pieces = reader.unfinished.pop((self.epoch, (name, self.piece)), None)
@@ -50,12 +52,25 @@ class Read(Task):
             pieces = _pieces(blocks.lane(self.lane), self.limit)
             for _ in range(self.piece):
                 next(pieces)
-            reader.report.clear()
+                reader.report.clear()
         rows, more = next(pieces)
         if more:
             reader.unfinished[self.epoch, (name, self.piece + 1)] = pieces
         edges = _hash_edges(reader.report, reader.survey.cuts.layouts[self.source])
-        return [reader.finish(self.chain, rows)], Piece(more, edges)
+        reader.report.edges.clear()
+        rows = reader.finish(self.chain, rows)
+        return [rows], [Piece(rows.num_rows, total_size(rows), more, edges)]
+
+
+@dataclass(frozen=True)
+class Reads(Task):
+    """The first pieces of several lanes, as one output. A call on Ray costs about as much as reading a lane does."""
+
+    reads: list[Read]
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Piece]]:
+        results = [read.run(reader, inputs) for read in self.reads]
+        return [[rows for (rows,), _ in results]], [piece for _, (piece,) in results]
 
 
 class Blocks:

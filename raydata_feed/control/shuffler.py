@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from raydata_feed import hashing
 from raydata_feed.control.plan import Ints, Lane, Layout, Plan
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 16 << 20
 MOST_CHUNKS = 256
 
 

@@ -21,13 +21,15 @@ class Gather(Task):
 
     rows: int
     mix: Mix
+    pieces: list[tuple[int, int | None]]  # for each, its input, and its place there if that is a list
 
     def output_count(self) -> int:
         return -(-self.rows // self.mix.chunk_rows)
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
         with reader.timing("shuffle"):
-            return gather(inputs, hashing.permutation(self.mix.key, self.rows), self.mix.chunk_rows), None
+            pieces = [inputs[input] if place is None else inputs[input][place] for input, place in self.pieces]
+            return gather(pieces, hashing.permutation(self.mix.key, self.rows), self.mix.chunk_rows), None
 
 
 @dataclass(frozen=True)

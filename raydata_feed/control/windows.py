@@ -13,14 +13,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import xor
-from typing import Any
+from typing import Any, NamedTuple
 
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Run
 from raydata_feed.control.plan import CALL_BYTES, Lane, Plan
-from raydata_feed.control.pool import Done, Member, Output, Pool
+from raydata_feed.control.pool import Member, Output, Pool
 from raydata_feed.control.program import Graph, ReadNode
-from raydata_feed.control.reading import Read
+from raydata_feed.control.reading import Piece, Read, Reads
 from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.survey import Cuts
 from raydata_feed.control.tasks import Blame, Gather
@@ -30,6 +30,15 @@ from raydata_feed.errors import FeedError
 # The sample's estimate is never exact. These two shape the order.
 PIECE_SLACK = 1.5  # a piece may hold this much of its lane's share of the buffer
 PART_SLACK = 1.25  # a part takes more pieces until it holds this much of the buffer
+
+CALLS_A_READER = 2  # in a window, where it has that many lanes
+
+
+class _Rows(NamedTuple):
+    output: Output
+    rows: int
+    size: int
+    place: int | None = None  # within the output, if that is a list
 
 
 @dataclass
@@ -49,7 +58,7 @@ class _Window:
     number: int
     lanes: list[_Lane]  # those with pieces left
     part: int = -1
-    outputs: list[tuple[Output, int, int]] = field(default_factory=list)  # of the latest part, with rows and bytes
+    outputs: list[_Rows] = field(default_factory=list)  # of the latest part
     edges: dict[int, int] = field(default_factory=dict)
 
 
@@ -113,7 +122,7 @@ class Windows:
             following = spawn(self._next_part(run, window, window.part + 1)) if window.lanes else None
             try:
                 while outputs:
-                    rows, size = outputs[0][1:]
+                    rows, size = outputs[0][1:3]
                     yield Chunk(outputs.pop(0)[0], 0, rows, size, restart, skip)
                     skip += rows
                 if following is None:
@@ -125,52 +134,66 @@ class Windows:
 
     async def _next_part(self, run: Run, window: _Window, part: int) -> _Window:
         """Reads on to the end of `part`, and leaves its chunks in `window.outputs`."""
-        pieces: list[tuple[Output, int, int]] = []
+        pieces: list[_Rows] = []
         while window.part < part:
             window.part += 1
             pieces.clear()
             await self._read_part(run, window, pieces)
         if pieces and self._node.shuffle:
-            rows, size = sum(piece[1] for piece in pieces), sum(piece[2] for piece in pieces)
+            rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
             seed = self._node.shuffle.seed
             mix = await self._shuffler("mix", seed, run.epoch, window.number, part, rows, size, self._stage_rows)
             priority = (run.epoch.number, window.number)
-            done = await self._pool.run(Gather(rows, mix), [piece[0] for piece in pieces], priority=priority)
-            pieces = list(zip(done.outputs, done.outcome.counts, done.outcome.sizes, strict=True))
+            inputs = {output: number for number, output in enumerate(dict.fromkeys(each.output for each in pieces))}
+            task = Gather(rows, mix, [(inputs[piece.output], piece.place) for piece in pieces])
+            done = await self._pool.run(task, list(inputs), priority=priority)
+            pieces = list(map(_Rows, done.outputs, done.outcome.counts, done.outcome.sizes))
         window.outputs = pieces
         return window
 
-    async def _read_part(self, run: Run, window: _Window, pieces: list[tuple[Output, int, int]]) -> None:
+    async def _read_part(self, run: Run, window: _Window, pieces: list[_Rows]) -> None:
         enough = self._node.shuffle.buffer_bytes * PART_SLACK if self._node.shuffle else 1
         size = 0
-        by_lane: dict[tuple[bool, int], list[tuple[Output, int, int]]] = {}
+        by_lane: dict[tuple[bool, int], list[_Rows]] = {}
         while window.lanes and size < enough:
-            reads = await all_of(self._read_piece(run, lane) for lane in window.lanes)
-            for lane, done in zip(window.lanes, reads, strict=True):
-                _merge(window.edges, done.outcome.value.edges)
-                if done.outcome.counts[0]:
-                    piece = (done.outputs[0], done.outcome.counts[0], done.outcome.sizes[0])
-                    by_lane.setdefault((lane.task.lane.streamed, lane.task.lane.number), []).append(piece)
-                    size += piece[2]
-            window.lanes = [lane for lane, done in zip(window.lanes, reads, strict=True) if done.outcome.value.more]
+            calls = await all_of(self._read_pieces(run, lanes) for lanes in self._calls(window.lanes))
+            lanes, window.lanes = window.lanes, []
+            for lane, (rows, piece) in zip(lanes, (read for call in calls for read in call), strict=True):
+                _merge(window.edges, piece.edges)
+                if piece.rows:
+                    by_lane.setdefault((lane.task.lane.streamed, lane.task.lane.number), []).append(rows)
+                    size += piece.size
+                if piece.more:
+                    window.lanes.append(lane)
         # In file order, so that the mix of data that fits one window does not depend on how it was cut or compressed.
         pieces += [piece for _, lane_pieces in sorted(by_lane.items()) for piece in lane_pieces]
 
-    async def _read_piece(self, run: Run, lane: _Lane) -> Done:
-        if lane.after is not None:
-            lane.reader, lane.after = await asyncio.shield(lane.after), None
-        task = lane.task
+    def _calls(self, lanes: list[_Lane]) -> list[list[_Lane]]:
+        """Lanes share a call where readers are few, unless one has state on a reader. The order does not change."""
+        if self._node.cached or any(lane.task.lane.streamed or lane.task.piece for lane in lanes):
+            return [[lane] for lane in lanes]
+        count = min(len(lanes), CALLS_A_READER * self._pool.size)
+        return [lanes[len(lanes) * call // count : len(lanes) * (call + 1) // count] for call in range(count)]
+
+    async def _read_pieces(self, run: Run, lanes: list[_Lane]) -> list[tuple[_Rows, Piece]]:
+        first, alone = lanes[0], len(lanes) == 1
+        if first.after is not None:
+            first.reader, first.after = await asyncio.shield(first.after), None
+        task = first.task
         done = await self._pool.run(
-            task,
+            task if alone else Reads([lane.task for lane in lanes]),
             priority=(run.epoch.number, task.window),
-            lane=task.lane.number,
+            lane=task.lane.number if alone else None,
             pinned=self._node.cached or (task.lane.streamed and bool(self._node.shuffle) and self._plan.windows > 1),
-            reader=lane.reader,
+            reader=first.reader,
         )
-        lane.task, lane.reader = replace(task, piece=task.piece + 1), done.reader
-        if not done.outcome.value.more:
-            lane.ended.set_result(done.reader)
-        return run.tally.note(done)
+        reads = []
+        for place, (lane, piece) in enumerate(zip(lanes, run.tally.note(done).outcome.value, strict=True)):
+            lane.task, lane.reader = replace(lane.task, piece=lane.task.piece + 1), done.reader
+            if not piece.more:
+                lane.ended.set_result(done.reader)
+            reads.append((_Rows(done.outputs[0], piece.rows, piece.size, None if alone else place), piece))
+        return reads
 
     async def _disagree(self, unmatched: dict[int, int], whole_epoch: bool) -> None:
         cause = (

@@ -17,6 +17,7 @@ from raydata_feed.columns.buffers import is_bytes, unsliced, wrap
 from raydata_feed.columns.from_python import from_columns, from_table
 from raydata_feed.columns.joining import alike, join, runs_of
 from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.padding import is_flat
 from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
 from raydata_feed.columns.types import conform
 from raydata_feed.control.ledger import LEASE_BYTES
@@ -24,7 +25,7 @@ from raydata_feed.control.messages import Lease, Part, Terms
 from raydata_feed.control.steps import Cut
 from raydata_feed.errors import FeedError
 from raydata_feed.stages.functions import FunctionStage, MapBatches
-from raydata_feed.stages.padding import Padding, padded
+from raydata_feed.stages.padding import Padding, padded, padded_arrays
 
 Format = Literal["numpy", "arrow", "torch"]
 VALID = "_valid"
@@ -101,14 +102,19 @@ class Batcher:
         self, slices: list[Rows], count: int, padding: Padding, split: Callable[[Rows, int], list[Any]]
     ) -> Iterator[list[Any]]:
         """Padding can make a lease many times larger, so it comes in runs of about a lease's size."""
-        plan, rows = padding.plan(slices[0].schema), sum(each.num_rows for each in slices)
+        plan, batch_rows = padding.plan(slices[0].schema), sum(each.num_rows for each in slices) // count
         run, size = [], 0
-        for batch in runs_of(slices, rows // count) if rows else slices[:1]:
-            batch = padded(batch, plan)
-            run += split(batch, 1)
-            if (size := size + batch.get_total_buffer_size()) >= LEASE_BYTES:
-                yield run
-                run, size = [], 0
+        for rows in _whole(slices, batch_rows) if batch_rows else slices[:1]:
+            if batch_rows and split is _arrays and all(is_flat(rows.column(name)) for name in plan):
+                batches = padded_arrays(rows, batch_rows, plan)
+            else:
+                parts = runs_of([rows], batch_rows) if batch_rows else [rows]
+                batches = (split(padded(part, plan), 1)[0] for part in parts)
+            for batch in batches:
+                run.append(batch)
+                if (size := size + sum(batch[name].nbytes for name in plan)) >= LEASE_BYTES:
+                    yield run
+                    run, size = [], 0
         if run:
             yield run
 

@@ -14,7 +14,6 @@ from collections.abc import Awaitable, Collection, Sequence
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
 import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -30,6 +29,7 @@ from raydata_feed.runtimes.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.metrics import Metrics
 from raydata_feed.runtimes.on_ray import named_actor
 from raydata_feed.runtimes.placement import Site, emptiest, sites
+from raydata_feed.runtimes.stored import storable
 
 DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
 METRICS_SECONDS = 2.0
@@ -47,7 +47,7 @@ def is_loss(error: BaseException) -> bool:
     return isinstance(cause, exceptions.ObjectLostError) and not isinstance(cause, exceptions.OwnerDiedError)
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
 class FeedReader:
     def start(self, feed: str, work: list[Any]) -> Host | FeedError:
         try:
@@ -60,19 +60,16 @@ class FeedReader:
         outcome, outputs = self._reader.run(task, inputs)
         if not task.output_count():
             return outcome
-        return outcome, *(map(_compact, outputs) if outputs else [None] * task.output_count())
+        return outcome, *(map(storable, outputs) if outputs else [None] * task.output_count())
 
 
 def _tell(feed: str, place: DataError) -> None:
     ray.get(named_actor(feed).call.remote("hear", place))
 
 
-def _compact(rows: Rows) -> Rows:
-    """A slice would be stored with the whole of its parent's buffers."""
-    return pa.concat_batches([rows]) if rows.get_total_buffer_size() > 1.1 * rows.nbytes + 4096 else rows
-
-
-FeedShuffler: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(type("FeedShuffler", (Shuffler,), {}))
+FeedShuffler: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, enable_task_events=False)(  # type: ignore[call-overload]
+    type("FeedShuffler", (Shuffler,), {})
+)
 
 
 class _ReaderHandle:
@@ -83,6 +80,7 @@ class _ReaderHandle:
         place = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
         self.actor = FeedReader.options(scheduling_strategy=place, resources=custom, **options).remote()  # type: ignore[attr-defined]
         self.node, self.stopped = node, False
+        self._methods: dict[int, Any] = {}  # by the number of outputs
         self._started = self.actor.start.remote(feed, work)
 
     async def start(self) -> Host:
@@ -95,7 +93,9 @@ class _ReaderHandle:
 
     def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
         count = task.output_count()
-        refs = self.actor.run.options(num_returns=1 + count).remote(task, *inputs)
+        if count not in self._methods:
+            self._methods[count] = self.actor.run.options(num_returns=1 + count)
+        refs = self._methods[count].remote(task, *inputs)
         return self._answer(*(refs if count else [refs]))
 
     async def _answer(self, outcome: Any, *outputs: Any) -> tuple[Outcome | FeedError, Sequence[Any]]:
@@ -136,7 +136,7 @@ class _Crew:
         return {node["NodeID"] for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
 
 
-@ray.remote(num_cpus=0, max_concurrency=100_000)  # type: ignore[call-overload]
+@ray.remote(num_cpus=0, max_concurrency=100_000, enable_task_events=False)  # type: ignore[call-overload]
 class FeedCoordinator:
     """Its concurrency has no real limit, since every rank keeps three calls open."""
 

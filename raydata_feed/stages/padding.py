@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import pyarrow as pa
 from raydata_feed import checks
 from raydata_feed.columns.buffers import is_bytes, present_items, validity, wrap
 from raydata_feed.columns.origin import Rows, visible
-from raydata_feed.columns.padding import dimensions, filling, lengths, pad
+from raydata_feed.columns.padding import dimensions, filling, lengths, pad, pad_each
+from raydata_feed.columns.to_numpy import to_numpy, unmasked
 from raydata_feed.errors import FeedError
 from raydata_feed.stages.stage import Context, RowStage
 
@@ -72,6 +73,23 @@ def padded(rows: Rows, plan: dict[str, tuple[list[int | None], pa.Array]]) -> Ro
         else:
             columns[name] = pa.concat_arrays([column])
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+def padded_arrays(
+    rows: Rows, size: int, plan: dict[str, tuple[list[int | None], pa.Array]]
+) -> Iterator[dict[str, Any]]:
+    """Each batch of `size` rows as `padded` gives it, in numpy. The planned columns must be flat."""
+    others = to_numpy(rows.drop_columns(list(plan)))
+    pads = {name: pad_each(rows.column(name), size, sizes[0], fill) for name, (sizes, fill) in plan.items()}
+    names = rows.schema.names
+    for first in range(0, rows.num_rows, size):
+        batch = {}
+        for name in names:
+            if name in pads:
+                batch[name], batch[f"{name}_length"] = next(pads[name])
+            else:
+                batch[name] = unmasked(others[name][first : first + size])
+        yield batch
 
 
 class CheckLengths(RowStage):
