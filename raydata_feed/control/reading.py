@@ -1,4 +1,4 @@
-"""The task that reads a lane of a window, in pieces of bounded size."""
+"""The tasks that read a window's lanes, in pieces of bounded size."""
 
 from __future__ import annotations
 
@@ -102,8 +102,8 @@ class Blocks:
     def rows(self, blocks: list[Block], left: list[int] | None = None, stop: int | None = None) -> Iterator[Rows]:
         """`left` and `stop` are as for `Reader.apply`."""
         if self._reader.tracing:
-            shard, start, stop = blocks[0]
-            place = self._source.error(shard, start, f"the block from {start} to {stop} was decoded")
+            shard, start, end = blocks[0]
+            place = self._source.error(shard, start, f"the block from {start} to {end} was decoded")
             self._reader.tell(place)
         batches = self._decode(blocks)
         if not self._stages:
