@@ -108,7 +108,7 @@ class Feed:
     ) -> Loader:
         """The loader of one rank. In Ray mode it can be pickled to another process, before its first use.
 
-        With `timeout`, a wait of more than that many seconds for a batch raises a FeedError.
+        With `timeout`, a wait of more than that many seconds for a batch raises FeedTimeout.
         """
         return self._loader(rank, Taste(format, timeout, device), None)
 
@@ -130,7 +130,7 @@ class Feed:
     def join(self, timeout: float | None = None) -> None:
         """Waits until every rank has finished, and raises the feed's first error.
 
-        After `timeout` seconds it raises an error that is a TimeoutError too, and names the ranks still at work.
+        After `timeout` seconds it raises FeedTimeout, which names the ranks still at work.
         """
         if not self._closer.closed:
             self._runtime.link.call("join", checks.seconds("timeout", timeout)).result()

@@ -20,7 +20,7 @@ Ints: TypeAlias = NDArray[np.int64]
 
 WINDOW_BLOCKS = 1000
 BLOCK_RECORDS = 8  # a smaller block wastes too much of what is read on finding its edges
-LANES = 32  # reader calls a window, and so streams open side by side
+LANES = 32  # the most of each kind in a window, and so streams open side by side
 CALL_BYTES = 4 << 20  # decoded bytes that a reader call aims for
 SMALL_CALL_BYTES = 256 << 10  # below this, a call that runs no stage costs more than it does
 EPOCH_CALLS = 64  # a small dataset is still cut into this many calls, since its stages may be slow
@@ -78,7 +78,7 @@ def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None) -> Lay
 
 
 class Lane(NamedTuple):
-    """The part of a window that one reader call covers."""
+    """A share of a window's blocks, which one reader reads in order."""
 
     number: int
     streamed: bool

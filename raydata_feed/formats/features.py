@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 DTYPES = ("int64", "float32", "bytes", "str")
-_MOST_VALUES = 2**31 - 1  # Arrow's limit for a fixed-size list, and more than a protobuf message holds
+MOST_VALUES = 2**31 - 1  # Arrow's limit for a fixed-size list, and more than a protobuf message holds
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -77,8 +77,8 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
     if not all(isinstance(size, int | np.integer) and not isinstance(size, bool) and size > 0 for size in sizes):
         raise ValueError(f"shape is {shape!r}, but must hold positive integers; use VarLen for a length that varies")
     sizes = tuple(map(int, sizes))
-    if math.prod(sizes) > _MOST_VALUES:
-        raise ValueError(f"shape is {shape!r}, but a feature holds at most {_MOST_VALUES:,} values")
+    if math.prod(sizes) > MOST_VALUES:
+        raise ValueError(f"shape is {shape!r}, but a feature holds at most {MOST_VALUES:,} values")
     return sizes
 
 

@@ -108,7 +108,7 @@ def _running_address() -> str | None:
 def _open(address: str | None, start: bool) -> _Connection:
     named = address or os.environ.get("RAY_ADDRESS") or None
     # Ray's "auto" may pick any cluster on the machine, another job's embedded one too.
-    found = _started_cluster() if named in (None, "auto") else named
+    found = started_cluster() if named in (None, "auto") else named
     if found is not None and found != "local":
         _connect(found)
         return _Connection(found, connected_here=True)
@@ -120,7 +120,7 @@ def _open(address: str | None, start: bool) -> _Connection:
     return _start_embedded()
 
 
-def _started_cluster() -> str | None:
+def started_cluster() -> str | None:
     """Returns the address that `ray start` recorded on this machine, if that cluster still runs."""
     # Ray's rule, repeated so that an embedded cluster can start while this process imports Ray.
     system = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"

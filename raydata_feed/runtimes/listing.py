@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 
 from raydata_feed.errors import FeedError
 from raydata_feed.runtimes.announcements import announced_addresses
-from raydata_feed.runtimes.cluster import _started_cluster, answers, attach
+from raydata_feed.runtimes.cluster import answers, attach, started_cluster
 from raydata_feed.runtimes.on_ray import NAMESPACE, RayLink, named_actor
 
 ANSWER_SECONDS = 30  # for a cluster
@@ -39,7 +39,7 @@ class Clusters:
     def __init__(self, address: str | None):
         self._given = None if address == "local" else address
         named = address or os.environ.get("RAY_ADDRESS") or "auto"
-        self._main = _started_cluster() if named == "auto" else None if named == "local" else named
+        self._main = started_cluster() if named == "auto" else None if named == "local" else named
         self._children: dict[str, _Child] = {}
 
     def __enter__(self) -> Self:

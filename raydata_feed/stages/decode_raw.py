@@ -13,11 +13,10 @@ from numpy.typing import DTypeLike
 from raydata_feed import checks
 from raydata_feed.columns.buffers import offsets_of, ragged, spread, tensor, validity, wrap
 from raydata_feed.columns.origin import Rows
+from raydata_feed.formats.features import MOST_VALUES
 from raydata_feed.stages.cast import as_number_dtype
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context
-
-_MOST_VALUES = 2**31 - 1  # Arrow's limit for a fixed-size list
 
 
 class DecodeRaw(ColumnStage):
@@ -35,9 +34,9 @@ class DecodeRaw(ColumnStage):
         self.shape = tuple(checks.whole("a size in shape", size) for size in sizes)
         self.ragged = self.shape[:1] == (-1,)
         self.cell = self.shape[self.ragged :]
-        if min(self.cell, default=1) < 1 or math.prod(self.cell) > _MOST_VALUES:
+        if min(self.cell, default=1) < 1 or math.prod(self.cell) > MOST_VALUES:
             raise ValueError(
-                f"shape is {shape!r}; its sizes must be positive and hold at most {_MOST_VALUES:,} values, "
+                f"shape is {shape!r}; its sizes must be positive and hold at most {MOST_VALUES:,} values, "
                 "though the first may be -1 for a length that varies"
             )
 
