@@ -16,6 +16,8 @@ docker:
   run_options:
     - --ulimit nofile=65536:65536
     - --volume /data:/data:ro
+    # Frees used rows sooner, which makes a fast feed quicker and smaller. See docs/cluster.md.
+    - --env RAY_free_objects_period_milliseconds=10
   # The object store lives in /dev/shm.
   head_run_options: [--shm-size=3g]
   worker_run_options: [--shm-size=10g]

@@ -23,6 +23,9 @@ spec:
           containers:
             - name: ray
               image: &image raydata-feed:0.1.0
+              # Frees used rows sooner, which makes a fast feed quicker and smaller. See docs/cluster.md.
+              env: &env
+                - {name: RAY_free_objects_period_milliseconds, value: "10"}
               resources:
                 requests: &head {cpu: "2", memory: 8Gi}
                 limits: *head
@@ -55,6 +58,7 @@ spec:
             containers:
               - name: ray
                 image: *image
+                env: *env
                 resources:
                   requests: &reader {cpu: "8", memory: 28Gi}
                   limits: *reader
@@ -77,6 +81,7 @@ spec:
             containers:
               - name: ray
                 image: *image
+                env: *env
                 resources:
                   requests: &trainer {cpu: "6", memory: 28Gi, nvidia.com/gpu: "1"}
                   limits: *trainer
