@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -6,6 +8,7 @@ import raydata_feed as rf
 from raydata_feed import _native
 from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.gathering import gather
+from raydata_feed.runtimes.stored import storable
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -36,6 +39,11 @@ def test_gather_equals_take(seed):
         chunk.validate(full=True)
     rows = whole.slice(cuts[0]).to_pylist()
     assert pa.concat_batches(chunks).to_pylist() == [rows[index] for index in order]
+
+    for rows in (whole, whole.append_column("a", whole["tensor"]).append_column("b", whole["gaps"])):
+        stored = pickle.dumps(storable(rows.slice(151, 9)))
+        assert pickle.loads(stored).to_pylist() == rows.to_pylist()[151:160]
+        assert len(stored) < rows.nbytes / 8
 
 
 @pytest.mark.parametrize("run", [(1, 0, 2), (-1, 0, 2), (0, 3, 5), (0, 2, 0), (0, 0, 3), (0, 0, 1)])

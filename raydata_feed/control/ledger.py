@@ -100,7 +100,7 @@ class Ledger:
         for index in sorted(needed):
             output, start, rows, _, restart, skip = self._chunks[index]
             ref = output.ref if needed[index] else None
-            parts.append(Part(self._firsts[index], rows, restart, skip, ref, start, output.serial))
+            parts.append(Part(self._firsts[index], rows, restart, skip, ref, start, output.serial, output.node))
         return parts
 
     def outputs(self, parts: list[tuple[int, int]]) -> list[Output]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,6 +48,15 @@ class Part(NamedTuple):
     ref: Any  # None if the rank has no row in it, and needs only the position
     start: int  # of its rows within `ref`
     serial: int
+    node: str  # that has `ref`
+
+
+class Span(NamedTuple):
+    """Rows of one rank, within a part's reference."""
+
+    part: Part
+    start: int
+    rows: int
 
 
 class Lease(NamedTuple):
@@ -57,6 +67,23 @@ class Lease(NamedTuple):
     parts: list[Part]
     cuts: Cuts | None = None  # these two are sent with an epoch's first lease
     schema: pa.Schema | None = None
+    dealt: bool = False  # whether trainers are on several nodes
+
+    def spans(self, least: int) -> list[Span]:
+        """The rank's rows, in order. If it has none, `least` rows of the step, which show the columns."""
+        cut, parts = self.cut, [part for part in self.parts if part.ref is not None]
+        if cut is None:
+            return []
+        runs = [(cut.start, cut.start + cut.size * cut.count)]
+        if cut.size != cut.stride:
+            starts = range(cut.start, cut.start + cut.count * cut.stride, cut.stride)
+            runs = [(start, start + (cut.size or least)) for start in starts]
+        firsts, spans = [part.first for part in parts], []
+        for start, stop in runs:
+            for part in parts[bisect_right(firsts, start) - 1 : bisect_right(firsts, max(start, stop - 1))]:
+                low, high = max(start, part.first), min(stop, part.first + part.rows)
+                spans.append(Span(part, part.start + low - part.first, high - low))
+        return spans
 
     def steps(self, index: int, count: int) -> Lease:
         """Some of its steps, as a lease."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import time
-from bisect import bisect_right
 from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -21,7 +20,7 @@ from raydata_feed.columns.padding import is_flat
 from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
 from raydata_feed.columns.types import conform
 from raydata_feed.control.ledger import LEASE_BYTES
-from raydata_feed.control.messages import Lease, Part, Terms
+from raydata_feed.control.messages import Lease, Span, Terms
 from raydata_feed.control.steps import Cut
 from raydata_feed.errors import FeedError
 from raydata_feed.stages.functions import FunctionStage, MapBatches
@@ -48,17 +47,17 @@ class Batcher:
                 mover = Mover(device)
                 self._send, self.receive = mover.send, mover.receive
 
-    def deliver(self, lease: Lease, chunks: Sequence[Rows], epoch: int) -> Iterator[tuple[Lease, list[Any]]]:
-        """The lease's batches, in runs, each with its part of the lease."""
-        cut, parts = lease.cut, [part for part in lease.parts if part.ref is not None]
+    def spans(self, lease: Lease) -> list[Span]:
+        return lease.spans(least=self._steps.remainder == "pad")
+
+    def deliver(self, lease: Lease, own: Sequence[Rows], epoch: int) -> Iterator[tuple[Lease, list[Any]]]:
+        """The lease's batches, in runs, each with its part of the lease. `own` are the rows of its spans."""
+        cut = lease.cut
         lease = lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
         if cut is None:
             return iter([(lease, [])])
         self._schema = self._schema or lease.schema
-        slices, batch = (
-            [self._typed(visible(rows)) for rows in self._own_rows(cut, parts, chunks)],
-            self._batching.batch,
-        )
+        slices, batch = [self._typed(visible(rows)) for rows in own], self._batching.batch
         if batch is None:
             rows = pa.concat_batches(alike(slices))
             runs = iter([to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count)])
@@ -68,9 +67,8 @@ class Batcher:
         stages = self._batching.stages
         split = _tables if (_takes_arrow(stages[0][0]) if stages else self._format == "arrow") else _arrays
         if batch.padding is None and self._private and len(slices) < cut.count:
-            runs = iter(
-                [[each for rows in _whole(slices, cut.size) for each in split(rows, rows.num_rows // cut.size)]]
-            )
+            wholes = _whole(slices, cut.size)
+            runs = iter([[each for rows in wholes for each in split(rows, rows.num_rows // cut.size)]])
         elif batch.padding is None:
             runs = iter([split(pa.concat_batches(alike(slices)), cut.count)])
         else:
@@ -117,22 +115,6 @@ class Batcher:
                     run, size = [], 0
         if run:
             yield run
-
-    def _own_rows(self, cut: Cut, parts: Sequence[Part], chunks: Sequence[Rows]) -> list[Rows]:
-        """The rank's rows; if it has none, one row that padding can repeat."""
-        firsts = [part.first for part in parts]
-        if cut.size == cut.stride:
-            runs = [(cut.start, cut.start + cut.size * cut.count)]
-        else:
-            size = cut.size or int(self._steps.remainder == "pad")
-            runs = [(start, start + size) for start in range(cut.start, cut.start + cut.count * cut.stride, cut.stride)]
-        slices = []
-        for start, stop in runs:
-            for index in range(bisect_right(firsts, start) - 1, bisect_right(firsts, max(start, stop - 1))):
-                part = parts[index]
-                low, high = max(start, part.first), min(stop, part.first + part.rows)
-                slices.append(chunks[index].slice(part.start + low - part.first, high - low))
-        return slices
 
     def _typed(self, rows: Rows) -> Rows:
         self._schema = self._schema or rows.schema

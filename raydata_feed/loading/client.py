@@ -296,17 +296,16 @@ class Client:
             lease: Lease | None = self._answer(self._link.call("lease", self._rank, point, lost), wanted)
             if lease is None:
                 break
-            needed = [part for part in lease.parts if part.ref is not None]
             try:
-                chunks = self._link.fetch([part.ref for part in needed])
+                chunks = self._link.fetch(self._batcher.spans(lease), lease.dealt, wanted)
             except InputLost:
-                lost = [(part.first, part.serial) for part in needed]
+                lost = [(part.first, part.serial) for part in lease.parts if part.ref is not None]
                 continue
             if chunks is None:
                 lost = []
                 continue
             pieces = self._batcher.deliver(lease, chunks, point.epoch)
-            del lease, needed, chunks  # so that the stored rows can go
+            del lease, chunks  # so that the stored rows can go
             for piece, batches in pieces:
                 yield (delivery := Delivery(point, piece, deque(batches)))
                 point = point._replace(step=delivery.end)

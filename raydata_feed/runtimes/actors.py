@@ -21,10 +21,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Coordinator, Settings
 from raydata_feed.control.members import Host, InputLost, ReaderLost
+from raydata_feed.control.messages import Lease
 from raydata_feed.control.reader import Outcome, Reader, Task
 from raydata_feed.control.shuffler import Shuffler
 from raydata_feed.control.waiting import spawn
 from raydata_feed.errors import DataError, FeedError, portable
+from raydata_feed.runtimes.dealing import FeedDealer
 from raydata_feed.runtimes.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.metrics import Metrics
 from raydata_feed.runtimes.on_ray import named_actor
@@ -145,17 +147,27 @@ class FeedCoordinator:
         self._coordinator: Coordinator | None = None
         self._shuffler: Any = None
         self._creator = creator
+        self._trainer_nodes: set[str] = set()
+        self._dealers: dict[str, Any] = {}  # by node
 
     async def call(self, method: str, *args: Any) -> Any:
         """Returns a failure in place of raising it, since Ray would wrap it in a class of its own."""
         try:
-            return await getattr(self._open(), method)(*args)
+            answer = await getattr(self._open(), method)(*args)
         except Exception as error:
             return portable(error, "The coordinator")
+        return answer._replace(dealt=True) if isinstance(answer, Lease) and len(self._trainer_nodes) > 1 else answer
+
+    async def dealer(self, node: str) -> Any:
+        if node not in self._dealers:
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            self._dealers[node] = FeedDealer.options(scheduling_strategy=there).remote()  # type: ignore[attr-defined]
+        return self._dealers[node]
 
     async def connect(self, rank: int, lifeline: list[Any], process: Process) -> Any:
         answer = await self.call("connect", rank)
         if not isinstance(answer, FeedError):
+            self._trainer_nodes.add(process.node)
             spawn(self._watch_over(rank, lifeline[0]))
             spawn(self._look_for(rank, process))
         return answer
@@ -169,10 +181,10 @@ class FeedCoordinator:
 
     async def close(self) -> None:
         await self.call("close")
-        actors = [handle.actor for handle in self._crew.hired]
-        if self._shuffler is not None:
-            ray.kill(self._shuffler)
-            actors = [*actors, self._shuffler]
+        others = [actor for actor in (self._shuffler, *self._dealers.values()) if actor is not None]
+        for actor in others:
+            ray.kill(actor)
+        actors = [*(handle.actor for handle in self._crew.hired), *others]
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*map(_ended, actors)), DEATH_SECONDS)
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 from raydata_feed.columns.origin import Rows
+from raydata_feed.control.messages import Span
 
 
 class Link(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]:
         """Calls a coroutine of the coordinator. It does not block or raise; the future fails with a FeedError."""
 
-    def fetch(self, refs: Sequence[Any]) -> Sequence[Rows] | None:
-        """The rows behind references. None says to ask for the references again. Raises InputLost if one is gone."""
+    def fetch(self, spans: Sequence[Span], dealt: bool, wanted: Callable[[], bool]) -> Sequence[Rows] | None:
+        """Each span's rows. None says to ask for the lease again. Raises InputLost if one is gone."""
 
     def close(self) -> None: ...
 

@@ -8,13 +8,14 @@ import os
 import queue
 import socket
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Coordinator, Settings
 from raydata_feed.control.members import Host
+from raydata_feed.control.messages import Span
 from raydata_feed.control.program import Work
 from raydata_feed.control.reader import Outcome, Reader, Task
 from raydata_feed.control.shuffler import Shuffler
@@ -142,8 +143,8 @@ class _LocalLink:
             raise FeedError("a local feed serves only the process that made it. For other processes, use mode='ray'")
         return self._runtime.call(method, *args)
 
-    def fetch(self, refs: Sequence[Rows]) -> Sequence[Rows]:
-        return refs
+    def fetch(self, spans: Sequence[Span], dealt: bool, wanted: Callable[[], bool]) -> Sequence[Rows]:
+        return [part.ref.slice(start, rows) for part, start, rows in spans]
 
     def close(self) -> None:
         pass

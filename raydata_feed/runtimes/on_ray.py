@@ -14,6 +14,7 @@ from typing import Any
 from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Settings
 from raydata_feed.control.members import InputLost
+from raydata_feed.control.messages import Span
 from raydata_feed.control.program import Work
 from raydata_feed.errors import FeedError, FeedTimeout, afresh
 from raydata_feed.runtimes.cleanup import start_thread
@@ -38,6 +39,7 @@ class RayLink:
         self._attachment: Attachment | None = None
         self._actor: Any = None
         self._lifeline: Any = None
+        self._dealers: Any = None
         self._closed = threading.Event()
         self._pending: set[Future[Any]] = set()
         self._replies = 0
@@ -67,25 +69,34 @@ class RayLink:
             self._settle(answer, error if isinstance(error, FeedError) else self._gone(error))
         return answer
 
-    def fetch(self, refs: Sequence[Any]) -> Sequence[Rows] | None:
+    def fetch(self, spans: Sequence[Span], dealt: bool, wanted: Callable[[], bool]) -> Sequence[Rows] | None:
         import ray
 
         from raydata_feed.runtimes.actors import is_loss
+        from raydata_feed.runtimes.dealing import Dealers
 
+        found: dict[int, Rows] = {}
+        if dealt:
+            self._dealers = self._dealers or Dealers(self._actor)
+            found = self._dealers.fetch(spans, wanted)
+        refs = list({span.part.ref for index, span in enumerate(spans) if index not in found})
         try:
-            rows: list[Rows] = ray.get(list(refs), timeout=1)
+            chunks = dict(zip(refs, ray.get(refs, timeout=1), strict=True))
         except ray.exceptions.GetTimeoutError:
             # Waiting on could be for ever. With threads that receive and drop one reference, Ray at times forgets
             # where its object is, and learns it only from another copy of the reference.
             return None
         except ray.exceptions.RayError as error:
             raise (InputLost() if is_loss(error) else self._gone(error)) from None
-        return rows
+        return [
+            found[index] if index in found else chunks[part.ref].slice(start, rows)
+            for index, (part, start, rows) in enumerate(spans)
+        ]
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            self._actor = self._lifeline = None
+            self._actor = self._lifeline = self._dealers = None
         if self._listener not in (None, threading.current_thread()):
             self._listener.join(1)
         self._give_up(FeedError("the feed was closed"))
