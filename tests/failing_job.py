@@ -3,12 +3,15 @@
 import ctypes
 import json
 import os
+import signal
 import sys
 import time
 
 from mishaps import pipeline, steps
 
 import raydata_feed as rf
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
 
 def say(value):

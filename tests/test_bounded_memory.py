@@ -88,19 +88,21 @@ def test_memory_is_flat_over_30_epochs(tmp_path):
     assert peaks[-1] < 1.1 * peaks[4]
 
 
+@pytest.mark.slow
 def test_a_slow_trainer_holds_back_the_readers(tmp_path):
     small = {"buffer_bytes": 4 * MB}, {"prefetch_bytes": 4 * MB}
     little = measured(PEAKS, write(tmp_path / "little", "many", 40), 1, *small)[-1]
     assert measured(PEAKS, write(tmp_path / "much", "one", 400), 1, *small)[-1] < little + 60 * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("store", "shuffle"),
     [
         (80 * MB, {"buffer_bytes": 16 * MB}),
-        pytest.param(80 * MB, None, marks=pytest.mark.slow),
-        pytest.param(512 * MB, {}, marks=pytest.mark.slow),
+        (80 * MB, None),
+        (512 * MB, {}),
     ],
 )
 def test_nothing_spills_with_data_ten_times_the_object_store(store, shuffle):

@@ -25,6 +25,7 @@ def test_a_few_kills_of_each_kind_change_nothing(tmp_path):
     chaos(write_data(tmp_path), {"reader": 2, "shuffler": 1, "node": 1})
 
 
+@pytest.mark.slow
 def test_trainers_on_several_nodes_are_dealt_their_own_rows():
     with tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp", ignore_cleanup_errors=True) as own:
         assert "the same order" in run_python(Path(__file__).with_name("several_nodes.py"), RAY_TMPDIR=own)

@@ -87,7 +87,7 @@ def test_formats_are_told_by_content(cli, pack):
 
 def test_every_reader_option_has_a_flag():
     options = {name for reader in READERS.values() for name in list(inspect.signature(reader).parameters)[1:]}
-    assert options == set(OPTIONS)
+    assert options - {"filesystem"} == set(OPTIONS)  # a Python object; the command takes URIs
 
 
 def test_flags_reach_the_reader_and_the_pasted_call(cli):

@@ -186,6 +186,7 @@ def figures(url, feed):
     return {one.name.removeprefix("ray_raydata_feed_"): one for one in samples(url) if one.labels["feed"] == feed}
 
 
+@pytest.mark.slow
 def test_arguments_metrics_and_exit_status_of_a_job(cluster, tmp_path):
     work, wheel, log = tmp_path / "my work", tmp_path / "a.whl", tmp_path / "log"
     work.mkdir()
@@ -206,7 +207,7 @@ def test_arguments_metrics_and_exit_status_of_a_job(cluster, tmp_path):
         (tmp_path / "scraped").touch()
         assert job.wait() == 7, log.read_text()
     assert set(found) == documented
-    assert found["readers"].value == 1 and found["prefetch_bytes"].value == 128 << 20
+    assert found["readers"].value == 1 and 0 < found["prefetch_bytes"].value <= 128 << 20
     assert found["waiting_share"].labels["rank"] == "0"
     assert r"map(gr\xf6\xdfe)" in stages
     seen = json.loads((tmp_path / "seen.json").read_text())

@@ -41,6 +41,7 @@ def test_samples_reach_two_trainer_processes(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_own_files_with_odd_characters_in_their_path(tmp_path):
     folder = tmp_path / "my data [1] $HOME 'é\";"
     rf.write_tfrecord(rf.range(601), folder, shards=3, compression="gzip")

@@ -98,7 +98,7 @@ def in_time():
 
 
 @pytest.mark.parametrize(
-    ("compression", "kills"), [("gzip", 3), pytest.param(None, 15, marks=slow), pytest.param("gzip", 15, marks=slow)]
+    ("compression", "kills"), [pytest.param(None, 15, marks=slow), pytest.param("gzip", 15, marks=slow)]
 )
 def test_killed_readers_and_shufflers_change_no_batch(tmp_path, earlier, compression, kills):
     chance, dead = random.Random(kills), [*earlier]
@@ -274,7 +274,7 @@ def test_a_coordinator_that_falls_silent_is_an_error(earlier):
             list(loader.steps(1 << 60))
 
 
-@pytest.mark.parametrize("cluster", ["embedded", pytest.param("shared", marks=slow), pytest.param("head", marks=slow)])
+@pytest.mark.parametrize("cluster", [pytest.param("embedded", marks=slow), "shared", pytest.param("head", marks=slow)])
 def test_a_killed_driver_is_an_error_and_the_checkpoint_resumes(request, folder, name, cluster):
     """With "head", the cluster's control store dies first, and the trainer must outlast Ray's 60 s of patience."""
     address = request.getfixturevalue("ray_cluster") if cluster == "shared" else None

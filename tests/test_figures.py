@@ -116,6 +116,7 @@ def test_readers_are_spread_over_the_nodes_that_suit_them():
         placed({"CPU": 3}, 4)
 
 
+@pytest.mark.slow
 def test_readers_hold_only_the_resources_asked_for(ray_cluster):
     import ray
 

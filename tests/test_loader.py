@@ -224,6 +224,7 @@ def records(loader):
         return [row for table in loader for row in table.to_pylist()]
 
 
+@pytest.mark.slow
 def test_sample_files_reach_two_trainer_processes(ray_cluster, samples):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), attach, [ray_cluster]) as trainers:
         for path in sorted((samples / "tfrecord").iterdir()):

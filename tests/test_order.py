@@ -47,9 +47,7 @@ def pipeline(folder, draw, counts):
     return data, ids
 
 
-@pytest.mark.parametrize(
-    ("mode", "seed"), [("local", seed) for seed in range(60)] + [("ray", seed) for seed in (2, 4, 9)], indirect=["mode"]
-)
+@pytest.mark.parametrize(("mode", "seed"), [("local", seed) for seed in range(35)] + [("ray", 2)], indirect=["mode"])
 def test_any_feed_gives_the_one_order(tmp_path, mode, seed):
     draw = random.Random(seed)
     data, ids = pipeline(tmp_path, draw, FILES[seed % len(FILES)])

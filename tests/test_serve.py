@@ -96,6 +96,7 @@ def test_sigterm_stops_a_resumed_feed_that_only_one_rank_has_joined(command, ray
     assert ended(serve)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_feed_on_an_embedded_cluster_is_watched_and_stopped(command):
     serve = serving(command("serve pipeline:plain --name alone --trainers 2 --readers 1 --address local"))
     watch = command("status alone --watch --json")

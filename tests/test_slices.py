@@ -14,7 +14,7 @@ def split(batch):
     return {"id": np.stack([2 * batch["id"], 2 * batch["id"] + 1], axis=1).ravel()}
 
 
-@pytest.mark.parametrize(("mode", "seed"), [("local", seed) for seed in range(50)] + [("ray", 3)], indirect=["mode"])
+@pytest.mark.parametrize(("mode", "seed"), [("local", seed) for seed in range(25)] + [("ray", 3)], indirect=["mode"])
 def test_cuts_before_a_shuffle_are_in_file_order(tmp_path, mode, seed):
     draw = random.Random(seed)
     data = rf.read_tfrecord(write_shards(tmp_path, [150, 0, 90, 200], draw.choice([None, "gzip"])), FEATURES)

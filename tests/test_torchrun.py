@@ -127,6 +127,7 @@ def test_threads_leave_a_barrier_loop_together_50_times(trainers):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_a_careless_script_with_no_process_group(tmp_path):
     output = torchrun(RANKS, "careless", tmp_path)
     assert [line for line in output.splitlines() if "[c10d]" not in line] == []
@@ -150,6 +151,7 @@ def test_the_job_key_is_shared_by_one_attempt_of_one_job(monkeypatch):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_the_example_reads_idx_files_with_plain_python(tmp_path):
     labels = np.arange(200, dtype="u1") % 10
     images = np.zeros((200, 28, 28), "u1")

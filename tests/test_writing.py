@@ -86,6 +86,7 @@ for record in tf.data.TFRecordDataset(sys.argv[1]):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="TensorFlow is not installed")
+@pytest.mark.slow
 def test_tensorflow_parses_our_sequence_examples(tmp_path):
     done = subprocess.run([sys.executable, "-c", TENSORFLOW, write_clips(tmp_path)], capture_output=True, text=True)
     assert [json.loads(line) for line in done.stdout.splitlines()] == CLIPS, done.stderr

@@ -42,7 +42,8 @@ class Dealers:
         for index, span in enumerate(spans):
             if span.part.node != self._here:
                 by_node[span.part.node].append(index)
-        found, deadline = {}, time.monotonic() + DEAL_SECONDS
+        found: dict[int, Rows] = {}
+        deadline = time.monotonic() + DEAL_SECONDS
         with contextlib.suppress(ray.exceptions.RayError):
             asked = [(self._ask(node, [spans[i] for i in indices]), indices) for node, indices in by_node.items()]
             for ref, indices in asked:

@@ -33,7 +33,7 @@ def _start_node(folder: str) -> str:
         dashboard_agent_listen_port=0,  # the default is a fixed port, which another cluster may want
         resources={"TPU": 0},  # Ray describes a TPU that it finds by asking a metadata address
         # Ray's second between rounds of freeing lets a fast feed fill a gigabyte of new pages, at a fault for each.
-        _system_config={"free_objects_period_milliseconds": 10},
+        _system_config={"free_objects_period_milliseconds": 10},  # type: ignore[dict-item]
     )
     # With spawn_reaper, Ray's processes end with this one even if it is killed.
     node = NodeWithoutApiServer(params, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
