@@ -57,7 +57,7 @@ class Task(ABC):
 
     @abstractmethod
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Any]:
-        """Returns the outputs, and the outcome's value. An output that only a gather takes may be a list of rows."""
+        """Returns the outputs, and the outcome's value. An output for a gather may be nested lists of rows."""
 
 
 class Reader:
@@ -69,7 +69,7 @@ class Reader:
         self.survey: Survey
         self.report = Report()
         self.interrupted = False  # set from another thread, to end a long task early
-        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Rows, bool], None, None]] = {}
+        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[list[Rows], bool], None, None]] = {}
         self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
         self.taps: dict[int, Tap] = {}  # by source
         self._stores: dict[int, Store] = {}  # by source
@@ -85,7 +85,7 @@ class Reader:
                 outputs, value = task.run(self, inputs)
         except BaseException as error:  # a user's function may raise SystemExit
             return portable(error, "A reader"), []
-        parts = [output if isinstance(output, list) else [output] for output in outputs]
+        parts = [list(_flat(output)) for output in outputs]
         counts = [sum(rows.num_rows for rows in part) for part in parts]
         sizes = [sum(map(total_size, part)) for part in parts]
         skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
@@ -210,3 +210,11 @@ class Reader:
             self.unfinished.pop(read).close()
         for stream in [key for key in self.streams if key[0].number < before]:
             self.streams.pop(stream)[1].close()
+
+
+def _flat(output: Any) -> Iterator[Rows]:
+    if isinstance(output, list):
+        for part in output:
+            yield from _flat(part)
+    else:
+        yield output

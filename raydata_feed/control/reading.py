@@ -16,7 +16,7 @@ from raydata_feed.columns.joining import join, runs_of
 from raydata_feed.columns.origin import Rows, origin
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.control.caching import Entry
-from raydata_feed.control.plan import Lane, Layout, Mark, segment_of
+from raydata_feed.control.plan import CALL_BYTES, Lane, Layout, Mark, segment_of
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.formats.source import Block, Report
@@ -41,6 +41,7 @@ class Read(Task):
     window: int
     lane: Lane
     limit: int
+    gathered: bool  # then the piece is a list of runs, since joining a stream's would copy a whole window
     piece: int = 0
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Piece]]:
@@ -53,13 +54,14 @@ class Read(Task):
             for _ in range(self.piece):
                 next(pieces)
                 reader.report.clear()
-        rows, more = next(pieces)
+        runs, more = next(pieces)
         if more:
             reader.unfinished[self.epoch, (name, self.piece + 1)] = pieces
         edges = _hash_edges(reader.report, reader.survey.cuts.layouts[self.source])
         reader.report.edges.clear()
-        rows = reader.finish(self.chain, rows)
-        return [rows], [Piece(rows.num_rows, total_size(rows), more, edges)]
+        runs = [reader.finish(self.chain, rows) for rows in runs if rows.num_rows]
+        piece = Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more, edges)
+        return [runs if self.gathered else join(runs)], [piece]
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Reads(Task):
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Piece]]:
         results = [read.run(reader, inputs) for read in self.reads]
-        return [[rows for (rows,), _ in results]], [piece for _, (piece,) in results]
+        return [[runs for (runs,), _ in results]], [piece for _, (piece,) in results]
 
 
 class Blocks:
@@ -205,23 +207,40 @@ def _left(mark: Mark, block: Block) -> int:
     return mark.rows if mark[1:3] == block[:2] else sys.maxsize * (mark[1:3] > block[:2])
 
 
-def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[Rows, bool], None, None]:
-    """Cuts rows by their decoded size alone, and says with each piece whether another follows."""
+def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[list[Rows], bool], None, None]:
+    """Cuts rows by their decoded size alone, and says with each piece whether another follows.
+
+    A piece comes as runs of about a call's size.
+    """
+    runs: list[Rows] = []
     held: list[Rows] = []
-    room = limit
+    room = joined_at = limit
     for rows in batches:
         if not rows.num_rows:
             continue
         size, start, used = total_size(rows), 0, 0
         if size > room:
             ends = np.cumsum(row_sizes(rows))
-            # A piece holds at least one row, however large.
-            while (stop := max(int(np.searchsorted(ends, used + room, "right")), start + (not held))) < rows.num_rows:
-                yield join([*held, rows.slice(start, stop - start)]), True
-                start, used, held, room = stop, int(ends[stop - 1]) if stop else 0, [], limit
+            while True:
+                # A piece holds at least one row, however large.
+                stop = max(int(np.searchsorted(ends, used + room, "right")), start + (not held and not runs))
+                if stop >= rows.num_rows:
+                    break
+                yield [*runs, join([*held, rows.slice(start, stop - start)])], True
+                start, used, runs, held, room, joined_at = (
+                    stop,
+                    int(ends[stop - 1]) if stop else 0,
+                    [],
+                    [],
+                    limit,
+                    limit,
+                )
         held.append(rows.slice(start))
         room -= size - used
-    yield join(held), False
+        if joined_at - room >= CALL_BYTES:
+            runs.append(join(held))
+            held, joined_at = [], room
+    yield [*runs, join(held)], False
 
 
 def _hash_edges(report: Report, layout: Layout) -> dict[int, int]:

@@ -21,7 +21,7 @@ class Gather(Task):
 
     rows: int
     mix: Mix
-    pieces: list[tuple[int, int | None]]  # for each, its input, and its place there if that is a list
+    pieces: list[tuple[int, int | None]]  # for each, its input, and its place there if that holds several
 
     def output_count(self) -> int:
         return -(-self.rows // self.mix.chunk_rows)
@@ -29,7 +29,11 @@ class Gather(Task):
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
         with reader.timing("shuffle"):
             pieces = [inputs[input] if place is None else inputs[input][place] for input, place in self.pieces]
-            return gather(pieces, hashing.permutation(self.mix.key, self.rows), self.mix.chunk_rows), None
+            return gather(
+                [rows for runs in pieces for rows in runs],
+                hashing.permutation(self.mix.key, self.rows),
+                self.mix.chunk_rows,
+            ), None
 
 
 @dataclass(frozen=True)

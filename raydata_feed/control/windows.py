@@ -38,7 +38,7 @@ class _Rows(NamedTuple):
     output: Output
     rows: int
     size: int
-    place: int | None = None  # within the output, if that is a list
+    place: int | None = None  # within the output, if that holds several pieces
 
 
 @dataclass
@@ -106,7 +106,9 @@ class Windows:
     def _lane(self, run: Run, window: int, lane: Lane, size: int, ends: dict[int, asyncio.Future[Member]]) -> _Lane:
         node = self._node
         budget = node.shuffle.buffer_bytes * lane.size / size if node.shuffle else CALL_BYTES
-        task = Read(node.source, node.chain, run.epoch, window, lane, max(1, int(budget * PIECE_SLACK)))
+        task = Read(
+            node.source, node.chain, run.epoch, window, lane, max(1, int(budget * PIECE_SLACK)), bool(node.shuffle)
+        )
         # In file order one stream follows another, so they all count as one lane here.
         line = lane.number if node.shuffle else 0
         after = ends.get(line) if lane.continues(self._layout) else None
