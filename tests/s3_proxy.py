@@ -76,8 +76,9 @@ class _Handler(BaseHTTPRequestHandler):
         if status := proxy.refuse(self.command, self.path) or (503 if draw < proxy.faults / 2 else None):
             counts["refused"] += 1
             # Real stores quote the key in some errors.
+            # pyarrow parses the whole of its download buffer, so the zero keeps it from reading on into stale bytes.
             code = "SlowDown" if status == 503 else "AccessDenied"
-            body = f"<Error><Code>{code}</Code><Message>not for {KEY}</Message></Error>".encode()
+            body = f"<Error><Code>{code}</Code><Message>not for {KEY}</Message></Error>\0".encode()
             return self._answer(status, [("Content-Length", str(len(body)))], body)
         upstream = http.client.HTTPConnection(*proxy.moto.get_host_and_port())
         upstream.request(self.command, self.path, headers=dict(self.headers))

@@ -221,15 +221,14 @@ def test_a_change_to_an_open_file_is_seen(s3, as_if_large, monkeypatch):
         gone.read(0, 0, 6)
 
 
-# The client does not always pass on the text of a 503, so only the 403 shows the key being hidden.
-@pytest.mark.parametrize(("status", "cause"), [(503, "failed 10 times"), (403, r"refused.*not for \*\*\*")])
+@pytest.mark.parametrize(("status", "cause"), [(503, "failed 10 times"), (403, "refused")])
 def test_a_failed_read_is_never_skipped_and_shows_no_credential(s3, tmp_path, as_if_large, monkeypatch, status, cause):
     s3.upload(write_shards(tmp_path, [50]), "failing")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     data = rf.read_tfrecord(signed(s3, "failing"), FEATURES, on_error="skip")
     monkeypatch.setattr(remote_requests, "FIRST_PAUSE", 0)
     s3.refuse = lambda method, path: method == "GET" and status
-    with pytest.raises(rf.DataError, match=rf"s3://data/failing/shard-000: .*{cause}") as caught:
+    with pytest.raises(rf.DataError, match=rf"s3://data/failing/shard-000: .*{cause}.*not for \*\*\*") as caught:
         list(data)
     assert KEY not in "".join(traceback.format_exception(caught.value))
 
