@@ -11,6 +11,7 @@ from decimal import Decimal, localcontext
 import numpy as np
 import pyarrow as pa
 import pytest
+from fuzz.texts import nearest_float32
 
 import raydata_feed as rf
 
@@ -311,3 +312,25 @@ def test_integers_of_every_length(read):
     values = [sign * (2**bits + step) for bits in range(63) for step in (-1, 0) for sign in (1, -1)]
     values += [2**63 - 1, -(2**63)]
     assert columns(read("a,b\n" + "".join(f"{v},{v}\n" for v in values))) == {"a": values, "b": values}
+
+
+@pytest.mark.parametrize(("delimiter", "decimal"), [(",", "."), (";", ","), ("\t", "."), (" ", ".")])
+def test_numbers_of_every_length_are_exact(tmp_path, delimiter, decimal):
+    """Those of up to 15 bytes take a path of their own."""
+    draw = random.Random(0)
+
+    def digits(most):
+        return "".join(draw.choices("0123456789", k=draw.randint(0, most)))
+
+    def row():
+        whole, signs = digits(18) or "0", draw.choices(["", "-", "-", "+"], k=3)
+        reals = [digits(8) + "." + (digits(10) or "5"), (digits(15) or "0") + draw.choice(["", "."])]
+        return [sign + text for sign, text in zip(signs, [whole, *draw.sample(reals, 2)], strict=True)]
+
+    rows = [row() for _ in range(5000)]
+    lines = (delimiter.join(fields).replace(".", decimal) for fields in [["whole", "double", "single"], *rows])
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    types = {"whole": "int64", "double": "float64", "single": "float32"}
+    (batch,) = rf.read_csv(tmp_path, types=types, delimiter=delimiter, decimal=decimal).batch(5000)
+    for name, texts, read in zip(types, zip(*rows, strict=True), (int, float, nearest_float32), strict=True):
+        assert list(map(repr, batch[name].tolist())) == [repr(read(text)) for text in texts]

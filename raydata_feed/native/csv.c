@@ -99,7 +99,8 @@ static PyObject *parse_csv(PyObject *self, PyObject *args) {
     Py_buffer *values = PyMem_Calloc(width + 1, sizeof *values);
     int valid = (columns && layouts && values) || PyErr_NoMemory();
     valid = valid && width && PyTuple_Size(value_list) == width && results.len >= count * 8;
-    table.data = data.buf, table.columns = columns, table.column_count = width;
+    table.data = data.buf, table.data_end = table.data + data.len;
+    table.columns = columns, table.column_count = width;
     table.missing = missing.buf, table.room = valid ? missing.len / width : 0;
     for (int64_t i = 0; valid && i < width; i++) {
         valid = to_column(PyTuple_GetItem(column_list, i), columns + i) &&

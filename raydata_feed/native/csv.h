@@ -1,7 +1,8 @@
 /* CSV: where records and fields lie, and what a field's text is worth. Only csv.c touches Python.
  *
  * A quote opens a value only at the start of a field, blanks aside; elsewhere it is text. Inside, two quotes stand for
- * one. A record ends at LF, CRLF or CR outside quotes. No function reads at or past the `end` that it is given. */
+ * one. A record ends at LF, CRLF or CR outside quotes. No function reads at or past the `end` that it is given,
+ * except within a table's data. */
 #ifndef RAYDATA_FEED_CSV_H
 #define RAYDATA_FEED_CSV_H
 
@@ -89,7 +90,7 @@ typedef struct {
 
 typedef struct {
     Dialect dialect;
-    Place data;
+    Place data, data_end;
     const CsvColumn *columns;
     int64_t column_count, room, rows;
     uint8_t *missing; /* `room` flags a column, all zero at first */

@@ -74,9 +74,20 @@ static inline double divide_exactly(uint64_t digits, int places) {
     return (double)(int64_t)quotient * scale;
 }
 
-CSV_INLINE Place read_float(const CsvColumn *column, Place p, Place end, void *out) {
-    static const double tens[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
+static const double csv_tens[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
                                   1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+
+/* Whether a double lies midway between two floats, so that rounding twice may err. */
+CSV_INLINE int is_between_floats(uint64_t bits) { return (bits & 0x1fffffff) == 0x10000000; }
+
+CSV_INLINE void store_float(const CsvColumn *column, uint64_t bits, void *out) {
+    double value;
+    memcpy(&value, &bits, 8);
+    if (column->size == 4) *(float *)out = (float)value;
+    else *(double *)out = value;
+}
+
+CSV_INLINE Place read_float(const CsvColumn *column, Place p, Place end, void *out) {
     uint64_t negative = *p == '-', digits = 0, bits;
     Place first = p + (negative | (*p == '+')), point = first;
     for (; point < end && (unsigned)(*point - '0') < 10; point++) digits = digits * 10 + (*point - '0');
@@ -106,19 +117,16 @@ CSV_INLINE Place read_float(const CsvColumn *column, Place p, Place end, void *o
 
     double value;
     if (count <= 19 && digits <= 1ull << 53 && exponent >= -22 && exponent <= 22)
-        value = exponent <= 0 ? (double)(int64_t)digits / tens[-exponent] : (double)(int64_t)digits * tens[exponent];
+        value = exponent <= 0 ? (int64_t)digits / csv_tens[-exponent] : (int64_t)digits * csv_tens[exponent];
     else if (count <= 19 && digits && exponent >= -27 && exponent <= 0) value = divide_exactly(digits, (int)-exponent);
     else value = csv_long_float(first, last, exponent, column->size == 4);
     memcpy(&bits, &value, 8);
-    if (column->size == 4 && (bits & 0x1fffffff) == 0x10000000) { /* midway between floats, so rounding twice may err */
+    if (column->size == 4 && is_between_floats(bits)) {
         value = csv_long_float(first, last, exponent, 1);
         memcpy(&bits, &value, 8);
     }
     if (value >= (column->size == 4 ? 0x1.ffffffp127 : __builtin_inf())) return NULL;
-    bits |= negative << 63;
-    memcpy(&value, &bits, 8);
-    if (column->size == 4) *(float *)out = (float)value;
-    else *(double *)out = value;
+    store_float(column, bits | negative << 63, out);
     return stop;
 }
 

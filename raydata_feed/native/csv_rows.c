@@ -1,5 +1,5 @@
 /* Cuts a CSV record into fields and stores them in columns. */
-#include "csv_numbers.h"
+#include "csv_plain.h"
 
 Place csv_content_end(Place p, Place end) {
     if (end > p && end[-1] == '\n') end--;
@@ -56,12 +56,29 @@ static int store(CsvTable *table, const CsvLayout *layout, int32_t target, CsvFi
     return csv_convert(column, field.start, field.stop, out);
 }
 
+/* Stores plain numbers from field `*index` on, and returns where the first other field starts, or `end` + 1. */
+CSV_INLINE Place store_plain(const CsvTable *table, const CsvLayout *layout, Place p, Place end, int64_t *index) {
+    const CsvColumn *columns = table->columns;
+    const int32_t *targets = layout->targets;
+    const int64_t row = table->rows, width = layout->width;
+    const int delimiter = table->dialect.delimiter;
+    int64_t i = *index;
+    for (Place stop; i < width && p < end && targets[i] >= 0; p = stop + 1, i++) {
+        const CsvColumn *column = columns + targets[i];
+        if (!(stop = read_plain(column, delimiter, p, end, column->values + row * column->size))) break;
+    }
+    return *index = i, p;
+}
+
 static int store_fields(CsvTable *table, const CsvLayout *layout, Place p, Place end, int32_t *index) {
     const Dialect dialect = table->dialect;
     const int64_t row = table->rows, width = layout->width;
     int32_t misfit = -1; /* it is told last, since a wrong number of fields would be its cause */
+    const int roomy = p - table->data >= PLAIN_REACH && table->data_end - end >= PLAIN_REACH;
     int64_t i = 0;
     for (;; p++) {
+        if (roomy) p = store_plain(table, layout, p, end, &i);
+        if (p > end) break;
         int32_t target = i < width ? layout->targets[i] : -1;
         Place stop = NULL;
         if (target >= 0 && p < end) { /* a bare number needs no search for the field's end */
