@@ -8,14 +8,19 @@ from numpy.typing import NDArray
 def permute(key: int, out: NDArray[np.uint32], /) -> None: ...
 
 # gather.c
-def gather_runs(
-    pieces: tuple[object, ...],
-    which: NDArray[np.int64],
-    starts: NDArray[np.int64],
-    stops: NDArray[np.int64],
-    out: object,
+def gather_column(
+    batches: tuple[tuple[object, object], ...],
+    index: int,
+    order: NDArray[np.uint32],
+    chunk_rows: int,
+    past_cache: bool,
+    allocate: Callable[[int], pa.Buffer],
     /,
-) -> None: ...
+) -> list[pa.Buffer] | None:
+    """One column of exported batches, in `order`: each chunk's offsets, if it has any, then each one's items.
+
+    None unless the values are numbers, tensors, ragged rows of either, text or bytes, with nothing missing.
+    """
 
 # mixing.c
 def schedule(weights: NDArray[np.int64], counts: NDArray[np.int64], out: NDArray[np.int32], /) -> None: ...

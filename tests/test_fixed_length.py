@@ -136,3 +136,15 @@ def test_mnist(samples, name, shape, header):
     content = gzip.decompress(path.read_bytes()) if name.endswith(".gz") else path.read_bytes()
     found = read_all(rf.read_fixed_length(path, ("u1", shape), header_bytes=header))[0]["item"]
     assert np.array_equal(found, np.frombuffer(content[header:], np.uint8).reshape(10_000, *shape))
+
+
+def test_wide_fields_of_any_layout(tmp_path):
+    fields = {"names": ["id", "wave", "blob"], "formats": [">u2", (">f4", (3, 50)), "V600"], "offsets": [1300, 3, 700]}
+    expected = np.zeros(9000, np.dtype(fields))
+    expected["id"], expected["wave"] = np.arange(9000), np.random.default_rng(0).random((9000, 3, 50))
+    expected["blob"] = [bytes([id % 251]) * 600 for id in range(9000)]
+    (tmp_path / "a").write_bytes(expected.tobytes())
+    found = read_all(rf.read_fixed_length(tmp_path, expected.dtype).shuffle())[0]
+    assert sorted(found["id"]) == list(range(9000))
+    assert np.array_equal(found["wave"], expected["wave"][found["id"]])
+    assert found["blob"].tolist() == expected["blob"][found["id"]].tolist()

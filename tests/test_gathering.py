@@ -6,7 +6,8 @@ import pytest
 
 import raydata_feed as rf
 from raydata_feed import _native
-from raydata_feed.columns.from_python import from_rows
+from raydata_feed.columns import gathering
+from raydata_feed.columns.from_python import from_columns, from_rows
 from raydata_feed.columns.gathering import gather
 from raydata_feed.runtimes.stored import storable
 
@@ -46,10 +47,22 @@ def test_gather_equals_take(seed):
         assert len(stored) < rows.nbytes / 8
 
 
-@pytest.mark.parametrize("run", [(1, 0, 2), (-1, 0, 2), (0, 3, 5), (0, 2, 0), (0, 0, 3), (0, 0, 1)])
-def test_runs_out_of_bounds_are_refused(run):
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 63, 64, 700])
+def test_a_result_larger_than_the_cache_is_the_same(width, monkeypatch):
+    monkeypatch.setattr(gathering, "CACHE_BYTES", 0)
+    draw = np.random.default_rng(width)
+    values, lengths = draw.integers(256, size=(1500, width), dtype=np.uint8), draw.integers(2 * width, size=1500)
+    whole = from_columns({"fixed": values, "ragged": [draw.bytes(length) for length in lengths]})
+    order = draw.permutation(1500).astype(np.uint32)
+    pieces = [whole.slice(0, 3), whole.slice(3, 0), whole.slice(3, 700), whole.slice(703)]
+    assert pa.concat_batches(gather(pieces, order, 401)).equals(whole.take(order))
+
+
+@pytest.mark.parametrize(("column", "row", "chunk_rows"), [(1, 0, 1), (-1, 0, 1), (0, 4, 1), (0, 0, 0)])
+def test_a_gather_out_of_bounds_is_refused(column, row, chunk_rows):
+    exported = (from_columns({"id": np.arange(4)}).__arrow_c_array__(),)
     with pytest.raises(ValueError, match="outside"):
-        _native.gather_runs((b"abcd",), *np.array(run)[:, None], bytearray(2))
+        _native.gather_column(exported, column, np.array([row], np.uint32), chunk_rows, False, pa.allocate_buffer)
 
 
 def test_tensors_stay_with_their_rows():

@@ -6,6 +6,7 @@ work on buffers. All of them honour a slice's offset. A `valid` mask of None mea
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -88,6 +89,11 @@ def running_total(lengths: NDArray[Any] | Sequence[int]) -> NDArray[np.int64]:
     return offsets
 
 
+def allocate(shape: Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+    """As np.empty. Arrow's pool keeps freed memory, where numpy's would cost a page fault every 4 KiB each time."""
+    return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize))
+
+
 def bitmap(flags: Mask) -> pa.Buffer | None:
     return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
 
@@ -115,7 +121,7 @@ def ragged(lengths: NDArray[Any] | Sequence[int], items: pa.Array, valid: Mask =
 def tensor(items: pa.Array, shape: Sequence[int]) -> pa.Array:
     """Nests `items`, which are in C order, as `shape[0]` tensors of shape `shape[1:]`."""
     for axis in range(len(shape) - 1, 0, -1):
-        count = int(np.prod(shape[:axis]))
+        count = math.prod(shape[:axis])
         items = pa.Array.from_buffers(pa.list_(items.type, shape[axis]), count, [None], children=[items])
     return items
 

@@ -10,7 +10,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import _native
-from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype, offsets_of, tensor, validity, values_of, wrap
+from raydata_feed.columns.buffers import (
+    allocate,
+    is_bytes,
+    is_list,
+    number_dtype,
+    offsets_of,
+    tensor,
+    validity,
+    values_of,
+    wrap,
+)
 from raydata_feed.columns.casts import Misfit, cast
 from raydata_feed.columns.infer import from_values
 
@@ -86,7 +96,7 @@ def pad_each(
     widths = counts.max(axis=1).tolist() if size is None else [size] * len(counts)
     blank = values_of(fill, dtype).repeat(max(widths))
     for first, width, found in zip(range(0, len(array), rows), widths, counts, strict=True):
-        out = np.ndarray((rows, width), dtype, pa.allocate_buffer(rows * width * dtype.itemsize))
+        out = allocate((rows, width), dtype)
         _native.pad_runs(values, places[first : first + rows], places[first + 1 : first + rows + 1], blank[:width], out)
         yield out, found
 
@@ -94,8 +104,6 @@ def pad_each(
 def _runs(
     values: NDArray[Any], starts: NDArray[np.int64], counts: NDArray[np.int64], width: int, fill: NDArray[Any]
 ) -> NDArray[Any]:
-    # Arrow's allocator reuses its pages; numpy's would fault in new ones for every batch.
-    size = values.itemsize
-    out = np.frombuffer(pa.allocate_buffer(len(starts) * width * size), values.dtype)
+    size, out = values.itemsize, allocate([len(starts) * width], values.dtype)
     _native.pad_runs(values, starts * size, (starts + counts) * size, fill.repeat(width), out)
     return out

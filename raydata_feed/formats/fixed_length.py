@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,7 @@ from raydata_feed.formats.storage import Bytes, Ints
 
 RECORD_LIMIT = 1 << 30
 _ORIGIN_BYTES = 32  # what a row costs besides its record while a batch is made
+_WIDE_FIELD = 512  # bytes, from which the compiled copy is quicker than numpy's
 # The sample shapes the order, so a change to any of these four breaks checkpoints.
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_STREAM_STEP = 8, 128, 128 << 10, 4096
 _MAGIC = (b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # gzip, and zlib at each level
@@ -143,15 +144,21 @@ class FixedLengthSource(FileSource):
         """`counts[i]` records from number `firsts[i]` of `shards[i]`, with one read for them all."""
         size, bounds = self.dtype.itemsize, buffers.running_total(counts)
         starts, places = self.header + firsts * size, bounds[:-1] * size
-        data = _allocate(int(bounds[-1]) * size)
+        data = buffers.allocate([int(bounds[-1]) * size])
         self.storage.read_ranges(shards, starts, starts + counts * size, data, places)
         offsets = np.repeat(starts - places, counts) + np.arange(0, len(data), size)
         return self.rows(data, np.repeat(shards, counts), offsets)
 
     def _columns(self, data: Bytes) -> Rows:
-        records = data.view(self.dtype)
-        names = self.dtype.names or ()
-        return pa.RecordBatch.from_arrays([_column(name, records[name]) for name in names], names=names)
+        records, columns = data.view(self.dtype), {}
+        for name in self.dtype.names or ():
+            values, (field, offset, *_) = records[name], cast(Any, self.dtype.fields)[name]
+            if _WIDE_FIELD <= field.itemsize < self.dtype.itemsize:
+                starts = np.arange(offset, len(data), self.dtype.itemsize)
+                copy = binary_column(data, starts, starts + field.itemsize).buffers()[2]
+                values = np.ndarray(values.shape, values.dtype, copy)
+            columns[name] = _column(name, values)
+        return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
     def _check_compression(self, shards: Ints) -> None:
         shards = shards[self._presumed[shards]]
@@ -260,11 +267,6 @@ def _is_plain(head: bytes) -> bool:
     return False
 
 
-def _allocate(size: int) -> Bytes:
-    """Arrow's pool keeps freed memory, where numpy's would cost a page fault every 4 KiB each time."""
-    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
-
-
 def _column(name: str, values: NDArray[Any]) -> pa.Array:
     """Copies a field at most once, and not at all if it is the whole record, in this machine's byte order."""
     dtype, count = values.dtype, math.prod(values.shape)
@@ -279,7 +281,7 @@ def _column(name: str, values: NDArray[Any]) -> pa.Array:
             "or bytes of some length, such as 'S8' or 'V8'"
         )
     if not (values.flags.c_contiguous and values.flags.aligned and dtype.isnative):
-        copy = _allocate(values.nbytes).view(dtype.newbyteorder("=")).reshape(values.shape)
+        copy = buffers.allocate(values.shape, dtype.newbyteorder("="))
         copy[...] = values
         values = copy
     flat = values.reshape(-1)

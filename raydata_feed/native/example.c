@@ -45,21 +45,6 @@ static bool read_plan(PyObject *plan, Parser *parser) {
     return true;
 }
 
-/* Returns the memory of `allocate(size)` and appends its owner to `owners`. */
-static void *new_buffer(PyObject *allocate, PyObject *owners, int64_t size) {
-    PyObject *owner = PyObject_CallFunction(allocate, "L", (long long)size);
-    Py_buffer view;
-    void *memory = NULL;
-    if (owner && PyObject_GetBuffer(owner, &view, PyBUF_WRITABLE) == 0) {
-        if (view.len < size || !view.buf || (uintptr_t)view.buf % 8)
-            PyErr_SetString(PyExc_ValueError, "allocate gave a buffer that is short or not aligned");
-        else if (PyList_Append(owners, owner) == 0) memory = view.buf;
-        PyBuffer_Release(&view);
-    }
-    Py_XDECREF(owner);
-    return memory;
-}
-
 static int64_t *new_offsets(PyObject *allocate, PyObject *owners, int64_t count) {
     int64_t *offsets = new_buffer(allocate, owners, 8 * (count + 1));
     if (offsets) offsets[0] = 0;

@@ -1,6 +1,8 @@
 /* Brings many ranges of bytes together in one buffer, with one release of the GIL. */
 #include "framing.h"
 
+#include "copying.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -16,7 +18,7 @@ typedef struct {
     int64_t offset, length, at;   /* the range, and its place in the buffer */
 } Range;
 
-enum { CHANGED = -1, LARGEST_READ = 1 << 30 };
+enum { CHANGED = -1, LARGEST_READ = 1 << 30, CACHE_BYTES = 4 << 20 };
 
 static int read_range(int file, const Range *range, char *out) {
     for (int64_t done = 0; done < range->length;) {
@@ -81,9 +83,12 @@ PyObject *join_ranges(PyObject *self, PyObject *args) {
         int64_t start = starts[i], stop = stops[i];
         valid = within(start, stop, data.len) && stop - start <= out.len - at;
         if (!valid || start == stop) continue;
-        memcpy((char *)out.buf + at, (const char *)data.buf + start, stop - start);
+        const char *from = (const char *)data.buf + start;
+        if (out.len > CACHE_BYTES) copy_past_cache((char *)out.buf + at, from, stop - start, from + (stop - start));
+        else memcpy((char *)out.buf + at, from, stop - start);
         at += stop - start;
     }
+    settle_lines();
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&data);
     PyBuffer_Release(&from);

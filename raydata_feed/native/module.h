@@ -15,4 +15,7 @@ extern PyMethodDef padding_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
 
+/* Returns the memory of `allocate(size)` and appends its owner to `owners`. */
+void *new_buffer(PyObject *allocate, PyObject *owners, int64_t size);
+
 #endif

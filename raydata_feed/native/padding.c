@@ -1,8 +1,7 @@
 /* Padding of ragged rows. */
 #include "module.h"
 
-#include <stdint.h>
-#include <string.h>
+#include "copying.h"
 
 /* pad_runs(data, starts, stops, blank, out): row i of `out` is data[starts[i]:stops[i]], then the rest of `blank`. */
 static PyObject *pad_runs(PyObject *self, PyObject *args) {
@@ -17,9 +16,11 @@ static PyObject *pad_runs(PyObject *self, PyObject *args) {
         if (!sound) break;
         char *row = (char *)out.buf + i * width;
         Py_ssize_t size = to[i] - from[i];
-        if (size) memcpy(row, (char *)data.buf + from[i], size);
-        memcpy(row + size, (char *)blank.buf + size, width - size);
+        const char *start = (const char *)data.buf + from[i], *rest = (const char *)blank.buf + size;
+        copy_past_cache(row, start, size, start + size);
+        copy_past_cache(row + size, rest, width - size, rest);
     }
+    settle_lines();
     Py_END_ALLOW_THREADS
     Py_buffer *views[] = {&data, &starts, &stops, &blank, &out};
     for (int i = 0; i < 5; i++) PyBuffer_Release(views[i]);

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from raydata_feed import checks, hashing
-from raydata_feed.columns.buffers import is_bytes, offsets_of, ragged, tensor, unsliced, validity, wrap
+from raydata_feed.columns.buffers import allocate, is_bytes, offsets_of, ragged, tensor, unsliced, validity, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.images_crops import DRAWS, Cropping
@@ -84,7 +84,7 @@ class DecodeImage(ColumnStage):
         from raydata_feed.stages.images_pixels import finish, render
 
         size = self.cropping.size
-        whole = np.empty((rows.num_rows, *size, self.channels), self.dtype) if size else None
+        whole = allocate((rows.num_rows, *size, self.channels), self.dtype) if size else None
         kept = np.ones(rows.num_rows, np.bool_)
         images: list[Pixels] = []
         for index, (data, draws) in enumerate(zip(self._encoded(rows), self._draws(rows, context), strict=True)):
