@@ -179,15 +179,16 @@ class _Groups(Stream):
         groups = footer.groups(segment.start, segment.stop)
         self._first, self._end = footer.first_rows[[groups.start, groups.stop]].tolist()
         self._row: int = self._first  # the next to be decoded or taken from `_held`
-        self._group_end = self._row
+        self._group_end, self._offset = self._row, segment.start
         self._batches: Generator[Rows] | None = None
         self._held: Rows | None = None
 
     def read(self, stop: int, report: Report) -> Iterator[Rows]:
         source, shard, target = self._source, self._segment.shard, self._row_at(stop)
+        fetch, self._offset = fetch_bytes(source.storage, stop - self._offset), stop
         while self._row < target:
             try:
-                rows = self._next() if self._held is None else self._held
+                rows = self._next(fetch) if self._held is None else self._held
             except Damage as damage:
                 lost = self._group_end - self._row
                 mend = "write smaller rows" if isinstance(damage, TooLarge) else "copy the file again"
@@ -222,11 +223,10 @@ class _Groups(Stream):
         _, start, stop = self._segment
         return int(self._first + (self._end - self._first) * (offset - start) // max(stop - start, 1))
 
-    def _next(self) -> Rows:
+    def _next(self, fetch: int) -> Rows:
         if self._batches is None or self._row == self._group_end:
             index = int(self._footer.first_rows.searchsorted(self._row, "right")) - 1
             self._group_end = int(self._footer.first_rows[index + 1])
-            fetch = fetch_bytes(self._source.storage)
             self._batches = self._source.decode(self._segment.shard, self._footer, index, fetch)
         return next(self._batches)
 

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import running_total
+from raydata_feed.columns.buffers import allocate, running_total
 from raydata_feed.columns.casts import normal_type
 from raydata_feed.errors import DataError
 from raydata_feed.formats.storage import Bytes, Storage
@@ -197,7 +197,7 @@ class RangedFile(_Blank):
                 joined.append([start, stop])
         starts, stops = np.array(joined, np.int64).T.copy()
         places = running_total(stops - starts)
-        data = np.frombuffer(pa.allocate_buffer(int(places[-1])), np.uint8)
+        data = allocate([int(places[-1])])
         self._storage.read_ranges(np.full_like(starts, self._shard), starts, stops, data, places[:-1])
         self._starts, self._held = starts.tolist(), np.split(data, places[1:-1])
 
