@@ -24,11 +24,10 @@ from raydata_feed.control.messages import Point, Progress, Terms
 from raydata_feed.control.plan import Estimate, lay_out
 from raydata_feed.control.program import Batching, Graph, ReadNode
 from raydata_feed.control.reader import Outcome, Task
-from raydata_feed.control.reading import Piece, Read, Reads
+from raydata_feed.control.reading import Gather, Hold, Piece, Pieces, Read
 from raydata_feed.control.shuffler import Shuffler
 from raydata_feed.control.steps import Steps
 from raydata_feed.control.survey import Cuts, MakeSurvey, Survey
-from raydata_feed.control.tasks import Gather
 from raydata_feed.formats.source import Shards
 from raydata_feed.loading.client import DELIVERIES_AHEAD
 from raydata_feed.stages.order import BUFFER_BYTES, Batch, Shuffle
@@ -56,18 +55,19 @@ class SimulatedReader:
         self._survey, self._calls, self._free_at = survey, calls, 0.0
 
     async def start(self) -> Host:
-        return Host(0, "simulated")
+        return Host(0, f"node of {id(self)}")
 
     def run(self, task: Task, inputs: Sequence[Any]) -> asyncio.Future[Any]:
         self._calls["reader"] += 1
         counts, seconds = [], 0.0
         value: Any = self._survey if isinstance(task, MakeSurvey) else None
-        if isinstance(task, Read | Reads):
-            rows = [read.lane.size // RECORD for read in (task.reads if isinstance(task, Reads) else [task])]
-            counts, value = [sum(rows)], [Piece(count, count * DECODED, False, {}) for count in rows]
+        if isinstance(task, Read | Hold):
+            task = task.read if isinstance(task, Hold) else task
+            rows = [share.lane.size // RECORD for share in task.shares]
+            counts, value = [sum(rows)], Pieces([Piece(count, count * DECODED, False) for count in rows], {})
             seconds = counts[0] / READER_ROWS_PER_SECOND
         elif isinstance(task, Gather):
-            counts = [min(task.mix.chunk_rows, task.rows - row) for row in range(0, task.rows, task.mix.chunk_rows)]
+            counts = [min(task.output_rows, task.rows - row) for row in range(0, task.rows, task.output_rows)]
             seconds = task.rows / GATHER_ROWS_PER_SECOND
         loop = asyncio.get_running_loop()
         answer, outcome = loop.create_future(), Outcome(counts, [count * DECODED for count in counts], value)
@@ -94,7 +94,7 @@ class Simulation:
         batching = Batching(Batch(scale.batch, None), ())
         terms = Terms(Steps(scale.batch, scale.trainers, "keep"), None, batching, {}, Checkpoint(), None, False, True)
         self._shuffler = Shuffler(graph.shards)
-        settings = Settings(graph, terms, scale.readers, Budget(scale.trainers), 0.1, None, False)
+        settings = Settings(graph, terms, scale.readers, Budget(scale.trainers), 0.1, None)
         self.coordinator = Coordinator(settings, self, self._ask_shuffler)
 
     def hire(self) -> SimulatedReader:

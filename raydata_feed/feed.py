@@ -85,10 +85,8 @@ class Feed:
             steps, epochs, program.batching, identity, start, program.graph.rows, private, dataset.pipeline.steady
         )
 
-        budget = Budget(self.trainers, prefetch)
-        settings = Settings(
-            program.graph, terms, readers or default_readers(), budget, max_skipped_share, timeout, mode == "local"
-        )
+        budget = Budget(self.trainers, prefetch, local=mode == "local")
+        settings = Settings(program.graph, terms, readers or default_readers(), budget, max_skipped_share, timeout)
         self.name, self._terms = name, terms
         self._runtime: Runtime
         if mode == "local":

@@ -27,6 +27,14 @@ def join(batches: Sequence[Rows]) -> Rows:
     return pa.concat_batches(alike(batches)) if batches else pa.RecordBatch.from_arrays([], names=[])
 
 
+def rows_between(batches: Iterable[Rows], first: int, count: int) -> Iterator[Rows]:
+    """The parts of the batches that hold `count` of their rows, from row `first` on."""
+    for rows in batches:
+        if first < rows.num_rows and first + count > 0:
+            yield rows.slice(max(first, 0), count + min(first, 0))
+        first -= rows.num_rows
+
+
 def runs_of(batches: Iterable[Rows], count: int) -> Iterator[Rows]:
     """Cuts rows into runs of `count`, wherever they were cut before."""
     held: list[Rows] = []

@@ -7,6 +7,9 @@ of several has shard `MADE`, and a hash for an offset. Users never see these col
 
 from __future__ import annotations
 
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -35,6 +38,15 @@ def has_origin(rows: Rows) -> bool:
 def origin(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Each row's shard and offset."""
     return np.from_dlpack(rows.column(SHARD)), np.from_dlpack(rows.column(OFFSET))  # type: ignore[return-value]
+
+
+def counts_from(rows: Rows, places: Sequence[tuple[int, int]]) -> list[int]:
+    """Of rows in file order, how many lie from each (shard, offset) up to the next."""
+    if not rows.num_rows:
+        return [0] * len(places)
+    shards, offsets = (column.data for column in origin(rows))
+    firsts = [bisect_left(range(len(shards)), place, key=lambda row: (shards[row], offsets[row])) for place in places]
+    return [stop - start for start, stop in pairwise([*firsts, rows.num_rows])]
 
 
 def visible(rows: Rows) -> Rows:

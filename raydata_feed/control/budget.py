@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from raydata_feed.control.plan import CALL_BYTES
+from raydata_feed.control.shuffler import CHUNK_BYTES
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BYTES_A_RANK = 8 << 20
+DELIVERY_BYTES = 16 << 20  # of one rank's rows that its loader copies at once, unless one batch is larger
 STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
 
 
@@ -16,11 +18,23 @@ class Budget:
     trainers: int
     asked: int | None = None  # prefetch_bytes
     store: float = float("inf")  # the bytes of the object stores that readers fill
+    local: bool = False
 
     @property
     def prefetch(self) -> int:
         usual = max(PREFETCH_BYTES, PREFETCH_BYTES_A_RANK * self.trainers)
         return self.asked or int(min(usual, self.store / 8))
+
+    @property
+    def output_bytes(self) -> int:
+        """The chunks that one output of a gather may hold. Ray spends milliseconds on each stored object."""
+        # In local mode a batch is a view of its output, and keeps all of it alive.
+        return min(self.prefetch // 2, CHUNK_BYTES if self.local else 4 * CHUNK_BYTES)
+
+    @property
+    def lease_bytes(self) -> int:
+        """One rank's rows in a lease."""
+        return max(DELIVERY_BYTES, self.prefetch // (2 * self.trainers))
 
     def windows(self, readers: int, buffers: int) -> int:
         """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.
@@ -32,6 +46,10 @@ class Budget:
     def calls(self, readers: int) -> int:
         """Calls under way at once for a stage, or for a source that is not shuffled."""
         return int(max(1, min(3 * readers, self._room * 0.25 / CALL_BYTES)))
+
+    def calls_a_task(self, readers: int) -> int:
+        """The most calls of a stage that share a task, and so one stored object."""
+        return 1 if self.local else int(max(1, min(4, self._room * 0.25 / (CALL_BYTES * self.calls(readers)))))
 
     @property
     def _room(self) -> float:

@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_feed.control.budget import Budget
+from raydata_feed.control.budget import DELIVERY_BYTES, Budget
 from raydata_feed.control.checkpoint import Checkpoint
 from raydata_feed.control.figures import History, Situation, Snapshot
 from raydata_feed.control.members import Crew
@@ -42,7 +42,6 @@ class Settings:
     budget: Budget
     max_skipped_share: float
     connect_timeout: float | None
-    local: bool
 
 
 @dataclass
@@ -109,8 +108,11 @@ class Coordinator:
             state.first_wait = min(time.monotonic() - asked, self._pool.seconds.total() / self._pool.size)
         if state.wanted != point or state.closed or self._notice.urgent:
             return None
-        cut, last = ledger.cut(rank, point.step)
-        lease, survey = Lease(cut, last, ledger.parts(cut) if cut else []), self._pool.survey
+        cut, last = ledger.cut(rank, point.step, self._settings.budget.lease_bytes)
+        lease, survey = (
+            Lease(cut, last, ledger.parts(cut) if cut else [], ledger.steps_in(DELIVERY_BYTES)),
+            self._pool.survey,
+        )
         return lease if point.step or survey is None else lease._replace(cuts=survey.cuts, schema=survey.schema)
 
     async def seek(self, rank: int, generation: int, start: Checkpoint) -> None:
@@ -250,7 +252,7 @@ class Coordinator:
             await supply.counted()
         situation = Situation(
             self._pool.size,
-            self._settings.local,
+            self._settings.budget.local,
             sum(len(streamed) for _, streamed in shards) * all(streamed.all() for _, streamed in shards),
             [rank for rank, state in enumerate(self._ranks) if not state.connected],
             [state.first_wait or 0.0 for state in self._ranks],

@@ -13,7 +13,6 @@ from raydata_feed.control.pool import Output
 from raydata_feed.control.steps import Cut, Steps
 from raydata_feed.errors import FeedError
 
-LEASE_BYTES = 16 << 20  # of one rank's rows, unless one batch is larger
 LEASE_STEPS = 1024
 CHUNK_OVERHEAD = 16 << 10  # counted against the prefetch budget, so that tiny chunks cannot pile up
 
@@ -66,8 +65,12 @@ class Ledger:
         heapq.heappush(self._waiting, (step, next(self._numbers), future))
         return future
 
-    def cut(self, rank: int, step: int) -> tuple[Cut | None, bool]:
-        """A rank's rows in as many steps from `step` on as suit one lease, and whether they end the epoch.
+    def steps_in(self, size: int) -> int:
+        """The steps in which one rank gets about `size` bytes; at least one."""
+        return max(1, min(size * self.rows // (max(self._size, 1) * self._steps.batch), LEASE_STEPS))
+
+    def cut(self, rank: int, step: int, size: int) -> tuple[Cut | None, bool]:
+        """A rank's rows in as many steps from `step` on as hold `size` bytes, and whether they end the epoch.
 
         After an error, every rank gets the same steps before it, and then the error.
         """
@@ -76,8 +79,7 @@ class Ledger:
         whole = steps.shape(self.rows)[0] if complete else steps.settled(self.rows)
         total = steps.count(self.rows) if complete else None
         if step < whole:
-            fitting = LEASE_BYTES * self.rows // (max(self._size, 1) * steps.batch)
-            count = max(1, min(whole - step, fitting, LEASE_STEPS))
+            count = min(whole - step, self.steps_in(size))
             return steps.whole(rank, step, count), step + count == total
         if self.error is not None:
             raise self.error

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raydata_feed.columns.origin import Rows
+from raydata_feed.control.blocks import Blocks
 from raydata_feed.control.plan import Mark, Plan
 from raydata_feed.control.program import ReadNode, reads
 from raydata_feed.control.reader import Reader, Task
-from raydata_feed.control.reading import Blocks
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.control.survey import Cuts, Survey
 from raydata_feed.stages.slices import Slice, Take

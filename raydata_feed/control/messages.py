@@ -65,6 +65,7 @@ class Lease(NamedTuple):
     cut: Cut | None  # None if the epoch has no steps left
     last: bool  # whether it ends the epoch
     parts: list[Part]
+    at_once: int = 1  # the steps to make into batches at a time
     cuts: Cuts | None = None  # these two are sent with an epoch's first lease
     schema: pa.Schema | None = None
     dealt: bool = False  # whether trainers are on several nodes

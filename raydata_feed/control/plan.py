@@ -83,10 +83,11 @@ class Lane(NamedTuple):
     number: int
     streamed: bool
     blocks: Ints  # rows of (shard, start, stop); one row stands for a run of blocks of a stream
+    size: int
 
-    @property
-    def size(self) -> int:
-        return int((self.blocks[:, 2] - self.blocks[:, 1]).sum())
+    @staticmethod
+    def of(number: int, streamed: bool, blocks: Ints) -> Lane:
+        return Lane(number, streamed, blocks, int((blocks[:, 2] - blocks[:, 1]).sum()))
 
     def continues(self, layout: Layout) -> bool:
         """Whether it starts in the middle of a stream, where the lane's previous call ended."""
@@ -169,8 +170,8 @@ class Plan:
         blocks = self._all.at(np.arange(first, min(first + self._stride, self._all.count)))
         shard, start = int(blocks[0, 0]), int(blocks[0, 1])
         if not self._streamed[shard]:
-            return [Lane(window, False, blocks)]
-        return [Lane(shard + (start // self.layout.segment if self.layout.segment else 0), True, blocks)]
+            return [Lane.of(window, False, blocks)]
+        return [Lane.of(shard + (start // self.layout.segment if self.layout.segment else 0), True, blocks)]
 
     def shuffled(self, key: int, window: int) -> list[Lane]:
         """A window of the epoch that `key` stands for."""
@@ -185,7 +186,7 @@ class Plan:
         # A block's lane is the same in every epoch, which is what lets a reader own it.
         edges = np.arange(1, lanes) * strata // lanes
         parts = np.split(self._plain.at(numbers[numbers < self._plain.count]), edges)
-        return [Lane(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
+        return [Lane.of(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
 
     def _advance(self, key: int, window: int) -> list[Lane]:
         """Each lane goes through its streams in the epoch's order, at the pace that ends them with the last window."""
@@ -196,7 +197,7 @@ class Plan:
             line = _Blocks(streams, self.layout.block)
             first, stop = (line.count * edge // self.windows for edge in (window, window + 1))
             if first < stop:
-                lanes.append(Lane(number, True, line.between(first, stop - 1)))
+                lanes.append(Lane.of(number, True, line.between(first, stop - 1)))
         return lanes
 
     @staticmethod

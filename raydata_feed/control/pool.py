@@ -41,6 +41,10 @@ class Output:
         self.ref: Any = None
         self.serial, self.node = -1, ""
 
+    @property
+    def rows(self) -> int:
+        return self.job.counts[self.index]
+
 
 class Done(NamedTuple):
     outcome: Outcome
@@ -104,6 +108,10 @@ class Pool:
     @property
     def size(self) -> int:
         return len(self.members)
+
+    @property
+    def on_one_node(self) -> bool:
+        return len({member.host and member.host.node for member in self.members}) == 1
 
     async def run(
         self,

@@ -40,6 +40,7 @@ class ReadNode:
     shuffle: Shuffle | None
     next_chain: int | None  # the chain that takes its chunks, if one does
     cached: bool = False
+    bare: bool = True  # whether no stage runs with the read
 
 
 @dataclass(frozen=True)
@@ -206,7 +207,8 @@ class _Compiler:
                 done = _plain(stages)
             first = chain(0, done, first=True)
             done += shuffle is not None
-            node = ReadNode(index, first, shuffle, first + 1 if _plain(stages[done:]) else None, cache is not None)
+            following = first + 1 if _plain(stages[done:]) else None
+            node = ReadNode(index, first, shuffle, following, cache is not None, not self.chains[first].stages)
         while done < len(stages):
             stage, stop = stages[done][0], done + max(1, _plain(stages[done:]))
             if isinstance(stage, Slice):

@@ -1,7 +1,7 @@
 """A reader: runs tasks that read, transform and gather rows.
 
 A task is addressed by position, so any reader gives the same answer to it, any number of times. What a reader keeps
-between tasks (open streams, unfinished reads) only saves time.
+between tasks (open streams, unfinished reads, a held window) only saves time.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import pyarrow as pa
 
@@ -31,6 +31,8 @@ from raydata_feed.stages.stage import Context
 
 if TYPE_CHECKING:
     from raydata_feed.control.survey import Survey
+
+Runs: TypeAlias = list[Rows]  # rows on their way to a gather, which has no need for them to be joined
 
 LOGGED_SKIPS = 1000  # a call reports the place of this many; a file that is all damage must not flood the coordinator
 
@@ -56,8 +58,8 @@ class Task(ABC):
         return self.outputs
 
     @abstractmethod
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Any]:
-        """Returns the outputs, and the outcome's value. An output for a gather may be nested lists of rows."""
+    def run(self, reader: Reader, inputs: Sequence[Any]) -> tuple[Sequence[Rows | Runs], Any]:
+        """Returns the outputs, and the outcome's value."""
 
 
 class Reader:
@@ -69,14 +71,16 @@ class Reader:
         self.survey: Survey
         self.report = Report()
         self.interrupted = False  # set from another thread, to end a long task early
-        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[list[Rows], bool], None, None]] = {}
+        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Runs, int, bool], None, None]] = {}
+        self.held: dict[int, tuple[tuple[Epoch, int], Runs]] = {}  # by source, a window that awaits its gather
+        self.uneven: set[int] = set()  # sources that have had a lane of several pieces
         self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
         self.taps: dict[int, Tap] = {}  # by source
         self._stores: dict[int, Store] = {}  # by source
         self._states: dict[tuple[int, int], dict[str, object]] = {}
         self._seconds: Counter[str] = Counter()
 
-    def run(self, task: Task, inputs: Sequence[Rows]) -> tuple[Outcome | FeedError, list[Rows]]:
+    def run(self, task: Task, inputs: Sequence[Rows | Runs]) -> tuple[Outcome | FeedError, Sequence[Rows | Runs]]:
         """Never raises: a failure is returned, in a form that any process can unpickle."""
         self.report.clear()
         self._seconds.clear()
@@ -85,7 +89,7 @@ class Reader:
                 outputs, value = task.run(self, inputs)
         except BaseException as error:  # a user's function may raise SystemExit
             return portable(error, "A reader"), []
-        parts = [list(_flat(output)) for output in outputs]
+        parts = [output if isinstance(output, list) else [output] for output in outputs]
         counts = [sum(rows.num_rows for rows in part) for part in parts]
         sizes = [sum(map(total_size, part)) for part in parts]
         skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
@@ -208,13 +212,6 @@ class Reader:
         """Closes what is still open from the epochs before `before`."""
         for read in [key for key in self.unfinished if key[0].number < before]:
             self.unfinished.pop(read).close()
+        self.held = {source: held for source, held in self.held.items() if held[0][0].number >= before}
         for stream in [key for key in self.streams if key[0].number < before]:
             self.streams.pop(stream)[1].close()
-
-
-def _flat(output: Any) -> Iterator[Rows]:
-    if isinstance(output, list):
-        for part in output:
-            yield from _flat(part)
-    else:
-        yield output

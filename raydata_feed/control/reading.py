@@ -1,246 +1,191 @@
-"""The tasks that read a window's lanes, in pieces of bounded size."""
+"""The tasks that read a window's lanes, in pieces of bounded size, and gather the pieces into chunks."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from raydata_feed import hashing
-from raydata_feed.columns.joining import join, runs_of
-from raydata_feed.columns.origin import Rows, origin
+from raydata_feed.columns.buffers import running_total
+from raydata_feed.columns.gathering import gather
+from raydata_feed.columns.joining import join, rows_between
+from raydata_feed.columns.origin import Rows, counts_from
 from raydata_feed.columns.sizes import row_sizes, total_size
-from raydata_feed.control.caching import Entry
-from raydata_feed.control.plan import CALL_BYTES, Lane, Layout, Mark, segment_of
-from raydata_feed.control.reader import Reader, Task
+from raydata_feed.control.blocks import Blocks
+from raydata_feed.control.plan import SMALL_CALL_BYTES, Lane, Layout
+from raydata_feed.control.reader import Reader, Runs, Task
 from raydata_feed.control.shuffler import Epoch
-from raydata_feed.formats.source import Block, Report
+from raydata_feed.formats.source import Report
 
-_PLACE = np.dtype([("shard", np.int64), ("offset", np.int64)])
+TOGETHER_BYTES = 16 << 20  # of lanes that are decoded in one go; more would not stay in the processor's cache
 
 
 class Piece(NamedTuple):
     rows: int
     size: int
     more: bool  # whether the lane has another piece
+
+
+class Share(NamedTuple):
+    """Piece number `piece` of a lane, where a piece is the longest run of rows within `limit` bytes."""
+
+    lane: Lane
+    limit: int
+    piece: int = 0
+
+
+class Pieces(NamedTuple):
+    pieces: list[Piece]  # one for each share
     edges: dict[int, int]  # by shard, a hash of the boundaries found; each is found twice an epoch, and so cancels
 
 
 @dataclass(frozen=True)
 class Read(Task):
-    """Gives piece number `piece` of a lane, where a piece is the longest run of rows within `limit` bytes."""
+    """Gives the shares' rows, one after another: as runs if they are to be gathered, and otherwise joined."""
 
     source: int
     chain: int
     epoch: Epoch
     window: int
-    lane: Lane
-    limit: int
-    gathered: bool  # then the piece is a list of runs, since joining a stream's would copy a whole window
-    piece: int = 0
+    shares: list[Share]
+    gathered: bool
 
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Piece]]:
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows | Runs], Pieces]:
+        runs, pieces = self.read(reader)
+        return [runs if self.gathered else join(runs)], pieces
+
+    def read(self, reader: Reader) -> tuple[Runs, Pieces]:
         reader.forget(before=self.epoch.number - 1)
-        name = (self.source, self.window, self.lane.number, self.lane.streamed)
-        pieces = reader.unfinished.pop((self.epoch, (name, self.piece)), None)
+        runs, pieces = [], []
+        for shares in self._neighbours(reader):
+            together = self._together(reader, shares) if len(shares) > 1 else None
+            for rows, found in [together] if together else (self._alone(reader, share) for share in shares):
+                runs += [reader.finish(self.chain, run) for run in rows if run.num_rows]
+                pieces += found
+        return runs, Pieces(pieces, _hash_edges(reader.report, reader.survey.cuts.layouts[self.source]))
+
+    def _alone(self, reader: Reader, share: Share) -> tuple[Runs, list[Piece]]:
+        name = (self.source, self.window, share.lane.number, share.lane.streamed)
+        pieces = reader.unfinished.pop((self.epoch, (name, share.piece)), None)
         if pieces is None:
-            blocks = Blocks(reader, self.source, self.chain, self.epoch, self.lane.streamed)
-            pieces = _pieces(blocks.lane(self.lane), self.limit)
-            for _ in range(self.piece):
+            blocks = Blocks(reader, self.source, self.chain, self.epoch, share.lane.streamed)
+            pieces = _pieces(blocks.lane(share.lane), share.limit)
+            for _ in range(share.piece):  # such a share has its call to itself
                 next(pieces)
                 reader.report.clear()
-        runs, more = next(pieces)
+        runs, size, more = next(pieces)
         if more:
-            reader.unfinished[self.epoch, (name, self.piece + 1)] = pieces
-        edges = _hash_edges(reader.report, reader.survey.cuts.layouts[self.source])
-        reader.report.edges.clear()
-        runs = [reader.finish(self.chain, rows) for rows in runs if rows.num_rows]
-        piece = Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more, edges)
-        return [runs if self.gathered else join(runs)], [piece]
+            reader.unfinished[self.epoch, (name, share.piece + 1)] = pieces
+        return runs, [Piece(sum(rows.num_rows for rows in runs), size, more)]
+
+    def _neighbours(self, reader: Reader) -> Iterator[list[Share]]:
+        """Groups the lanes that are worth decoding in one go. A call to a source costs as much as a megabyte does."""
+        plain = reader.work.sources[self.source].placed and not reader.work.chains[self.chain].stages
+        group: list[Share] = []
+        room = 0
+        for share in self.shares:
+            joins = plain and not (share.lane.streamed or reader.tracing or self.source in reader.uneven)
+            if group and not (joins and share.lane.size <= room):
+                yield group
+                group = []
+            room = (room if group else TOGETHER_BYTES * joins) - share.lane.size
+            group.append(share)
+        yield group
+
+    def _together(self, reader: Reader, shares: list[Share]) -> tuple[Runs, list[Piece]] | None:
+        """What `_alone` gives for each share, or None if some lane has more than one piece."""
+        lane = Lane.of(0, False, np.concatenate([share.lane.blocks for share in shares]))
+        starts = [(int(share.lane.blocks[0, 0]), int(share.lane.blocks[0, 1])) for share in shares]
+        limits, runs = [share.limit for share in shares], []
+        counts, sizes = np.zeros((2, len(shares)), np.int64)
+        before = reader.report.copy()
+        for rows in Blocks(reader, self.source, self.chain, self.epoch, False).lane(lane):
+            runs.append(rows)
+            counts += (found := counts_from(rows, starts))
+            sizes += np.diff(running_total(row_sizes(rows))[running_total(found)])
+            if (sizes > limits).any():
+                reader.report.restore(before)
+                reader.uneven.add(self.source)
+                return None
+        return runs, [Piece(count, size, False) for count, size in zip(counts.tolist(), sizes.tolist(), strict=True)]
 
 
 @dataclass(frozen=True)
-class Reads(Task):
-    """The first pieces of several lanes, as one output. A call on Ray costs about as much as reading a lane does."""
+class Hold(Task):
+    """Reads, and keeps the rows for a gather on the same reader. That saves storing them."""
 
-    reads: list[Read]
+    outputs = 0
+    read: Read
 
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Piece]]:
-        results = [read.run(reader, inputs) for read in self.reads]
-        return [[runs for (runs,), _ in results]], [piece for _, (piece,) in results]
-
-
-class Blocks:
-    """Decodes a source's blocks, and runs the stages that go with the read."""
-
-    def __init__(self, reader: Reader, source: int, chain: int, epoch: Epoch, streamed: bool):
-        self._reader, self._number, self._chain, self._epoch, self._streamed = reader, source, chain, epoch, streamed
-        self._source, self._stages = reader.work.sources[source], reader.work.chains[chain].stages
-        self._layout, self._call_rows = reader.survey.cuts.layouts[source], reader.survey.cuts.chain_rows[chain]
-
-    def lane(self, lane: Lane) -> Iterator[Rows]:
-        blocks = list(map(Block._make, lane.blocks.tolist()))
-        marks, size = self._layout.marks, self._layout.block
-        # A stage that sees several rows at once gets the same calls in every epoch, so they never span two blocks.
-        apart = self._reader.tracing or not all(stage.row_by_row for stage in self._stages)
-        cached = self._reader.work.chains[self._chain].cache is not None and not self._reader.tracing
-        if not (apart or marks or cached):
-            return self.rows(blocks)
-        blocks = [
-            Block(shard, cut, min(cut + size, stop))
-            for shard, start, stop in blocks
-            for cut in range(start, stop, size)
-        ]
-        marked = {mark[1:3] for mark in marks}
-        groups = (list(group) for _, group in groupby(blocks, lambda block: (apart or block[:2] in marked) and block))
-        read = partial(self._cached, apart=apart) if cached else self.rows
-        return (rows for group in groups for rows in read(group, [_left(mark, group[0]) for mark in marks]))
-
-    def rows(self, blocks: list[Block], left: list[int] | None = None, stop: int | None = None) -> Iterator[Rows]:
-        """`left` and `stop` are as for `Reader.apply`."""
-        if self._reader.tracing:
-            shard, start, end = blocks[0]
-            place = self._source.error(shard, start, f"the block from {start} to {end} was decoded")
-            self._reader.tell(place)
-        batches = self._decode(blocks)
-        if not self._stages:
-            return batches
-        calls = runs_of(batches, self._call_rows)
-        return (self._reader.apply(self._chain, rows, self._epoch, left, 0, stop) for rows in calls)
-
-    def _cached(self, blocks: list[Block], left: list[int], apart: bool) -> Iterator[Rows]:
-        """An entry is a block, with a message for each call, so that later stages get the same calls as without."""
-        reader, chain = self._reader, self._chain
-        store, cached = reader.store(chain), reader.work.chains[chain].cached
-
-        def batches() -> Iterator[Rows]:
-            for held, run in groupby(blocks, lambda block: (chain, block) in store):
-                group = list(run)
-                if not held and store.full:
-                    yield from self.rows(group, left, cached)
-                elif not held and len(group) > 1 and self._source.placed and not (self._streamed or store.damaged):
-                    yield from self._kept_together(group, left, cached)
-                else:
-                    for block in group:
-                        yield from reader.remembered(chain, block, self.rows([block], left, cached))
-
-        if cached == len(self._stages):
-            return batches()
-        calls = batches() if apart else runs_of(batches(), self._call_rows)
-        return (reader.apply(chain, rows, self._epoch, left, cached) for rows in calls)
-
-    def _kept_together(self, blocks: list[Block], left: list[int], cached: int) -> Iterator[Rows]:
-        """Reads many blocks in one go, which an object store needs, and sorts their rows into entries by origin."""
-        reader, store, entries, seen = self._reader, self._reader.store(self._chain), [Entry() for _ in blocks], Entry()
-        starts = np.array([block[:2] for block in blocks], np.int64).view(_PLACE).reshape(-1)
-
-        def counts(rows: Rows) -> list[int]:
-            places = np.stack(origin(rows), axis=1).astype(np.int64).view(_PLACE).reshape(-1)
-            return list(np.diff(np.searchsorted(places, starts), append=rows.num_rows).tolist())
-
-        calls = runs_of(self._decode(blocks), self._call_rows)
-        while True:
-            with reader.report.watched(seen.note):
-                given = next(calls, None)
-                rows = None if given is None else reader.apply(self._chain, given, self._epoch, left, 0, cached)
-            if given is None or rows is None:
-                break
-            with reader.timing("cache"):
-                first, kept = 0, counts(rows) if rows.num_rows else [0] * len(blocks)
-                for entry, records, count in zip(entries, counts(given), kept, strict=True):
-                    entry.records += records
-                    store.write(entry, rows.slice(first, count))
-                    first += count
-            yield rows
-        if seen.skipped:  # there is no telling whose they are, so from now on each block is read alone
-            store.damaged = True
-            return
-        found = {edge[:2]: edge for edge in seen.edges}
-        for block, entry in zip(blocks, entries, strict=True):
-            entry.edges = [found[block.shard, cut] for cut in block[1:] if (block.shard, cut) in found]
-            store.keep((self._chain, block), entry)
-
-    def _decode(self, blocks: list[Block]) -> Iterator[Rows]:
-        report = self._reader.report
-        if self._streamed:
-            batches: Iterator[Rows] = (rows for block in blocks for rows in self._stream(block))
-        else:
-            batches = self._source.read(blocks, report)
-        while True:
-            self._reader.check_open()
-            report.undecoded -= report.skipped
-            with self._reader.timing(self._source.kind):
-                rows = next(batches, None)
-            report.undecoded += report.skipped
-            if rows is None:
-                return
-            report.records += rows.num_rows
-            yield rows
-
-    def _stream(self, block: Block) -> Iterator[Rows]:
-        streams, size = self._reader.streams, int(self._source.shards.sizes[block.shard])
-        segment = Block(block.shard, *segment_of(self._layout, size, block.start))
-        key = (self._epoch, (self._number, segment))
-        if key in streams and streams[key][0] <= block.start:
-            offset, stream = streams.pop(key)
-        else:
-            offset, stream = segment.start, self._source.stream(segment)
-        kept = False
-        try:
-            if offset < block.start:
-                stream.skip(block.start)
-            yield from stream.read(block.stop, self._reader.report)
-            if kept := block.stop < segment.stop and key not in streams:
-                streams[key] = block.stop, stream
-        finally:
-            if not kept:
-                stream.close()
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Pieces]:
+        read = self.read
+        reader.held.pop(read.source, None)
+        runs, pieces = read.read(reader)
+        reader.held[read.source] = (read.epoch, read.window), runs
+        return [], pieces
 
 
-def _left(mark: Mark, block: Block) -> int:
-    """The rows from the start of a block up to a mark: none if it is behind, and no end of them if it is ahead."""
-    return mark.rows if mark[1:3] == block[:2] else sys.maxsize * (mark[1:3] > block[:2])
+@dataclass(frozen=True)
+class Gather(Task):
+    """Mixes a window's pieces."""
+
+    key: int  # of the permutation
+    output_rows: int
+    spans: list[tuple[int, int, int]]  # the pieces in file order: an input, the first row there, and the rows
+    held: Read | None  # it stands for one more input, and is read again if the reader does not hold its rows
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, _, rows in self.spans)
+
+    def output_count(self) -> int:
+        return -(-self.rows // self.output_rows)
+
+    def run(self, reader: Reader, inputs: Sequence[Runs]) -> tuple[list[Rows], None]:
+        if (read := self.held) is not None:
+            name, runs = reader.held.get(read.source, (None, []))
+            if name == (read.epoch, read.window):
+                del reader.held[read.source]
+            else:
+                runs = read.read(reader)[0]
+            inputs = [*inputs, runs]
+        with reader.timing("shuffle"):
+            pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
+            return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows), None
 
 
-def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[list[Rows], bool], None, None]:
-    """Cuts rows by their decoded size alone, and says with each piece whether another follows.
+def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[Runs, int, bool], None, None]:
+    """Cuts rows by their decoded size alone. With each piece come its size, and whether another follows.
 
-    A piece comes as runs of about a call's size.
+    Small batches are joined, since each has a cost in all that follows.
     """
-    runs: list[Rows] = []
-    held: list[Rows] = []
+    runs: Runs = []
+    small: Runs = []
     room = joined_at = limit
     for rows in batches:
         if not rows.num_rows:
             continue
         size, start, used = total_size(rows), 0, 0
         if size > room:
-            ends = np.cumsum(row_sizes(rows))
+            ends = running_total(row_sizes(rows))
             while True:
                 # A piece holds at least one row, however large.
-                stop = max(int(np.searchsorted(ends, used + room, "right")), start + (not held and not runs))
+                stop = max(int(np.searchsorted(ends, used + room, "right")) - 1, start + (not small and not runs))
                 if stop >= rows.num_rows:
                     break
-                yield [*runs, join([*held, rows.slice(start, stop - start)])], True
-                start, used, runs, held, room, joined_at = (
-                    stop,
-                    int(ends[stop - 1]) if stop else 0,
-                    [],
-                    [],
-                    limit,
-                    limit,
-                )
-        held.append(rows.slice(start))
+                cut = int(ends[stop])
+                yield [*runs, join([*small, rows.slice(start, stop - start)])], limit - room + cut - used, True
+                start, used, runs, small = stop, cut, [], []
+                room = joined_at = limit
+        small.append(rows.slice(start))
         room -= size - used
-        if joined_at - room >= CALL_BYTES:
-            runs.append(join(held))
-            held, joined_at = [], room
-    yield [*runs, join(held)], False
+        if joined_at - room >= SMALL_CALL_BYTES:
+            runs.append(join(small))
+            small, joined_at = [], room
+    yield [*runs, join(small)], limit - room, False
 
 
 def _hash_edges(report: Report, layout: Layout) -> dict[int, int]:

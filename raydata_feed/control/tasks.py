@@ -5,56 +5,61 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from raydata_feed import hashing
-from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
+from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.reader import Reader, Task
-from raydata_feed.control.shuffler import Epoch, Mix
-from raydata_feed.errors import DataError
+from raydata_feed.control.shuffler import Epoch
+from raydata_feed.errors import DataError, FeedError, portable
 
 
-@dataclass(frozen=True)
-class Gather(Task):
-    """Mixes a window's pieces into chunks."""
+class Made(NamedTuple):
+    """What a Transform's calls gave."""
 
-    rows: int
-    mix: Mix
-    pieces: list[tuple[int, int | None]]  # for each, its input, and its place there if that holds several
-
-    def output_count(self) -> int:
-        return -(-self.rows // self.mix.chunk_rows)
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        with reader.timing("shuffle"):
-            pieces = [inputs[input] if place is None else inputs[input][place] for input, place in self.pieces]
-            return gather(
-                [rows for runs in pieces for rows in runs],
-                hashing.permutation(self.mix.key, self.rows),
-                self.mix.chunk_rows,
-            ), None
+    calls: list[tuple[int, int]]  # the rows and bytes of each that is in the output
+    error: FeedError | None  # of the call after those
 
 
 @dataclass(frozen=True)
 class Transform(Task):
-    """Runs a chain over the next rows, which may lie in several chunks."""
+    """Runs a chain over the next rows, a call at a time, and joins the results.
+
+    It ends before a later call that fails or gives other types, so that sharing a task changes nothing for a call.
+    """
 
     chain: int
     epoch: Epoch
-    spans: list[tuple[int, int]]  # in each input, the first row and the number of rows
-    name: str | None  # of these rows, if the chain has a cache
+    calls: list[list[tuple[int, int, int]]]  # the rows of each: an input, the first row there, and the rows
+    name: str | None  # of the only call's rows, if the chain has a cache
 
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        rows = join([rows.slice(*span) for rows, span in zip(inputs, self.spans, strict=True)])
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Made]:
+        made: list[Rows] = []
+        error = None
+        for spans in self.calls:
+            before = reader.report.copy()
+            try:
+                rows = self._call(reader, join([inputs[input].slice(first, count) for input, first, count in spans]))
+            except Exception as failure:
+                if not made:
+                    raise
+                error = portable(failure, "A reader")
+            if error or (made and not rows.schema.equals(made[0].schema)):
+                reader.report.restore(before)
+                break
+            made.append(rows)
+        return [join(made)], Made([(rows.num_rows, total_size(rows)) for rows in made], error)
+
+    def _call(self, reader: Reader, rows: Rows) -> Rows:
         cached = reader.work.chains[self.chain].cached
         if self.name is not None:
 
-            def make() -> Iterator[Rows]:
-                yield reader.apply(self.chain, rows, self.epoch, stop=cached)
+            def make(given: Rows) -> Iterator[Rows]:
+                yield reader.apply(self.chain, given, self.epoch, stop=cached)
 
-            rows = join(list(reader.remembered(self.chain, (self.name, rows.num_rows), make())))
-        return [reader.finish(self.chain, reader.apply(self.chain, rows, self.epoch, start=cached))], None
+            rows = join(list(reader.remembered(self.chain, (self.name, rows.num_rows), make(rows))))
+        return reader.finish(self.chain, reader.apply(self.chain, rows, self.epoch, start=cached))
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,10 @@ class Slots:
     """A semaphore whose size may change."""
 
     def __init__(self, size: Callable[[], int]):
-        self._size, self._taken, self._freed = size, 0, Signal()
+        self.size, self._taken, self._freed = size, 0, Signal()
 
     async def take(self) -> None:
-        await self._freed.until(lambda: self._taken < self._size())
+        await self._freed.until(lambda: self._taken < self.size())
         self._taken += 1
 
     def free(self) -> None:

@@ -8,22 +8,23 @@ window that comes out too large is mixed in several parts, each with the next pi
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import xor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Run
 from raydata_feed.control.plan import CALL_BYTES, Lane, Plan
 from raydata_feed.control.pool import Member, Output, Pool
 from raydata_feed.control.program import Graph, ReadNode
-from raydata_feed.control.reading import Piece, Read, Reads
+from raydata_feed.control.reading import Gather, Hold, Piece, Read, Share
 from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.survey import Cuts
-from raydata_feed.control.tasks import Blame, Gather
+from raydata_feed.control.tasks import Blame
 from raydata_feed.control.waiting import Slots, ahead, all_of, spawn
 from raydata_feed.errors import FeedError
 
@@ -35,17 +36,19 @@ CALLS_A_READER = 2  # in a window, where it has that many lanes
 
 
 class _Rows(NamedTuple):
-    output: Output
+    """Rows within an output, or within what a reader holds."""
+
+    place: Output | Read
+    first: int
     rows: int
     size: int
-    place: int | None = None  # within the output, if that holds several pieces
 
 
 @dataclass
 class _Lane:
     """A lane that is being read."""
 
-    task: Read
+    share: Share  # its next piece
     after: asyncio.Future[Member] | None  # the reader that has its stream open, once the call before has ended
     ended: asyncio.Future[Member]
     reader: Member | None = None
@@ -58,16 +61,20 @@ class _Window:
     number: int
     lanes: list[_Lane]  # those with pieces left
     part: int = -1
-    outputs: list[_Rows] = field(default_factory=list)  # of the latest part
+    holder: Member | None = None  # the reader that both reads and gathers its first part, if one does
+    chunks: deque[Chunk] = field(default_factory=deque)  # of the latest part, as yet without their restart point
     edges: dict[int, int] = field(default_factory=dict)
 
 
 class Windows:
     def __init__(self, node: ReadNode, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink):
-        self._node, self._pool, self._shuffler = node, pool, shuffler
+        self._node, self._budget, self._pool, self._shuffler = node, budget, pool, shuffler
         self._layout = cuts.layouts[node.source]
         self._plan = Plan(*graph.shards[node.source], self._layout)
         self._stage_rows = 0 if node.next_chain is None else cuts.chain_rows[node.next_chain]
+        self._streams_go_on = bool(node.shuffle) and self._plan.windows > 1  # from one window into the next
+        self._holders: set[Member] = set()
+        self._begun = False
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
         self._slots = Slots(
             lambda: budget.windows(pool.size, graph.buffers) if node.shuffle else budget.calls(pool.size)
@@ -99,34 +106,29 @@ class Windows:
             else:
                 lanes = self._plan.in_order(number)
             size = sum(lane.size for lane in lanes)
-            window = _Window(number, [self._lane(run, number, lane, size, ends) for lane in lanes])
+            window = _Window(number, [self._lane(lane, size, ends) for lane in lanes])
             yield partial(self._next_part, run, window, first_part if number == first else 0)
         run.all_read.set()
 
-    def _lane(self, run: Run, window: int, lane: Lane, size: int, ends: dict[int, asyncio.Future[Member]]) -> _Lane:
+    def _lane(self, lane: Lane, size: int, ends: dict[int, asyncio.Future[Member]]) -> _Lane:
         node = self._node
         budget = node.shuffle.buffer_bytes * lane.size / size if node.shuffle else CALL_BYTES
-        task = Read(
-            node.source, node.chain, run.epoch, window, lane, max(1, int(budget * PIECE_SLACK)), bool(node.shuffle)
-        )
         # In file order one stream follows another, so they all count as one lane here.
         line = lane.number if node.shuffle else 0
         after = ends.get(line) if lane.continues(self._layout) else None
         ended = asyncio.get_running_loop().create_future()
         if lane.streamed:
             ends[line] = ended
-        return _Lane(task, after, ended)
+        return _Lane(Share(lane, max(1, int(budget * PIECE_SLACK))), after, ended)
 
     async def _parts(self, run: Run, window: _Window, edges: int) -> Chunks:
         while True:
-            outputs, restart, skip = window.outputs, [window.number, window.part, edges], 0
-            window.outputs = []
+            chunks, restart = window.chunks, [window.number, window.part, edges]
+            window.chunks = deque()
             following = spawn(self._next_part(run, window, window.part + 1)) if window.lanes else None
             try:
-                while outputs:
-                    rows, size = outputs[0][1:3]
-                    yield Chunk(outputs.pop(0)[0], 0, rows, size, restart, skip)
-                    skip += rows
+                while chunks:
+                    yield chunks.popleft()._replace(restart=restart)
                 if following is None:
                     return
                 await following
@@ -135,66 +137,111 @@ class Windows:
                     following.cancel()
 
     async def _next_part(self, run: Run, window: _Window, part: int) -> _Window:
-        """Reads on to the end of `part`, and leaves its chunks in `window.outputs`."""
-        pieces: list[_Rows] = []
-        while window.part < part:
-            window.part += 1
-            pieces.clear()
-            await self._read_part(run, window, pieces)
-        if pieces and self._node.shuffle:
-            rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
-            seed = self._node.shuffle.seed
-            mix = await self._shuffler("mix", seed, run.epoch, window.number, part, rows, size, self._stage_rows)
-            priority = (run.epoch.number, window.number)
-            inputs = {output: number for number, output in enumerate(dict.fromkeys(each.output for each in pieces))}
-            task = Gather(rows, mix, [(inputs[piece.output], piece.place) for piece in pieces])
-            done = await self._pool.run(task, list(inputs), priority=priority)
-            pieces = list(map(_Rows, done.outputs, done.outcome.counts, done.outcome.sizes))
-        window.outputs = pieces
+        """Reads on to the end of `part`, and leaves its chunks in `window.chunks`."""
+        holder = window.holder = None if part else self._holder(window)
+        try:
+            pieces: list[_Rows] = []
+            while window.part < part:
+                window.part += 1
+                pieces.clear()
+                await self._read_part(run, window, pieces)
+            if pieces and self._node.shuffle:
+                window.chunks.extend(await self._mix(run, window, self._node.shuffle.seed, pieces))
+            else:  # there is one lane, and so at most one piece
+                window.chunks.extend(Chunk(cast(Output, one.place), 0, one.rows, one.size, None, 0) for one in pieces)
+        finally:
+            self._holders.discard(holder)
         return window
+
+    def _holder(self, window: _Window) -> Member | None:
+        """Where there is a window under way for each reader, none need store its pieces for another to gather.
+
+        The first window is shared all the same, since a trainer waits for it; and so is any with stages to run.
+        """
+        node, begun, self._begun = self._node, self._begun, True
+        if not (begun and node.shuffle and node.bare) or self._pool.size > self._slots.size():
+            return None
+        idle = [member for member in self._pool.members if member.host and member not in self._holders]
+        if not idle or any(map(self._is_bound, window.lanes)):
+            return None
+        self._holders.add(idle[0])
+        return idle[0]
+
+    async def _mix(self, run: Run, window: _Window, seed: int, pieces: list[_Rows]) -> list[Chunk]:
+        rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
+        mix = await self._shuffler("mix", seed, run.epoch, window.number, window.part, rows, size, self._stage_rows)
+        inputs = list(dict.fromkeys(piece.place for piece in pieces if isinstance(piece.place, Output)))
+        held = next((piece.place for piece in pieces if isinstance(piece.place, Read)), None)
+        spans: list[tuple[int, int, int]] = []
+        for place, first, count, _ in pieces:
+            input = inputs.index(place) if isinstance(place, Output) else len(inputs)
+            if spans and spans[-1][0] == input and sum(spans[-1][1:]) == first:
+                first, count = spans[-1][1], spans.pop()[2] + count
+            spans.append((input, first, count))
+        # Each output has a cost, but one of several chunks would be sent whole to every node that needs one of them.
+        most = self._budget.output_bytes if self._pool.on_one_node else 0
+        task = Gather(mix.key, mix.chunk_rows * max(1, most * rows // (size * mix.chunk_rows)), spans, held)
+        done = await self._pool.run(task, inputs, priority=(run.epoch.number, window.number), reader=window.holder)
+        chunks = []
+        for skip in range(0, rows, mix.chunk_rows):
+            number, first = divmod(skip, task.output_rows)
+            whole = Chunk(done.outputs[number], 0, done.outcome.counts[number], done.outcome.sizes[number], None, 0)
+            chunks.append(whole.after(first).head(mix.chunk_rows)._replace(skip=skip))
+        return chunks
 
     async def _read_part(self, run: Run, window: _Window, pieces: list[_Rows]) -> None:
         enough = self._node.shuffle.buffer_bytes * PART_SLACK if self._node.shuffle else 1
         size = 0
         by_lane: dict[tuple[bool, int], list[_Rows]] = {}
         while window.lanes and size < enough:
-            calls = await all_of(self._read_pieces(run, lanes) for lanes in self._calls(window.lanes))
+            calls = await all_of(self._read_pieces(run, window, lanes) for lanes in self._calls(window))
             lanes, window.lanes = window.lanes, []
             for lane, (rows, piece) in zip(lanes, (read for call in calls for read in call), strict=True):
-                _merge(window.edges, piece.edges)
                 if piece.rows:
-                    by_lane.setdefault((lane.task.lane.streamed, lane.task.lane.number), []).append(rows)
+                    by_lane.setdefault((lane.share.lane.streamed, lane.share.lane.number), []).append(rows)
                     size += piece.size
                 if piece.more:
                     window.lanes.append(lane)
         # In file order, so that the mix of data that fits one window does not depend on how it was cut or compressed.
         pieces += [piece for _, lane_pieces in sorted(by_lane.items()) for piece in lane_pieces]
 
-    def _calls(self, lanes: list[_Lane]) -> list[list[_Lane]]:
-        """Lanes share a call where readers are few, unless one has state on a reader. The order does not change."""
-        if self._node.cached or any(lane.task.lane.streamed or lane.task.piece for lane in lanes):
+    def _is_bound(self, lane: _Lane) -> bool:
+        """Whether a lane has state on one reader."""
+        return self._node.cached or bool(lane.share.piece) or (lane.share.lane.streamed and self._streams_go_on)
+
+    def _calls(self, window: _Window) -> list[list[_Lane]]:
+        """Lanes share a call where readers are few. The order does not change."""
+        lanes = window.lanes
+        if any(map(self._is_bound, lanes)):
             return [[lane] for lane in lanes]
-        count = min(len(lanes), CALLS_A_READER * self._pool.size)
+        count = 1 if window.holder else min(len(lanes), CALLS_A_READER * self._pool.size)
         return [lanes[len(lanes) * call // count : len(lanes) * (call + 1) // count] for call in range(count)]
 
-    async def _read_pieces(self, run: Run, lanes: list[_Lane]) -> list[tuple[_Rows, Piece]]:
-        first, alone = lanes[0], len(lanes) == 1
+    async def _read_pieces(self, run: Run, window: _Window, lanes: list[_Lane]) -> list[tuple[_Rows, Piece]]:
+        node, first = self._node, lanes[0]
         if first.after is not None:
             first.reader, first.after = await asyncio.shield(first.after), None
-        task = first.task
+        holds = window.holder is not None and not first.share.piece
+        shares = [lane.share for lane in lanes]
+        read = Read(node.source, node.chain, run.epoch, window.number, shares, bool(node.shuffle))
         done = await self._pool.run(
-            task if alone else Reads([lane.task for lane in lanes]),
-            priority=(run.epoch.number, task.window),
-            lane=task.lane.number if alone else None,
-            pinned=self._node.cached or (task.lane.streamed and bool(self._node.shuffle) and self._plan.windows > 1),
-            reader=first.reader,
+            Hold(read) if holds else read,
+            priority=(run.epoch.number, window.number),
+            lane=first.share.lane.number if len(lanes) == 1 else None,
+            pinned=node.cached or (first.share.lane.streamed and self._streams_go_on),
+            reader=window.holder if holds else first.reader,
         )
-        reads = []
-        for place, (lane, piece) in enumerate(zip(lanes, run.tally.note(done).outcome.value, strict=True)):
-            lane.task, lane.reader = replace(lane.task, piece=lane.task.piece + 1), done.reader
+        pieces, edges = run.tally.note(done).outcome.value
+        _merge(window.edges, edges)
+        if holds:
+            window.holder = done.reader
+        reads, row = [], 0
+        for lane, piece in zip(lanes, pieces, strict=True):
+            lane.share, lane.reader = lane.share._replace(piece=lane.share.piece + 1), done.reader
             if not piece.more:
                 lane.ended.set_result(done.reader)
-            reads.append((_Rows(done.outputs[0], piece.rows, piece.size, None if alone else place), piece))
+            reads.append((_Rows(read if holds else done.outputs[0], row, piece.rows, piece.size), piece))
+            row += piece.rows
         return reads
 
     async def _disagree(self, unmatched: dict[int, int], whole_epoch: bool) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -61,6 +61,12 @@ class Report:
     def clear(self) -> None:
         self.skipped, self.errors, self.edges = 0, [], []
         self.records = self.undecoded = 0
+
+    def copy(self) -> Report:
+        return replace(self, errors=list(self.errors), edges=list(self.edges))
+
+    def restore(self, earlier: Report) -> None:
+        vars(self).update(vars(earlier))
 
     @contextmanager
     def watched(self, note: Callable[[Report], object]) -> Iterator[None]:

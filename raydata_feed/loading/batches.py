@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
+import sys
 import time
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, starmap
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +22,7 @@ from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.padding import is_flat
 from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
 from raydata_feed.columns.types import conform
-from raydata_feed.control.ledger import LEASE_BYTES
+from raydata_feed.control.budget import DELIVERY_BYTES
 from raydata_feed.control.messages import Lease, Span, Terms
 from raydata_feed.control.steps import Cut
 from raydata_feed.errors import FeedError
@@ -52,11 +55,14 @@ class Batcher:
 
     def deliver(self, lease: Lease, own: Sequence[Rows], epoch: int) -> Iterator[tuple[Lease, list[Any]]]:
         """The lease's batches, in runs, each with its part of the lease. `own` are the rows of its spans."""
-        cut = lease.cut
         lease = lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
-        if cut is None:
+        if lease.cut is None:
             return iter([(lease, [])])
         self._schema = self._schema or lease.schema
+        portions = _portions(lease, lease.cut, deque(own))
+        return chain.from_iterable(starmap(partial(self._deliver, epoch), portions))
+
+    def _deliver(self, epoch: int, lease: Lease, cut: Cut, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         slices, batch = [self._typed(visible(rows)) for rows in own], self._batching.batch
         if batch is None:
             rows = pa.concat_batches(alike(slices))
@@ -99,7 +105,7 @@ class Batcher:
     def _padded(
         self, slices: list[Rows], count: int, padding: Padding, split: Callable[[Rows, int], list[Any]]
     ) -> Iterator[list[Any]]:
-        """Padding can make a lease many times larger, so it comes in runs of about a lease's size."""
+        """Padding can make a lease many times larger, so it comes in runs of about a delivery's size."""
         plan, batch_rows = padding.plan(slices[0].schema), sum(each.num_rows for each in slices) // count
         run, size = [], 0
         for rows in _whole(slices, batch_rows) if batch_rows else slices[:1]:
@@ -110,7 +116,7 @@ class Batcher:
                 batches = (split(padded(part, plan), 1)[0] for part in parts)
             for batch in batches:
                 run.append(batch)
-                if (size := size + sum(batch[name].nbytes for name in plan)) >= LEASE_BYTES:
+                if (size := size + sum(batch[name].nbytes for name in plan)) >= DELIVERY_BYTES:
                     yield run
                     run, size = [], 0
         if run:
@@ -154,6 +160,25 @@ class Batcher:
             if batch is None:
                 raise TypeError(f"{stage.label} returned None. End the function with `return batch`")
         return _as_table(batch) if self._format == "arrow" else _copied(_as_arrays(batch))
+
+
+def _portions(lease: Lease, cut: Cut, own: deque[Rows]) -> Iterator[tuple[Lease, Cut, list[Rows]]]:
+    """The lease in runs of `at_once` steps, each with its rows. It lets go of rows as it gives them."""
+    for first in range(0, cut.count, lease.at_once):
+        count = min(lease.at_once, cut.count - first)
+        portion, rows = lease.steps(first, count), count * cut.size if first + count < cut.count else sys.maxsize
+        assert portion.cut is not None
+        yield portion, portion.cut, list(_taken(own, rows))
+
+
+def _taken(slices: deque[Rows], count: int) -> Iterator[Rows]:
+    while slices and count:
+        rows = slices.popleft()
+        if rows.num_rows > count:
+            slices.appendleft(rows.slice(count))
+            rows = rows.slice(0, count)
+        count -= rows.num_rows
+        yield rows
 
 
 def _whole(slices: list[Rows], size: int) -> Iterator[Rows]:

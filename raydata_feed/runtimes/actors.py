@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import pickle
 from collections import Counter
 from collections.abc import Awaitable, Collection, Sequence
 from functools import partial
@@ -22,7 +23,7 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.control.coordinator import Coordinator, Settings
 from raydata_feed.control.members import Host, InputLost, ReaderLost
 from raydata_feed.control.messages import Lease
-from raydata_feed.control.reader import Outcome, Reader, Task
+from raydata_feed.control.reader import Outcome, Reader, Runs, Task
 from raydata_feed.control.shuffler import Shuffler
 from raydata_feed.control.waiting import spawn
 from raydata_feed.errors import DataError, FeedError, portable
@@ -58,7 +59,8 @@ class FeedReader:
             return portable(error, "Loading the pipeline on a reader")
         return Host(os.getpid(), ray.get_runtime_context().get_node_id())
 
-    def run(self, task: Task, *inputs: Rows) -> Any:
+    def run(self, pickled: bytes, *inputs: Rows | Runs) -> Any:
+        task = pickle.loads(pickled)
         outcome, outputs = self._reader.run(task, inputs)
         if not task.output_count():
             return outcome
@@ -69,9 +71,10 @@ def _tell(feed: str, place: DataError) -> None:
     ray.get(named_actor(feed).call.remote("hear", place))
 
 
-FeedShuffler: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, enable_task_events=False)(  # type: ignore[call-overload]
-    type("FeedShuffler", (Shuffler,), {})
-)
+@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, enable_task_events=False)  # type: ignore[call-overload]
+class FeedShuffler(Shuffler):
+    def answer(self, method: str, *args: Any) -> bytes:
+        return pickle.dumps(getattr(self, method)(*args))
 
 
 class _ReaderHandle:
@@ -97,7 +100,8 @@ class _ReaderHandle:
         count = task.output_count()
         if count not in self._methods:
             self._methods[count] = self.actor.run.options(num_returns=1 + count)
-        refs = self._methods[count].remote(task, *inputs)
+        # A task holds no user code, and Ray's own serializer is slow on many small arrays.
+        refs = self._methods[count].remote(pickle.dumps(task), *inputs)
         return self._answer(*(refs if count else [refs]))
 
     async def _answer(self, outcome: Any, *outputs: Any) -> tuple[Outcome | FeedError, Sequence[Any]]:
@@ -193,7 +197,7 @@ class FeedCoordinator:
         if self._coordinator is None:
             graph = self._settings.graph
             if graph.buffers:
-                self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)
+                self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)  # type: ignore[attr-defined]
             self._coordinator = Coordinator(self._settings, self._crew, self._ask_shuffler)
             spawn(self._publish(self._coordinator))
             spawn(self._end_with_creator())
@@ -206,7 +210,7 @@ class FeedCoordinator:
             metrics.publish(await coordinator.stats(exact=False))
 
     async def _ask_shuffler(self, method: str, *args: Any) -> Any:
-        return await getattr(self._shuffler, method).remote(*args)
+        return pickle.loads(await self._shuffler.answer.remote(method, *args))
 
     async def _watch_over(self, rank: int, lifeline: Any) -> None:
         with contextlib.suppress(exceptions.RayError):

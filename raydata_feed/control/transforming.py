@@ -1,0 +1,104 @@
+"""The node that runs a chain of stages over its input, in calls whose rows do not depend on where they run."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from functools import partial
+from typing import Any, TypeAlias
+
+from raydata_feed import hashing
+from raydata_feed.control.budget import Budget
+from raydata_feed.control.chunks import Chunk, Chunks, Run
+from raydata_feed.control.pool import Pool
+from raydata_feed.control.program import ChainNode, ReadNode
+from raydata_feed.control.survey import LEAST_CALL_ROWS
+from raydata_feed.control.tasks import Transform
+from raydata_feed.control.waiting import Slots, ahead
+from raydata_feed.errors import FeedError
+
+TASK_SECONDS = 0.2  # quicker calls may share a task
+
+_Call: TypeAlias = list[Chunk]
+_Result: TypeAlias = tuple[list[Chunk], FeedError | None]  # a chunk for each call, up to one that failed
+_Jobs: TypeAlias = AsyncGenerator[Callable[[], Coroutine[Any, Any, _Result]], None]
+
+
+class Transforming:
+    def __init__(self, node: ChainNode, call_rows: int, budget: Budget, pool: Pool):
+        self._node, self._call_rows, self._budget, self._pool = node, call_rows, budget, pool
+        self._row_seconds = float("inf")  # in the latest task
+
+    async def chunks(self, run: Run, input: Chunks) -> Chunks:
+        if self._node.grouped:
+            results = ahead(self._groups(run, input), Slots(lambda: 1 + self._pool.size))
+        else:
+            results = ahead(self._calls(run, input), Slots(lambda: self._budget.calls(self._pool.size)))
+        async with aclosing(results):
+            async for chunks, error in results:
+                while chunks:
+                    yield chunks.pop(0)
+                if error is not None:
+                    raise error
+
+    async def _calls(self, run: Run, input: Chunks) -> _Jobs:
+        ramp = isinstance(self._node.input, ReadNode) and self._node.input.shuffle is not None
+        calls: list[_Call] = []
+        async with aclosing(input):
+            async for chunk in input:
+                while chunk.rows:
+                    # Calls start small after each restart point, so that a slow function soon gives its first batch.
+                    most = max(LEAST_CALL_ROWS, 3 * chunk.skip) if ramp else self._call_rows
+                    calls.append([chunk.head(min(self._call_rows, most))])
+                    chunk = chunk.after(calls[-1][0].rows)
+                    # The rest of a gather's output is at hand, so no call waits here for others to share its task.
+                    if not ramp or chunk.start == chunk.output.rows or len(calls) >= self._calls_a_task():
+                        yield partial(self._transform, run, calls)
+                        calls = []
+                del chunk
+
+    def _calls_a_task(self) -> float:
+        if self._node.cached or self._pool.survey is None:
+            return 1
+        readers = self._pool.size
+        # A small epoch must still have tasks enough for every reader.
+        spare = self._pool.survey.records / (self._call_rows * self._budget.calls(readers))
+        return min(
+            self._budget.calls_a_task(readers), spare // 1, TASK_SECONDS // (self._row_seconds * self._call_rows)
+        )
+
+    async def _groups(self, run: Run, input: Chunks) -> _Jobs:
+        group: _Call = []
+        room = self._call_rows
+        async with aclosing(input):
+            async for chunk in input:
+                while chunk.rows >= room:
+                    yield partial(self._transform, run, [[*group, chunk.head(room)]])
+                    chunk, group, room = chunk.after(room), [], self._call_rows
+                if chunk.rows:
+                    group.append(chunk)
+                    room -= chunk.rows
+                del chunk
+        if group:
+            yield partial(self._transform, run, [group])
+
+    async def _transform(self, run: Run, calls: list[_Call]) -> _Result:
+        node, chunks, error = self._node, list[Chunk](), None
+        # Before a cache nothing is random, so a position holds the same rows in every epoch.
+        name = str(calls[0][0].position()) if node.cached else None
+        while calls and error is None:
+            inputs = list(dict.fromkeys(chunk.output for call in calls for chunk in call))
+            spans = [[(inputs.index(chunk.output), chunk.start, chunk.rows) for chunk in call] for call in calls]
+            task, lane = Transform(node.chain, run.epoch, spans, name), None if name is None else hashing.key(name)
+            priority = (run.epoch.number, -node.chain)
+            try:
+                done = await self._pool.run(task, inputs, priority=priority, lane=lane, pinned=node.cached)
+            except FeedError as failure:
+                return chunks, failure
+            (made, error), start = run.tally.note(done).outcome.value, 0
+            for call, (rows, size) in zip(calls, made, strict=False):
+                chunks.append(Chunk(done.outputs[0], start, rows, size, call[0].position(), 0))
+                start += rows
+            given = sum(chunk.rows for call in calls[: len(made)] for chunk in call)
+            self._row_seconds, calls = max(sum(done.outcome.seconds.values()), 1e-6) / given, calls[len(made) :]
+        return chunks, error

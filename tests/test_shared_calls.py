@@ -1,0 +1,107 @@
+"""Reads, gathers and calls share tasks to save time. None of that may show in the rows, the counts or an error."""
+
+import numpy as np
+import pytest
+from feeding import FEATURES, on_every_rank, order, run, write_shards
+
+import raydata_feed as rf
+from raydata_feed.control import coordinator, reading
+from raydata_feed.control.budget import Budget
+from raydata_feed.formats import records
+
+MANY_READERS = 32  # each lane then has a call of its own
+
+
+def traced(data, **options):
+    with rf.Feed(data, epochs=3, **options) as feed:
+        loader = feed.loader()
+        steps = [(batch["id"].tolist(), loader.state_dict()) for _ in loader.epochs() for batch in loader]
+        return steps, feed.stats()["rows_skipped"]
+
+
+@pytest.fixture
+def uneven(tmp_path, monkeypatch):
+    """Numbers whose later ones take ten times the room once decoded, so that their lanes come in several pieces."""
+    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
+    with rf.TFRecordWriter(tmp_path / "a") as writer:
+        for id in range(6000):
+            row = {"id": id, "items": [1] * 90} if 3000 < id < 4000 else {"id": id, "items": [-1] * 9}
+            writer.write(row if id % 701 else {"items": [0]})
+    features = {"id": rf.FixedLen("int64"), "items": rf.VarLen("int64")}
+    return rf.read_tfrecord(tmp_path, features, on_error="skip").shuffle(buffer_bytes=120_000).batch(500)
+
+
+@pytest.mark.parametrize("readers", [1, 2, 3])
+def test_lanes_read_together_give_what_they_give_alone(uneven, readers):
+    steps, skipped = traced(uneven, readers=readers)
+    assert (steps, skipped) == traced(uneven, readers=MANY_READERS)
+    assert skipped == 3 * 9
+    assert any(state["position"][0][1] for _, state in steps if state["position"] != "end"), "a window has parts"
+
+
+def test_a_window_that_is_no_longer_held_is_read_again(uneven, monkeypatch):
+    expected, hold, lost = traced(uneven, readers=MANY_READERS), reading.Hold.run, []
+
+    def forgetful(task, reader, inputs):
+        result = hold(task, reader, inputs)
+        lost.append(reader.held.popitem())
+        return result
+
+    monkeypatch.setattr(reading.Hold, "run", forgetful)
+    assert traced(uneven, readers=2) == expected
+    assert lost
+
+
+def fussy(batch):
+    """Its rows tell where its calls were cut, and some calls give none."""
+    count = len(batch["id"]) * bool(batch["id"][0] % 5)
+    return {"id": batch["id"][:count] * 10_000 + batch["id"][0]}
+
+
+@pytest.fixture
+def sharing(monkeypatch):
+    """Lets local calls share a task, as those on Ray do."""
+    return lambda: monkeypatch.setattr(Budget, "calls_a_task", lambda budget, readers: 4)
+
+
+def test_calls_that_share_a_task_keep_their_rows_and_checkpoints(tmp_path, sharing):
+    data = rf.read_tfrecord(write_shards(tmp_path, [5000]), FEATURES).shuffle(buffer_bytes=70_000).map_batches(fussy)
+    expected = run(data.batch(37), epochs=2, trainers=2)
+    sharing()
+    assert run(data.batch(37), epochs=2, trainers=2, readers=1) == expected
+    assert run(data.batch(37), epochs=2, trainers=2, readers=1, resume=expected[20][2]) == expected[21:]
+
+
+@pytest.mark.parametrize("place", [3000, 3100, 3200, 3300])
+@pytest.mark.parametrize("fault", ["raises", "changes type"])
+def test_a_fault_in_a_shared_task_comes_at_its_own_step(sharing, place, fault):
+    shuffled = rf.range(6400).shuffle()
+    bad = order(shuffled)[place]
+
+    def stage(batch):
+        hit = bad in batch["id"] and len(batch["id"]) == 100  # a call, and not the sample
+        if hit and fault == "raises":
+            raise KeyError("unlucky")
+        return {**batch, "late": [1.5 if hit else None] * len(batch["id"])}
+
+    def until_the_error():
+        steps, data = [], shuffled.map_batches(stage).batch(100)
+        with rf.load(data, readers=1) as loader, pytest.raises(rf.FeedError, match=r"unlucky|one type") as caught:
+            steps.extend(batch["id"].tolist() for batch in loader)
+        # The loader finds a change of type, when it takes several steps in hand.
+        return len(steps) if fault == "raises" else None, str(caught.value).partition("\n")[0]
+
+    expected = until_the_error()
+    sharing()
+    assert until_the_error() == expected
+
+
+@pytest.mark.parametrize("remainder", ["keep", "pad"])
+@pytest.mark.parametrize("trainers", [1, 3])
+def test_a_lease_may_be_made_into_batches_a_little_at_a_time(monkeypatch, trainers, remainder):
+    data = rf.from_arrays({"id": np.arange(2003)}).shuffle(buffer_bytes=6000).batch(8, remainder=remainder)
+    expected = run(data, epochs=2, trainers=trainers)
+    monkeypatch.setattr(coordinator, "DELIVERY_BYTES", 200)
+    assert run(data, epochs=2, trainers=trainers) == expected
+    with rf.Feed(data, epochs=1, trainers=trainers) as feed:
+        assert {len(batches) for batches in on_every_rank(feed, list)} == {len(expected) // 2}
