@@ -127,7 +127,7 @@ class Simulation:
         await asyncio.sleep(random.random())
         for number in range(1 << 62):
             self.calls["watch"] += 1
-            await self.coordinator.watch(rank, 0, Progress(number, Point(0, 0, 0), False, False, 1, 0, 1, {}, []))
+            await self.coordinator.watch(rank, Progress(number, Point(0, 0, 0), False, False, 1, 0, 1, {}, []), 0)
 
     async def publish(self) -> None:
         while True:

@@ -125,7 +125,7 @@ class Coordinator:
             raise error
         self._want(rank, Point(generation, start.epoch, 0))
 
-    async def watch(self, rank: int, seen: int, progress: Progress) -> Reply:
+    async def watch(self, rank: int, progress: Progress, seen: int) -> Reply:
         """Returns when there is a notice newer than number `seen`, or after a while."""
         self._note(rank, progress)
         self._ranks[rank].seen = seen

@@ -25,6 +25,7 @@ from raydata_feed.control.waiting import Signal, all_of, spawn
 from raydata_feed.errors import DataError, FeedError
 
 DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
+LONG_SECONDS = 0.15  # where tasks take longer, that wait is nothing, and an urgent task must not queue behind one
 LATE_SECONDS = 10.0
 PULSE_SECONDS = 2.0  # how often an idle reader is asked whether it lives
 SUSPECT_DEATHS = 3  # of readers in one task, before it is traced; and at one place in traces, before that is blamed
@@ -98,6 +99,7 @@ class Pool:
         self.survey: Survey | None = None
         self.surveyor: Member | None = None  # the reader that made it
         self.seconds: Counter[str] = Counter()
+        self._longest = 0.0  # the seconds of a recent long task
         self.readers_lost = 0
         self.last_place: DataError | None = None  # where a reader that runs a Trace last said it was
         self._tracing = asyncio.Lock()
@@ -278,7 +280,7 @@ class Pool:
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        for load in range(DEPTH):
+        for load in range(1 if self._longest > LONG_SECONDS else DEPTH):
             for member in self.members:
                 # Nothing follows a suspect, since a death in the next task can take the suspect's answer with it.
                 alone = any(_suspected(attempt.job) for attempt in member.running)
@@ -316,6 +318,7 @@ class Pool:
             if isinstance(outcome, FeedError):
                 raise outcome
             self.seconds.update(outcome.seconds)
+            self._longest = max(sum(outcome.seconds.values()), 0.9 * self._longest)
             if not answer.done():
                 answer.set_result((outcome, refs, member))
         except Exception as error:

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
@@ -54,6 +55,7 @@ class Supply:
         self._survey = spawn(self._make_survey())
         self._slowest = self._fastest = Point(0, terms.start.epoch, 0)
         self._changed = Signal()
+        self._repeated = False  # whether a rank has been through more than one epoch
         self._running = spawn(self._run(0, terms.start))
         self.skips: deque[str] = deque(maxlen=UNLOGGED_SKIPS)
         self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.skips.append)))
@@ -91,6 +93,7 @@ class Supply:
         if generation < self._slowest.generation:
             return
         account = self.accounts[generation, epoch]
+        self._repeated |= epoch > self._terms.start.epoch
         account.taken += rows
         account.ranks += 1
         self._settle((generation, epoch))
@@ -129,7 +132,7 @@ class Supply:
             epoch, position, previous = start.epoch, start.position, None
             while self._terms.epochs is None or epoch < self._terms.epochs:
                 key = (generation, epoch)
-                await self._changed.until(lambda key=key: key <= (self._fastest.generation, self._fastest.epoch + 1))  # type: ignore[misc]
+                await self._changed.until(partial(self._is_near, key))
                 run = Run(Epoch(epoch), self.accounts[key].tally)
                 fills.add(previous := spawn(self._fill(flow, key, run, position, previous)))
                 previous.add_done_callback(fills.discard)
@@ -141,6 +144,11 @@ class Supply:
         finally:
             for fill in list(fills):
                 fill.cancel()
+
+    def _is_near(self, key: tuple[int, int]) -> bool:
+        """Whether an epoch may begin. Short ones need a lead of two, which a loop over one epoch would only waste."""
+        lead = 2 if self._repeated and not self._graph.live else 1
+        return key <= (self._fastest.generation, self._fastest.epoch + lead)
 
     async def _fill(
         self, flow: Flow, key: tuple[int, int], run: Run, position: Position, previous: asyncio.Task[None] | None

@@ -17,7 +17,7 @@ from raydata_feed.control.tasks import Transform
 from raydata_feed.control.waiting import Slots, ahead
 from raydata_feed.errors import FeedError
 
-TASK_SECONDS = 0.2  # quicker calls may share a task
+TASK_SECONDS = 0.25  # quicker calls may share a task
 
 _Call: TypeAlias = list[Chunk]
 _Result: TypeAlias = tuple[list[Chunk], FeedError | None]  # a chunk for each call, up to one that failed
@@ -62,7 +62,7 @@ class Transforming:
             return 1
         readers = self._pool.size
         # A small epoch must still have tasks enough for every reader.
-        spare = self._pool.survey.records / (self._call_rows * self._budget.calls(readers))
+        spare = self._pool.survey.records / (self._call_rows * 2 * readers)
         return min(
             self._budget.calls_a_task(readers), spare // 1, TASK_SECONDS // (self._row_seconds * self._call_rows)
         )

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, cast
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Run
 from raydata_feed.control.plan import CALL_BYTES, Lane, Plan
-from raydata_feed.control.pool import Member, Output, Pool
+from raydata_feed.control.pool import Member, Output, Pool, Priority
 from raydata_feed.control.program import Graph, ReadNode
 from raydata_feed.control.reading import Gather, Hold, Piece, Read, Share
 from raydata_feed.control.shuffler import ShufflerLink
@@ -33,6 +33,7 @@ PIECE_SLACK = 1.5  # a piece may hold this much of its lane's share of the buffe
 PART_SLACK = 1.25  # a part takes more pieces until it holds this much of the buffer
 
 CALLS_A_READER = 2  # in a window, where it has that many lanes
+QUICK_SECONDS = 0.05  # a window that takes each reader less than this goes before all other work
 
 
 class _Rows(NamedTuple):
@@ -60,6 +61,8 @@ class _Window:
 
     number: int
     lanes: list[_Lane]  # those with pieces left
+    priority: Priority
+    seconds: float = 0  # that readers have spent on it
     part: int = -1
     holder: Member | None = None  # the reader that both reads and gathers its first part, if one does
     chunks: deque[Chunk] = field(default_factory=deque)  # of the latest part, as yet without their restart point
@@ -75,6 +78,7 @@ class Windows:
         self._streams_go_on = bool(node.shuffle) and self._plan.windows > 1  # from one window into the next
         self._holders: set[Member] = set()
         self._begun = False
+        self._seconds = float("inf")  # spent on reading the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
         self._slots = Slots(
             lambda: budget.windows(pool.size, graph.buffers) if node.shuffle else budget.calls(pool.size)
@@ -106,7 +110,11 @@ class Windows:
             else:
                 lanes = self._plan.in_order(number)
             size = sum(lane.size for lane in lanes)
-            window = _Window(number, [self._lane(lane, size, ends) for lane in lanes])
+            priority: Priority = (run.epoch.number, number)
+            if node.shuffle and self._seconds < QUICK_SECONDS * self._pool.size:
+                # Behind the stages' calls it would be read only once they ran out, and most readers would then idle.
+                priority = (-1, *priority)
+            window = _Window(number, [self._lane(lane, size, ends) for lane in lanes], priority)
             yield partial(self._next_part, run, window, first_part if number == first else 0)
         run.all_read.set()
 
@@ -151,6 +159,7 @@ class Windows:
                 window.chunks.extend(Chunk(cast(Output, one.place), 0, one.rows, one.size, None, 0) for one in pieces)
         finally:
             self._holders.discard(holder)
+        self._seconds = window.seconds
         return window
 
     def _holder(self, window: _Window) -> Member | None:
@@ -181,7 +190,7 @@ class Windows:
         # Each output has a cost, but one of several chunks would be sent whole to every node that needs one of them.
         most = self._budget.output_bytes if self._pool.on_one_node else 0
         task = Gather(mix.key, mix.chunk_rows * max(1, most * rows // (size * mix.chunk_rows)), spans, held)
-        done = await self._pool.run(task, inputs, priority=(run.epoch.number, window.number), reader=window.holder)
+        done = await self._pool.run(task, inputs, priority=window.priority, reader=window.holder)
         chunks = []
         for skip in range(0, rows, mix.chunk_rows):
             number, first = divmod(skip, task.output_rows)
@@ -226,13 +235,14 @@ class Windows:
         read = Read(node.source, node.chain, run.epoch, window.number, shares, bool(node.shuffle))
         done = await self._pool.run(
             Hold(read) if holds else read,
-            priority=(run.epoch.number, window.number),
+            priority=window.priority,
             lane=first.share.lane.number if len(lanes) == 1 else None,
             pinned=node.cached or (first.share.lane.streamed and self._streams_go_on),
             reader=window.holder if holds else first.reader,
         )
         pieces, edges = run.tally.note(done).outcome.value
         _merge(window.edges, edges)
+        window.seconds += sum(done.outcome.seconds.values())
         if holds:
             window.holder = done.reader
         reads, row = [], 0

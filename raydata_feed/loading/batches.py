@@ -40,7 +40,7 @@ class Batcher:
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in terms.batching.stages]
         self.seconds: dict[str, float] = {}  # by stage
-        self.receive: Callable[[Any], Any] = lambda batch: batch  # for the trainer's thread to call on each batch
+        self.receive: Callable[[Any], Any] | None = None  # for the trainer's thread to call on each batch
         self._send: Callable[[Any], Any] | None = None
         if format == "torch":
             from raydata_feed.loading.tensors import Mover, to_tensors
@@ -83,6 +83,8 @@ class Batcher:
             # A function may be slow, fail, or make its batch far larger, so it runs only just ahead of the trainer.
             batches = enumerate(batch for run in runs for batch in run)
             runs = ([self._staged(batch, epoch, lease.position(index))] for index, batch in batches)
+        if stages or self._send is not None:
+            lease = lease._replace(at_once=1)
         return _with_leases(lease, self._for_torch(runs))
 
     def _for_torch(self, runs: Iterator[list[Any]]) -> Iterator[list[Any]]:
@@ -201,7 +203,9 @@ def _whole(slices: list[Rows], size: int) -> Iterator[Rows]:
 def _with_leases(lease: Lease, runs: Iterator[list[Any]]) -> Iterator[tuple[Lease, list[Any]]]:
     first = 0
     for run in runs:
-        yield lease.steps(first, len(run)), run
+        piece = lease.steps(first, len(run))
+        # A run that is not all of the lease was cut short by its size.
+        yield (piece if piece.cut == lease.cut else piece._replace(at_once=len(run))), run
         first += len(run)
 
 

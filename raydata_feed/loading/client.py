@@ -43,6 +43,11 @@ class Delivery:
         """The epoch's steps up to its last."""
         return self.point.step + (self.lease.cut.count if self.lease.cut else 0)
 
+    @property
+    def share(self) -> float:
+        """How much of a full delivery it is. The short ones that end an epoch must not hold up the next one's first."""
+        return max((self.end - self.point.step) / self.lease.at_once, 1 / 3)
+
 
 class Stopped(Exception):
     """The feed has stopped before the point that was asked for."""
@@ -51,7 +56,9 @@ class Stopped(Exception):
 class Client:
     def __init__(self, link: Link, terms: Terms, rank: int, batcher: Batcher):
         self._link, self._epochs, self._rank, self._batcher = link, terms.epochs, rank, batcher
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # quicker to enter than its condition
+        self._changed = threading.Condition(self._lock)
+        self._telling = threading.RLock()  # progress is sent in the order in which it was taken
         self._notice: Notice = link.call("connect", rank).result()
         self._halted = self._notice.stopping
         self._closed = self._done = self._cut_off = False
@@ -78,8 +85,8 @@ class Client:
 
     def take(self, point: Point, timeout: float | None) -> tuple[Delivery, Any]:
         """Passes `point` and returns its batch, or None if the epoch has no such step. Raises Stopped."""
-        with self._changed:
-            if not (self._open_to(point) and self._deliveries):
+        with self._lock:
+            if self._halted or not self._deliveries:
                 self._wait_for_data(point, timeout)
             delivery = self._deliveries[0]
             if delivery.error is not None:
@@ -98,10 +105,10 @@ class Client:
             return delivery, batch
 
     def leave_epoch(self, epoch: Point, rows: int) -> None:
+        """The watcher tells the coordinator, since a call would keep the trainer waiting."""
         with self._changed:
             self._left.append((epoch.generation, epoch.epoch, rows))
             self._go_to(Point(epoch.generation, epoch.epoch + 1, 0))
-        self.report()
 
     def seek(self, start: Checkpoint) -> None:
         point = Point(self.point.generation + 1, start.epoch, -1)
@@ -137,7 +144,7 @@ class Client:
             return self._closed or self._notice.urgent or (stop is not None and self.point >= stop)
 
     def report(self) -> Future[Reply]:
-        return self._tell("report", self._progress())
+        return self._tell("report")
 
     def flush(self) -> None:
         """Brings the coordinator's figures up to date."""
@@ -150,12 +157,13 @@ class Client:
             self._deliveries.clear()
             self._changed.notify_all()
         with contextlib.suppress(FeedError, TimeoutError):
-            self._tell("disconnect", self._progress(), error, urgent).result(PARTING_SECONDS)
+            self._tell("disconnect", error, urgent).result(PARTING_SECONDS)
         for thread in (self._fetcher, self._watcher):
             thread.join(PARTING_SECONDS)
 
     def _tell(self, method: str, *args: Any) -> Future[Reply]:
-        future = self._link.call(method, self._rank, *args)
+        with self._telling:
+            future = self._link.call(method, self._rank, self._progress(), *args)
         future.add_done_callback(_log_skips)
         return future
 
@@ -226,7 +234,9 @@ class Client:
         seen = self._notice.number
         while not self._closed:
             try:
-                reply = self._answer(self._tell("watch", seen, self._progress()))
+                watch = self._tell("watch", seen)
+                while (reply := self._answer(watch, lambda: not self._left)) is None and not self._closed:
+                    self.report()
             except FeedError as error:
                 self.fail(error)
                 self._let_go()
@@ -257,7 +267,11 @@ class Client:
     def _fetch_all(self) -> None:
         def has_work() -> bool:
             wanted = self._wanted
-            if wanted is None or self._notice.urgent or len(self._deliveries) >= DELIVERIES_AHEAD:
+            if (
+                wanted is None
+                or self._notice.urgent
+                or sum(each.share for each in self._deliveries) >= DELIVERIES_AHEAD
+            ):
                 return False
             return self._epochs is None or wanted.epoch < self._epochs
 

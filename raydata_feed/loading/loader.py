@@ -314,6 +314,7 @@ class Loader:
     def _batches(self, until: int | None) -> Any:
         """Yields the open epoch's batches, up to step `until`. Returns whether the epoch ended."""
         client, passes, generation, epoch = self._client, self._passes, self._generation, self.epoch
+        take, receive, timeout = client.take, client.receive, self._taste.timeout
         while passes == self._passes:
             taken, delivery = self._taken
             if delivery is not None and delivery.lease.last and taken == delivery.end:
@@ -324,7 +325,7 @@ class Loader:
             if until is not None and self._start.step + taken >= until:
                 break
             try:
-                delivery, batch = client.take(Point(generation, epoch, taken + 1), self._taste.timeout)
+                delivery, batch = take(Point(generation, epoch, taken + 1), timeout)
             except Stopped:
                 client.finish()
                 break
@@ -332,6 +333,6 @@ class Loader:
                 self._start = replace(self._start, cuts=delivery.lease.cuts)
             self._taken = taken + (batch is not None), delivery
             if batch is not None:
-                yield client.receive(batch)
+                yield batch if receive is None else receive(batch)
                 del batch
         return False
