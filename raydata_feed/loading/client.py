@@ -267,13 +267,10 @@ class Client:
     def _fetch_all(self) -> None:
         def has_work() -> bool:
             wanted = self._wanted
-            if (
-                wanted is None
-                or self._notice.urgent
-                or sum(each.share for each in self._deliveries) >= DELIVERIES_AHEAD
-            ):
+            if wanted is None or self._notice.urgent or wanted.epoch > self.point.epoch + 1:
                 return False
-            return self._epochs is None or wanted.epoch < self._epochs
+            room = sum(each.share for each in self._deliveries) < DELIVERIES_AHEAD
+            return room and (self._epochs is None or wanted.epoch < self._epochs)
 
         deliveries: Iterator[Delivery] = iter(())
         expected = None  # where `deliveries` goes on
