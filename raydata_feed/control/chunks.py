@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from raydata_feed.control.pool import Done, Output
+from raydata_feed.control.jobs import Done, Output
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import DataError
 

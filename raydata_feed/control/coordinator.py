@@ -202,7 +202,7 @@ class Coordinator:
 
     async def resize(self, readers: int) -> None:
         if not self._notice.urgent:
-            await self._pool.resize(readers)
+            await self._pool.roster.resize(readers)
 
     async def hear(self, place: DataError) -> None:
         self._pool.last_place = place
@@ -248,7 +248,7 @@ class Coordinator:
         """`exact` waits a moment for readers that are starting, and for the count of an epoch just left."""
         supply, shards = self._supply, self._settings.graph.shards
         if exact and not self._notice.urgent:
-            await self._pool.started()
+            await self._pool.roster.started()
             await supply.counted()
         situation = Situation(
             self._pool.size,
@@ -267,8 +267,8 @@ class Coordinator:
             "rows_dropped": supply.dropped,
             "rows_skipped": supply.skipped + skipped,
             "epochs_not_counted": supply.uncounted,
-            "readers": [member.host._asdict() for member in self._pool.members if member.host],
-            "readers_lost": self._pool.readers_lost,
+            "readers": [member.host._asdict() for member in self._pool.roster.members if member.host],
+            "readers_lost": self._pool.roster.lost,
             "buffer_bytes": supply.held,
             "prefetch_bytes": self._settings.budget.prefetch,
             **self._history.figures(self._snapshot(), situation),
@@ -284,7 +284,7 @@ class Coordinator:
 
     async def close(self) -> None:
         self.fail(FeedError("the feed was closed"), closed=self._notice.error is None)
-        self._pool.close()
+        self._pool.roster.close()
         # A rank that had not heard the cause would know only that the coordinator is gone.
         await self._progressed.until(
             lambda: all(

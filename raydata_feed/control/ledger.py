@@ -8,8 +8,8 @@ import itertools
 from bisect import bisect_right
 
 from raydata_feed.control.chunks import Chunk
+from raydata_feed.control.jobs import Output
 from raydata_feed.control.messages import Part
-from raydata_feed.control.pool import Output
 from raydata_feed.control.steps import Cut, Steps
 from raydata_feed.errors import FeedError
 

@@ -1,4 +1,4 @@
-"""The reader pool: hands tasks to readers, replaces a reader that dies, and makes lost outputs again.
+"""The reader pool: hands tasks to readers, runs a dead reader's tasks elsewhere, and makes lost outputs again.
 
 Rules:
 - A task may run twice, on any reader. `reader=` and `lane=` only say where it is cheapest.
@@ -11,109 +11,44 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakSet, WeakValueDictionary
+from typing import Any
+from weakref import WeakSet
 
-from raydata_feed.control.members import Crew, Host, InputLost, ReaderLost, Worker
+from raydata_feed.control.jobs import Attempt, Done, Job, Member, Output, Priority
+from raydata_feed.control.members import Crew, InputLost, ReaderLost
 from raydata_feed.control.reader import Outcome, Task
+from raydata_feed.control.roster import Roster
 from raydata_feed.control.survey import AdoptSurvey, Survey
 from raydata_feed.control.tasks import Ping, Trace
-from raydata_feed.control.waiting import Signal, all_of, spawn
+from raydata_feed.control.waiting import all_of, spawn
 from raydata_feed.errors import DataError, FeedError
 
 DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
 LONG_SECONDS = 0.15  # where tasks take longer, that wait is nothing, and an urgent task must not queue behind one
-LATE_SECONDS = 10.0
-PULSE_SECONDS = 2.0  # how often an idle reader is asked whether it lives
 SUSPECT_DEATHS = 3  # of readers in one task, before it is traced; and at one place in traces, before that is blamed
-MOST_DEATHS = 24  # of readers in one task, or in one slot's start, with no success between
-
-Priority: TypeAlias = tuple[int, ...]
-
-
-class Output:
-    """Rows that a task made. `ref` is the runtime's reference to them, and `serial` changes whenever `ref` does."""
-
-    def __init__(self, job: _Job, index: int):
-        self.job, self.index = job, index
-        self.ref: Any = None
-        self.serial, self.node = -1, ""
-
-    @property
-    def rows(self) -> int:
-        return self.job.counts[self.index]
-
-
-class Done(NamedTuple):
-    outcome: Outcome
-    outputs: list[Output]
-    reader: Member
-
-
-@dataclass(eq=False)
-class Member:
-    """One reader of the pool."""
-
-    worker: Worker
-    late: bool  # until it has started, the others take its lanes
-    host: Host | None = None  # known once it has started
-    gone: bool = False
-    survey: Survey | None = None
-    running: deque[_Attempt] = field(default_factory=deque)
-    queue: list[tuple[Priority, int, _Attempt]] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class _Job:
-    task: Task
-    inputs: list[tuple[_Job, int]]
-    priority: Priority
-    lane: int | None
-    pinned: bool
-    counts: list[int] = field(default_factory=list)
-    outputs: WeakValueDictionary[int, Output] = field(default_factory=WeakValueDictionary)
-    redo: asyncio.Task[None] | None = None
-    deaths: int = 0  # since it last succeeded
-
-
-@dataclass(eq=False)
-class _Attempt:
-    job: _Job
-    refs: list[Any]
-    answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]]
-    sent: bool = False
-    guilty: bool = True  # false until a reader that it may have killed is known to have been alive
+MOST_DEATHS = 24  # of readers in one task, with no success between
 
 
 class Pool:
     def __init__(self, crew: Crew, size: int, fail: Callable[[FeedError], None], patience: float | None):
-        """`fail` is told if readers cannot be started, or if none has been running for `patience` seconds."""
-        self._crew, self._fail, self._patience = crew, fail, patience
-        self._queue: list[tuple[Priority, int, _Attempt]] = []
+        """The arguments are the roster's."""
+        self._crew = crew
+        self._queue: list[tuple[Priority, int, Attempt]] = []
         self._numbers = itertools.count()
         self._outputs: WeakSet[Output] = WeakSet()
-        self._dispatch_due = self._any_started = False
+        self._dispatch_due = False
         self.survey: Survey | None = None
-        self.surveyor: Member | None = None  # the reader that made it
         self.seconds: Counter[str] = Counter()
         self._longest = 0.0  # the seconds of a recent long task
-        self.readers_lost = 0
         self.last_place: DataError | None = None  # where a reader that runs a Trace last said it was
         self._tracing = asyncio.Lock()
-        self._changed = Signal()
-        self._leaving: set[Member] = set()  # they finish the tasks that they have
-        self.members = [self._hire(late=False) for _ in range(size)]
+        self.roster = Roster(crew, size, fail, patience, self._dispatch_soon)
 
     @property
     def size(self) -> int:
-        return len(self.members)
-
-    @property
-    def on_one_node(self) -> bool:
-        return len({member.host and member.host.node for member in self.members}) == 1
+        return self.roster.size
 
     async def run(
         self,
@@ -129,7 +64,7 @@ class Pool:
 
         It runs on `reader` if that one is alive, else on the owner of `lane`, or, unless `pinned`, on any idle reader.
         """
-        job = _Job(task, [(each.job, each.index) for each in inputs], priority, lane, pinned)
+        job = Job(task, [(each.job, each.index) for each in inputs], priority, lane, pinned)
         outputs = [self._output(job, index) for index in range(task.output_count())]
         outcome, member = await self._execute(job, inputs, reader)
         return Done(outcome, outputs, member)
@@ -146,44 +81,18 @@ class Pool:
             lost = [output for output in suspects if output.node not in live] or suspects
             await asyncio.shield(asyncio.gather(*map(self._redo, {output.job for output in lost})))
 
-    async def started(self) -> None:
-        """Waits for the readers that are starting, unless they are late."""
-        await self._changed.until(lambda: all(each.host or each.late for each in self.members), LATE_SECONDS)
-
-    async def resize(self, size: int) -> None:
-        self.members += [self._hire(late=False) for _ in range(size - self.size)]
-        # The surveyor stays, since it may hold a live source's tap.
-        leaving = [member for member in reversed(self.members) if member is not self.surveyor][: self.size - size]
-        for member in leaving:
-            self.members.remove(member)
-            self._leaving.add(member)
-            member.gone = True
-            self._release_queue(member)
-            spawn(self._dismiss(member))
-        await self.started()
-
-    async def _dismiss(self, member: Member) -> None:
-        await self._changed.until(lambda: not member.running)
-        member.worker.stop()
-        self._leaving.discard(member)
-
-    def close(self) -> None:
-        for member in (*self.members, *self._leaving):
-            member.gone = True
-            member.worker.stop()
-
-    def _output(self, job: _Job, index: int) -> Output:
+    def _output(self, job: Job, index: int) -> Output:
         output = job.outputs.get(index)
         if output is None:
             output = job.outputs[index] = Output(job, index)
             self._outputs.add(output)
         return output
 
-    async def _execute(self, job: _Job, inputs: Sequence[Output], reader: Member | None) -> tuple[Outcome, Member]:
+    async def _execute(self, job: Job, inputs: Sequence[Output], reader: Member | None) -> tuple[Outcome, Member]:
         cleared = job.deaths = 0  # the deaths that a trace has looked into
         while True:
             serials = {each.serial for each in inputs}
-            attempt = _Attempt(job, [each.ref for each in inputs], asyncio.get_running_loop().create_future())
+            attempt = Attempt(job, [each.ref for each in inputs], asyncio.get_running_loop().create_future())
             self._enqueue(attempt, reader)
             try:
                 outcome, refs, member = await attempt.answer
@@ -212,14 +121,14 @@ class Pool:
             output.ref, output.serial, output.node = refs[index], next(self._numbers), member.host.node  # type: ignore[union-attr]
         return outcome, member
 
-    async def _investigate(self, job: _Job, inputs: Sequence[Output]) -> None:
+    async def _investigate(self, job: Job, inputs: Sequence[Output]) -> None:
         """Runs a task that keeps killing readers a little at a time, and raises an error that names where it did."""
         places: list[str] = []
         async with self._tracing:
             while job.deaths < MOST_DEATHS:
                 self.last_place = None
                 # Each trace starts after another pause, so that kills from outside, however regular, hit other places.
-                trace = _Job(Trace(job.task, len(places) % SUSPECT_DEATHS), job.inputs, job.priority, None, False)
+                trace = Job(Trace(job.task, len(places) % SUSPECT_DEATHS), job.inputs, job.priority, None, False)
                 try:
                     await self._execute(trace, inputs, None)
                     return  # it may have been bad luck
@@ -241,37 +150,30 @@ class Pool:
             "them, they ran out of memory: lower readers= or buffer_bytes="
         )
 
-    def _redo(self, job: _Job) -> asyncio.Task[None]:
+    def _redo(self, job: Job) -> asyncio.Task[None]:
         if job.redo is None or job.redo.done():
             job.redo = spawn(self._run_again(job))
         return job.redo
 
-    async def _run_again(self, job: _Job) -> None:
+    async def _run_again(self, job: Job) -> None:
         inputs = [self._output(*address) for address in job.inputs]
         # Inputs are claimed before anyone waits, so that jobs that need the same window share one reading of it.
         await all_of(_shielded(self._redo(each.job)) for each in inputs if each.ref is None or _redoing(each.job))
         await self._execute(job, inputs, None)
 
-    def _enqueue(self, attempt: _Attempt, reader: Member | None) -> None:
+    def _enqueue(self, attempt: Attempt, reader: Member | None) -> None:
         job = attempt.job
         entry = (job.priority, next(self._numbers), attempt)
         pinned = job.pinned
         if reader is not None and not reader.gone:
             pinned = True
         else:
-            reader = None if job.lane is None else self._owner(job.lane)
+            reader = None if job.lane is None else self.roster.owner(job.lane)
         if reader is not None:
             heapq.heappush(reader.queue, entry)
         if reader is None or not pinned:
             heapq.heappush(self._queue, entry)
         self._dispatch_soon()
-
-    def _owner(self, lane: int) -> Member:
-        owner = self.members[lane % self.size]
-        if owner.late and owner.host is None:
-            others = [member for member in self.members if member.host is not None]
-            return others[lane // self.size % len(others)] if others else owner
-        return owner
 
     def _dispatch_soon(self) -> None:
         if not self._dispatch_due:
@@ -281,7 +183,7 @@ class Pool:
     def _dispatch(self) -> None:
         self._dispatch_due = False
         for load in range(1 if self._longest > LONG_SECONDS else DEPTH):
-            for member in self.members:
+            for member in self.roster.members:
                 # Nothing follows a suspect, since a death in the next task can take the suspect's answer with it.
                 alone = any(_suspected(attempt.job) for attempt in member.running)
                 if len(member.running) == load and member.host and not member.gone and not alone:
@@ -309,7 +211,7 @@ class Pool:
     async def _collect(
         self,
         member: Member,
-        attempt: _Attempt,
+        attempt: Attempt,
         answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]],
         reply: Awaitable[tuple[Outcome | FeedError, Sequence[Any]]],
     ) -> None:
@@ -324,82 +226,20 @@ class Pool:
         except Exception as error:
             if isinstance(error, ReaderLost) and not member.gone:
                 member.running[0].job.deaths += member.running[0].guilty
-                self._replace(member)
+                self.roster.replace(member)
             if not answer.done():
                 answer.set_exception(error)
         member.running.remove(attempt)
         if member.gone:
-            self._changed.notify()
+            self.roster.changed.notify()
         self._dispatch_soon()
 
-    def _hire(self, late: bool, failures: int = 0) -> Member:
-        member = Member(self._crew.hire(), late)
-        waiting = spawn(self._wait_for(member))
-        spawn(self._start(member, failures)).add_done_callback(lambda _: waiting.cancel())
-        return member
 
-    async def _wait_for(self, member: Member) -> None:
-        """Runs while a reader starts, which may take for ever if others hold the resources that it needs."""
-        alone = 0.0
-        while not member.gone:
-            await asyncio.sleep(pause := min(LATE_SECONDS, self._patience or LATE_SECONDS))
-            member.late = True
-            if any(other.host for other in self.members):
-                alone = 0.0
-                self._release_queue(member)
-            elif self._patience is not None and (alone := alone + pause) >= self._patience:
-                message = (
-                    f"no reader could start within {self._patience:g} s. Others hold the reader_resources that they "
-                    "need, or their nodes are gone: see `ray status`, or raise connect_timeout="
-                )
-                self._fail(FeedError(message))
-                return
-
-    async def _start(self, member: Member, failures: int) -> None:
-        try:
-            member.host = await member.worker.start()
-            self._any_started = True
-            self._changed.notify()
-            self._dispatch_soon()
-            spawn(self._feel_pulse(member))
-        except ReaderLost as error:
-            if failures + 1 >= (MOST_DEATHS if self._any_started else 2 * SUSPECT_DEATHS):
-                self._fail(FeedError(f"a reader died {failures + 1} times while it started: {error}"))
-            elif not member.gone:
-                self._replace(member, failures + 1)
-        except FeedError as error:
-            self._fail(error)
-
-    async def _feel_pulse(self, member: Member) -> None:
-        try:
-            while not member.gone:
-                if not member.running:
-                    await member.worker.run(Ping(), [])
-                await asyncio.sleep(PULSE_SECONDS)
-        except ReaderLost:
-            if not member.gone:
-                self._replace(member)
-
-    def _replace(self, member: Member, failures: int = 0) -> None:
-        self.readers_lost += 1
-        member.gone = True
-        member.worker.stop()
-        self.members[self.members.index(member)] = self._hire(late=True, failures=failures)
-        self._release_queue(member)
-
-    @staticmethod
-    def _release_queue(member: Member) -> None:
-        for _, _, attempt in member.queue:
-            if not attempt.sent and not attempt.answer.done():
-                attempt.answer.set_exception(ReaderLost())
-        member.queue.clear()
-
-
-def _suspected(job: _Job) -> bool:
+def _suspected(job: Job) -> bool:
     return job.deaths > 0 or isinstance(job.task, Trace)
 
 
-def _redoing(job: _Job) -> bool:
+def _redoing(job: Job) -> bool:
     return job.redo is not None and not job.redo.done()
 
 
@@ -407,7 +247,7 @@ async def _shielded(task: asyncio.Task[None]) -> None:
     await asyncio.shield(task)
 
 
-async def _suspect(attempt: _Attempt, ping: Awaitable[object]) -> None:
+async def _suspect(attempt: Attempt, ping: Awaitable[object]) -> None:
     await ping
     attempt.guilty = True
 

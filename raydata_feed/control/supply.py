@@ -113,9 +113,9 @@ class Supply:
 
     async def _make_survey(self) -> Survey:
         done = await self._pool.run(MakeSurvey())
-        if self._graph.live and self._pool.readers_lost:
+        if self._graph.live and self._pool.roster.lost:
             raise FeedError("a reader died while it read a generator or a queue, which cannot be replayed")
-        self._pool.surveyor = done.reader
+        self._pool.roster.surveyor = done.reader
         survey: Survey = done.outcome.value
         return survey
 

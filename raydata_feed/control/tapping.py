@@ -50,10 +50,10 @@ class Tapping:
     async def chunks(self, run: Run) -> Chunks:
         pool, count, more = self._pool, 0, True
         if not self._fresh:
-            await pool.run(Reopen(self._source), reader=pool.surveyor)
+            await pool.run(Reopen(self._source), reader=pool.roster.surveyor)
         self._fresh = False
         while more:
-            done = await pool.run(Pull(self._source, count), priority=(run.epoch.number,), reader=pool.surveyor)
+            done = await pool.run(Pull(self._source, count), priority=(run.epoch.number,), reader=pool.roster.surveyor)
             more, rows = done.outcome.value, done.outcome.counts[0]
             yield Chunk(done.outputs[0], 0, rows, done.outcome.sizes[0], 0, count)
             count += rows

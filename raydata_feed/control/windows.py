@@ -18,8 +18,9 @@ from typing import Any, NamedTuple, cast
 
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Run
+from raydata_feed.control.jobs import Member, Output, Priority
 from raydata_feed.control.plan import CALL_BYTES, Lane, Plan
-from raydata_feed.control.pool import Member, Output, Pool, Priority
+from raydata_feed.control.pool import Pool
 from raydata_feed.control.program import Graph, ReadNode
 from raydata_feed.control.reading import Gather, Hold, Piece, Read, Share
 from raydata_feed.control.shuffler import ShufflerLink
@@ -170,7 +171,7 @@ class Windows:
         node, begun, self._begun = self._node, self._begun, True
         if not (begun and node.shuffle and node.bare) or self._pool.size > self._slots.size():
             return None
-        idle = [member for member in self._pool.members if member.host and member not in self._holders]
+        idle = [member for member in self._pool.roster.members if member.host and member not in self._holders]
         if not idle or any(map(self._is_bound, window.lanes)):
             return None
         self._holders.add(idle[0])
@@ -188,7 +189,7 @@ class Windows:
                 first, count = spans[-1][1], spans.pop()[2] + count
             spans.append((input, first, count))
         # Each output has a cost, but one of several chunks would be sent whole to every node that needs one of them.
-        most = self._budget.output_bytes if self._pool.on_one_node else 0
+        most = self._budget.output_bytes if self._pool.roster.on_one_node else 0
         task = Gather(mix.key, mix.chunk_rows * max(1, most * rows // (size * mix.chunk_rows)), spans, held)
         done = await self._pool.run(task, inputs, priority=window.priority, reader=window.holder)
         chunks = []
