@@ -52,13 +52,21 @@ def test_a_function_may_change_what_it_gets(stage):
 
 
 def test_a_function_may_reuse_its_result():
-    result = {"x": np.zeros(1)}
+    array, numbers = np.zeros(1, np.uint8), [0]
+
+    class Tensor:
+        def __array__(self, dtype=None, copy=None):
+            return array
+
+    result = {"x": array, "list": numbers, "tensor": Tensor(), "deep": {"a": [(array,)]}, "bytes": array.data}
 
     def fill(row):
-        result["x"][0] = row["id"]
+        array[0] = numbers[0] = row["id"]
         return result
 
-    assert run(Map(fill))["x"].to_pylist() == [[0], [1], [2], [3]]
+    assert visible(run(Map(fill))).to_pylist() == [
+        {"x": [n], "list": [n], "tensor": [n], "deep": {"a": [[[n]]]}, "bytes": bytes([n])} for n in range(4)
+    ]
 
 
 def test_inferred_types():

@@ -19,6 +19,8 @@ from raydata_feed.columns.infer import UNKNOWN, from_ndarray, from_values, is_ar
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows
 from raydata_feed.columns.types import SchemaError, conform
 
+_SCALARS = (int, float, str, bytes, np.generic)
+
 
 def from_columns(mapping: Mapping[str, Any], like: pa.Schema | None = None, *, hints: pa.Schema | None = None) -> Rows:
     """Each value is a column: a numpy or Arrow array, a list, or anything that numpy can read, such as a tensor."""
@@ -62,6 +64,22 @@ def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) 
         if names.count(name) > 1:
             raise ValueError(f"column {name!r} appears {names.count(name)} times. Give each column its own name")
     return from_columns(dict(zip(names, table.columns, strict=True)), like)
+
+
+def snapshot(value: Any) -> Any:
+    """A row's value as it is now, safe from code that fills the same array, tensor, list or dict for the next row."""
+    # A list has one type, so its first item speaks for the rest.
+    if isinstance(value, np.ndarray) or (type(value) is list and value and isinstance(value[0], _SCALARS)):
+        return value.copy()
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(snapshot, value))
+    if isinstance(value, Mapping):
+        return {name: snapshot(each) for name, each in value.items()}
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    return np.asarray(value).copy() if is_array_like(value) else value
 
 
 def _hint(name: object, like: pa.Schema | None, hints: pa.Schema | None) -> pa.DataType:

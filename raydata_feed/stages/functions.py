@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from raydata_feed import hashing
+from raydata_feed import checks, hashing
 from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
-from raydata_feed.columns.from_python import from_columns, from_rows, from_table
+from raydata_feed.columns.from_python import from_columns, from_rows, from_table, snapshot
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
 from raydata_feed.stages.stage import Context, RowStage
+
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})  # spared a call to `snapshot`
 
 
 class FunctionStage(RowStage):
@@ -77,11 +79,7 @@ class FunctionStage(RowStage):
                 f"{self.label} returned {_described(result)}, but a row is a dict of column names to values. "
                 "End the function with `return row`, or with a new dict"
             )
-        # A function may fill the same dict, array or list again for the next row.
-        return {name: value.copy() if isinstance(value, _MUTABLE) else value for name, value in result.items()}
-
-
-_MUTABLE = (np.ndarray, list, dict, bytearray)
+        return {name: value if type(value) in _IMMUTABLE else snapshot(value) for name, value in result.items()}
 
 
 class Map(FunctionStage):
@@ -100,9 +98,7 @@ class RandomMap(FunctionStage):
 
     def __init__(self, fn: Callable[..., Any], seed: int | None = None):
         super().__init__(fn)
-        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int | np.integer)):
-            raise TypeError(f"seed is {seed!r}, but it must be an integer, or None for the shuffle's")
-        self.seed = None if seed is None else int(seed)
+        self.seed = None if seed is None else checks.whole("seed", seed)
 
     def arguments(self) -> dict[str, object]:
         return {"seed": self.seed}
