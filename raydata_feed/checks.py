@@ -29,9 +29,8 @@ def seconds(name: str, value: object) -> float | None:
 
 def column_names(name: str, value: object) -> list[str]:
     """Returns `value` as a list, if it names at least one column and none twice, in a fixed order."""
-    ordered = isinstance(value, Iterable) and not isinstance(value, str | set | frozenset)
-    names = list(value) if isinstance(value, Iterable) and ordered else [None]
-    if not all(isinstance(item, str) for item in names):
+    names = list(value) if isinstance(value, Iterable) else None
+    if names is None or isinstance(value, str | set | frozenset) or not all(isinstance(item, str) for item in names):
         raise TypeError(f"{name} is {value!r}; it must be a list of column names, such as ['label']")
     if not names or len(set(names)) < len(names):
         raise ValueError(f"{name} is {value!r}; it must name at least one column, and none twice")

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from raydata_feed.columns.casts import normal_type
 from raydata_feed.columns.digest import digest
-from raydata_feed.columns.from_python import from_columns, from_rows
+from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import origin, with_origin
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
-from raydata_feed.columns.types import SchemaError, conform, normal_type, normalize, unify
+from raydata_feed.columns.types import SchemaError, conform, unify
 
 L, T = pa.large_list, pa.list_
 IMAGE = L(L(T(pa.uint8(), 3)))
@@ -238,19 +239,18 @@ def test_bad_rows_are_named():
         ),
     ],
 )
-def test_normalize(array, type):
+def test_a_table_gets_normal_types(array, type):
     given = batch(x=array).replace_schema_metadata({"a": "b"}).slice(1)
-    rows = normalize(given)
+    rows = from_table(given)
     rows.validate(full=True)
     assert str(rows["x"].type) == str(normal_type(array.type)) == str(type)
     assert not rows.schema.metadata
     assert rows["x"].to_pylist() == array.to_pylist()[1:]
-    assert normalize(rows) is rows
     assert total_size(given) == total_size(rows)
 
 
-def test_normalize_renames_list_items_when_nothing_else_differs():
-    rows = normalize(batch(x=pa.array([[1]], L(pa.field("element", pa.int8())))))
+def test_list_items_are_renamed_when_nothing_else_differs():
+    rows = from_table(batch(x=pa.array([[1]], L(pa.field("element", pa.int8())))))
     assert rows.schema.field("x").type.value_field.name == "item"
 
 
@@ -260,7 +260,7 @@ def test_tensor_extension(axes):
     storage = pa.FixedSizeListArray.from_arrays(values.ravel(), 24)
     type = pa.fixed_shape_tensor(pa.int64(), (2, 3, 4), permutation=[axis - 1 for axis in axes[1:]])
     rows = batch(x=pa.ExtensionArray.from_storage(type, storage)).slice(1)
-    np.testing.assert_array_equal(to_numpy(normalize(rows))["x"], values.transpose(axes)[1:])
+    np.testing.assert_array_equal(to_numpy(from_table(rows))["x"], values.transpose(axes)[1:])
 
 
 def test_conform_reorders_casts_and_keeps_the_origin():

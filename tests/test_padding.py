@@ -79,6 +79,7 @@ def test_a_rank_with_no_rows():
         ({"padding_values": {"itme": 0}}, "'itme'"),
         ({"padding_values": "-1"}, "'-1' does not fit"),
         ({"padding_values": 0.5}, "0.5 does not fit"),
+        ({"padding_values": 1 << 70}, "does not fit"),
     ],
 )
 def test_what_cannot_be_padded(arguments, message):

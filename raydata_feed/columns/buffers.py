@@ -105,12 +105,14 @@ def wrap(values: NDArray[Any], valid: Mask = None, type: pa.DataType | None = No
     return pa.Array.from_buffers(type, len(values), [bitmap(valid), data])
 
 
+def binary(values: Sequence[bytes]) -> pa.Array:
+    buffers = [None, pa.py_buffer(running_total(list(map(len, values)))), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
+
+
 def strings(values: Sequence[str]) -> pa.Array:
     """A text array. What UTF-8 cannot hold, such as a file name's stray byte, is written with a backslash."""
-    encoded = [value.encode(errors="backslashreplace") for value in values]
-    offsets = running_total([len(value) for value in encoded])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
+    return binary([value.encode(errors="backslashreplace") for value in values]).view(pa.large_string())
 
 
 def ragged(lengths: NDArray[Any] | Sequence[int], items: pa.Array, valid: Mask = None) -> pa.Array:

@@ -45,9 +45,9 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     if kind is type(None):
         return pa.nulls(len(values), hint)
     if issubclass(kind, str):
-        return _bytes([value.encode() for value in values], pa.large_string())
+        return buffers.binary([value.encode() for value in values]).view(pa.large_string())
     if issubclass(kind, bytes | bytearray | memoryview):
-        array = _bytes(values if kind is bytes else list(map(bytes, values)), pa.large_binary())
+        array = buffers.binary(values if kind is bytes else list(map(bytes, values)))
         return _if_fits(array, hint) if types.is_fixed_size_binary(hint) else array
     if issubclass(kind, np.generic):
         return _flat(np.array(values), hint)
@@ -114,11 +114,6 @@ def _leaf(type: pa.DataType) -> pa.DataType:
 
 def _with_leaf(type: pa.DataType, leaf: pa.DataType) -> pa.DataType:
     return pa.large_list(_with_leaf(type.value_type, leaf)) if is_list(type) else leaf
-
-
-def _bytes(values: Sequence[bytes], type: pa.DataType) -> pa.Array:
-    offsets = buffers.running_total(list(map(len, values)))
-    return pa.Array.from_buffers(type, len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))])
 
 
 def _numbers(values: Sequence[Any], kind: type, hint: pa.DataType) -> pa.Array:

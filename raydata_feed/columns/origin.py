@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
+from raydata_feed.columns.buffers import wrap
 
 Rows: TypeAlias = pa.RecordBatch
 
@@ -27,8 +28,8 @@ MADE = -1
 def with_origin(rows: Rows, shards: NDArray[np.integer] | int, offsets: NDArray[np.integer]) -> Rows:
     """Appends the origin to rows that have none. `shards` is one index for all rows, or one for each."""
     indices = np.full(len(offsets), shards, np.int32) if np.ndim(shards) == 0 else np.asarray(shards, np.int32)
-    rows = rows.append_column(SHARD, _wrap(indices, pa.int32()))
-    return rows.append_column(OFFSET, _wrap(np.asarray(offsets, np.int64), pa.int64()))
+    rows = rows.append_column(SHARD, wrap(indices, type=pa.int32()))
+    return rows.append_column(OFFSET, wrap(np.asarray(offsets, np.int64), type=pa.int64()))
 
 
 def has_origin(rows: Rows) -> bool:
@@ -59,8 +60,3 @@ def with_made_origin(made: Rows, inputs: Rows) -> Rows:
     shards, offsets = origin(inputs)
     seed = hashing.key("made", int(shards[0]), int(offsets[0]))
     return with_origin(made, MADE, hashing.scramble(seed, np.arange(made.num_rows)).view(np.int64))
-
-
-def _wrap(values: NDArray[np.integer], type: pa.DataType) -> pa.Array:
-    # pa.array() would import pandas where it is installed, which takes longer than a first batch.
-    return pa.Array.from_buffers(type, len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])

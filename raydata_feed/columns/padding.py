@@ -21,7 +21,7 @@ from raydata_feed.columns.buffers import (
     values_of,
     wrap,
 )
-from raydata_feed.columns.casts import Misfit, cast
+from raydata_feed.columns.casts import cast
 from raydata_feed.columns.infer import from_values
 
 
@@ -54,7 +54,7 @@ def filling(value: Any, item: pa.DataType) -> pa.Array | None:
         value = str(value or "").encode()
     try:
         return cast(from_values(["" if value is None else value], item), item)
-    except Misfit:
+    except (TypeError, ValueError):
         return None
 
 
@@ -64,11 +64,10 @@ def pad(array: pa.Array, sizes: Sequence[int | None], fill: pa.Array) -> pa.Arra
     starts, counts = offsets_of(array)[:-1], lengths(array)
     for axis, size in enumerate(sizes):
         shape.append(int(counts.max(initial=0)) if size is None else size)
-        array, dtype = array.values, number_dtype(array.type.value_type)
-        if dtype is not None and dtype.kind != "b" and not array.null_count:
-            return tensor(
-                wrap(_runs(values_of(array, dtype), starts, counts, shape[-1], values_of(fill, dtype))), shape
-            )
+        array = array.values
+        if (dtype := _plain_dtype(array)) is not None:
+            values = _runs(values_of(array, dtype), starts, counts, shape[-1], values_of(fill, dtype))
+            return tensor(wrap(values), shape)
         # Only the items that these rows cover, since `array` may be the whole of a large chunk's.
         low = int(starts[counts > 0].min(initial=len(array)))
         array = array.slice(low, int((starts + counts)[counts > 0].max(initial=low)) - low)
@@ -81,8 +80,7 @@ def pad(array: pa.Array, sizes: Sequence[int | None], fill: pa.Array) -> pa.Arra
 
 def is_flat(array: pa.Array) -> bool:
     """Whether `pad_each` takes it: lists of numbers, with nothing missing."""
-    dtype = number_dtype(array.type.value_type)
-    return dtype is not None and dtype.kind != "b" and not (array.null_count or array.values.null_count)
+    return not array.null_count and _plain_dtype(array.values) is not None
 
 
 def pad_each(
@@ -95,15 +93,22 @@ def pad_each(
     counts, places = np.diff(offsets).reshape(-1, rows), offsets * dtype.itemsize
     widths = counts.max(axis=1).tolist() if size is None else [size] * len(counts)
     blank = values_of(fill, dtype).repeat(max(widths))
+    # Not through `_runs`, which would work out the places and the blank again for each batch.
     for first, width, found in zip(range(0, len(array), rows), widths, counts, strict=True):
         out = allocate((rows, width), dtype)
         _native.pad_runs(values, places[first : first + rows], places[first + 1 : first + rows + 1], blank[:width], out)
         yield out, found
 
 
+def _plain_dtype(items: pa.Array) -> np.dtype[Any] | None:
+    """The dtype of items that can be copied as bytes. Booleans are bits, and so is what marks a missing value."""
+    return None if items.null_count or pa.types.is_boolean(items.type) else number_dtype(items.type)
+
+
 def _runs(
     values: NDArray[Any], starts: NDArray[np.int64], counts: NDArray[np.int64], width: int, fill: NDArray[Any]
 ) -> NDArray[Any]:
+    """Each run of `values`, filled up to `width`, one after the other."""
     size, out = values.itemsize, allocate([len(starts) * width], values.dtype)
     _native.pad_runs(values, starts * size, (starts + counts) * size, fill.repeat(width), out)
     return out

@@ -13,22 +13,9 @@ import pyarrow as pa
 from raydata_feed.columns.casts import Misfit, ShapeMisfit, cast, common_type, normal_type, settled
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, has_origin, visible
 
-__all__ = ["SchemaError", "conform", "normal_type", "normalize", "unify"]
-
 
 class SchemaError(ValueError):
     """Rows whose columns or types differ from those of the other rows."""
-
-
-def normalize(rows: Rows) -> Rows:
-    """The same values under a normal schema."""
-    schema = pa.schema([(field.name, normal_type(field.type)) for field in rows.schema])
-    if rows.schema.equals(schema, check_metadata=True):
-        return rows
-    if not rows.num_columns:
-        return rows.replace_schema_metadata(None)
-    columns = [cast(column, type) for column, type in zip(rows.columns, schema.types, strict=True)]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def conform(rows: Rows, schema: pa.Schema) -> Rows:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.buffers import binary
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.files import FileSystem, NoFilesError, Path, is_local, list_files
@@ -118,8 +119,7 @@ def _download(store: Store, path: str) -> pa.Array:
     data = b"".join(parts)
     if len(data) != size:
         raise OSError(f"{len(data):,} of {size:,} bytes arrived")
-    offsets = pa.py_buffer(np.array([0, size], np.int64))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return binary([data])
 
 
 def _contents(storage: Storage) -> pa.Array:
