@@ -250,8 +250,9 @@ class Dataset:
 
     def _then_checked(self, stage: ColumnStage) -> Dataset:
         """Refuses a wrong column at once, where the columns are known without running anything."""
-        if not self.pipeline.live and all(isinstance(earlier, Shuffle | Cache) for earlier in self.pipeline.stages):
-            stage.check(self.pipeline.source.schema)
+        source, stages = self.pipeline.source, self.pipeline.stages
+        if not self.pipeline.live and source.schema and all(isinstance(each, Shuffle | Cache) for each in stages):
+            stage.check(source.schema)
         return self._then(stage)
 
     def _rows(self) -> Dataset:

@@ -10,6 +10,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from raydata_feed.columns.origin import OFFSET, SHARD
 from raydata_feed.control.pipeline import Mixture, Pipeline, shared_schema
 from raydata_feed.dataset import Dataset
 from raydata_feed.stages.order import Batch
@@ -56,7 +57,7 @@ def mix(
     # A generator or queue shows its columns only when the feed runs.
     schema = shared_schema([None if source.pipeline.live else source.schema or None for source in sources])
     if source_column is not None:
-        if not isinstance(source_column, str) or source_column in (schema.names if schema else ()):
+        if not isinstance(source_column, str) or source_column in (SHARD, OFFSET, *(schema.names if schema else ())):
             raise ValueError(f"source_column is {source_column!r}; it must be the name of a new column")
         schema = schema and schema.append(pa.field(source_column, pa.int64()))
     pipelines = [source.pipeline for source in sources]

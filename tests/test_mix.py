@@ -72,20 +72,8 @@ def test_golden_order():
     assert order(mixed)[:16] == [2000, 2, 1000, 2001, 1, 1001, 2002, 3, 1001, 2003, 2004, 0, 1000, 2005, 3, 1001]
     rows = rf.from_items([[n] * (n * 5 % 7 + 1) for n in range(12)]).shuffle(seed=1)
     assert [row[0] for row in order(rows.pack("item", 8), column="item")] == [2, 1, 6, 3, 0, 4]
-    assert [row[0] for _, row in sequence(run(rows.bucket_by_length("item", 3), "item", epochs=1))] == [
-        1,
-        5,
-        9,
-        2,
-        6,
-        3,
-        8,
-        11,
-        4,
-        0,
-        10,
-        7,
-    ]
+    bucketed = sequence(run(rows.bucket_by_length("item", 3), "item", epochs=1))
+    assert [row[0] for _, row in bucketed] == [1, 5, 9, 2, 6, 3, 8, 11, 4, 0, 10, 7]
 
 
 def test_formats_mix_and_rows_know_their_source_and_place(tmp_path):
@@ -149,6 +137,7 @@ def test_the_checkpoint_grows_only_with_the_sources():
         (lambda a: rf.mix([a], [1], until="some"), "'first' or 'all'"),
         (lambda a: rf.mix([a.batch(2)], [1], until="all"), "batch after mix"),
         (lambda a: rf.mix([a], [1], until="all", source_column="id"), "new column"),
+        (lambda a: rf.mix([a], [1], until="all", source_column="__offset__"), "new column"),
     ],
 )
 def test_refusals(build, message):
@@ -169,5 +158,6 @@ def test_the_source_column_does_not_replace_a_generators():
 
 def test_an_empty_source():
     assert order(rf.mix([rf.range(9), rf.range(0)], [3, 1], until="first")) == [0, 1]
+    assert order(rf.mix([rf.range(9).filter(lambda row: False)], [1], until="first").cast(id="int8")) == []
     with pytest.raises(rf.FeedError, match=r"source 1 .* no rows"):
         order(rf.mix([rf.range(9), rf.range(0)], [3, 1], until="all"))

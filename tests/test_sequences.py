@@ -69,8 +69,13 @@ def test_what_cannot_be_packed():
         list(rf.from_items([[1], None]).pack("item", 8))
     with pytest.raises(rf.DataError, match=r"row 1 .* differs in length"):
         list(rf.from_items([{"a": [1], "b": [1]}, {"a": [1], "b": []}]).pack(["a", "b"], 8))
+    small = rf.from_items([np.ones(2, np.uint8)])
+    with pytest.raises(ValueError, match="pad is -100, which does not fit"):
+        small.pack("item", 8, pad=-100)
     with pytest.raises(rf.FeedError, match="eos is 300, which does not fit"):
-        list(rf.from_items([np.ones(2, np.uint8)]).pack("item", 8, eos=300))
+        list(small.filter(len).pack("item", 8, eos=300))
+    with pytest.raises(TypeError, match="eos is False"):
+        small.pack("item", 8, eos=False)
 
 
 @pytest.fixture(scope="module")

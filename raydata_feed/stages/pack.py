@@ -23,7 +23,6 @@ from raydata_feed.columns.buffers import (
 )
 from raydata_feed.columns.origin import Rows, visible, with_made_origin
 from raydata_feed.columns.padding import filling
-from raydata_feed.errors import FeedError
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.stage import Context
@@ -35,6 +34,7 @@ ADDED = ("segment_ids", "positions")
 # A group's last row is half empty on average, so it should fill many. These shape the order.
 GROUP_ROWS, LEAST_GROUP_ROWS = 256, 16
 LEAST_GROUP_TOKENS, MOST_GROUP_TOKENS = 1 << 18, 1 << 22
+MOST_GROUP_SEQUENCES = 1 << 18
 
 
 class Pack(GroupStage, ColumnStage):
@@ -48,6 +48,8 @@ class Pack(GroupStage, ColumnStage):
             raise ValueError(f"column is {columns!r}; name one column or several, none twice, and neither of {ADDED}")
         if mode not in ("whole", "concat"):
             raise ValueError(f"mode is {mode!r}; it must be 'whole' or 'concat'")
+        if isinstance(eos, bool):
+            raise TypeError(f"eos is {eos}; it must be the id of the token that ends a sequence, or None for no token")
         self.length, self.mode = checks.whole("length", length, 1), mode
         self._eos, self._pad = None if eos is None else self._by_column("eos", eos), self._by_column("pad", pad)
 
@@ -61,13 +63,14 @@ class Pack(GroupStage, ColumnStage):
     def group_rows(self, sample: Rows, row_bytes: float, step_rows: int) -> int:
         tokens = min(max(GROUP_ROWS * self.length, LEAST_GROUP_TOKENS), MOST_GROUP_TOKENS)
         usual = np.diff(offsets_of(sample.column(self.columns[0]))).mean() if sample.num_rows else 256
-        return int(min(max(tokens, LEAST_GROUP_ROWS * self.length) / max(usual, 1), LEAST_GROUP_TOKENS)) + 1
+        return int(min(max(tokens, LEAST_GROUP_ROWS * self.length) / max(usual, 1), MOST_GROUP_SEQUENCES)) + 1
 
     def check(self, schema: pa.Schema) -> None:
         for name in self.columns:
             type = self._type_of(schema, name)
             if not is_list(type) or (number_dtype(type.value_type) is None and type.value_type != pa.null()):
                 raise ValueError(f"column {name!r} is {type}, but pack takes a list of numbers in each row")
+            self._specials(name, _dtype(type))
 
     def transform(self, rows: Rows, context: Context) -> Rows:
         lengths = self._lengths(rows, context) + (self._eos is not None)
@@ -131,11 +134,16 @@ class Pack(GroupStage, ColumnStage):
     def _tokens(self, column: pa.Array, name: str, ends: Ints, picks: Ints) -> tuple[NDArray[np.generic], object]:
         """The column's tokens in the output's order, and its padding."""
         items = items_of(column)[1]
-        dtype = number_dtype(items.type) or np.dtype(np.int64)
+        dtype = _dtype(column.type)
         values = values_of(items, dtype)
-        if self._eos is not None:
-            values = np.insert(values, ends[1:] - np.arange(1, len(ends)), _token("eos", self._eos[name], name, dtype))
-        return values[picks], _token("pad", self._pad[name], name, dtype)
+        eos, pad = self._specials(name, dtype)
+        if eos is not None:
+            values = np.insert(values, ends[1:] - np.arange(1, len(ends)), eos)
+        return values[picks], pad
+
+    def _specials(self, name: str, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+        """The column's `eos` and `pad`, in its dtype."""
+        return self._eos and _token("eos", self._eos[name], name, dtype), _token("pad", self._pad[name], name, dtype)
 
     def _by_column(self, option: str, token: Token) -> dict[str, int | float]:
         tokens = dict(token) if isinstance(token, Mapping) else dict.fromkeys(self.columns, token)
@@ -146,10 +154,16 @@ class Pack(GroupStage, ColumnStage):
         return tokens
 
 
+def _dtype(column: pa.DataType) -> np.dtype[Any]:
+    """That of the tokens. A column that has held only empty lists has none yet."""
+    return number_dtype(column.value_type) or np.dtype(np.int64)
+
+
 def _token(option: str, value: int | float, column: str, dtype: np.dtype[Any]) -> Any:
     found = filling(value, pa.from_numpy_dtype(dtype))
     if found is None:
-        raise FeedError(
-            f"{option} is {value!r}, which does not fit column {column!r} of {dtype}. Cast the column first"
+        raise ValueError(
+            f"{option} is {value!r}, which does not fit column {column!r} of {dtype}. Cast the column first, or give "
+            f"{option} as a dict with a value for each column"
         )
     return values_of(found, dtype)[0]

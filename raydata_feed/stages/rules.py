@@ -30,7 +30,7 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
             _check_shuffle(before, shuffled)
         return _sliced(before, stage) if isinstance(stage, Slice) else (*before, stage)
     if isinstance(stage, Batch):
-        raise ValueError(f"{stage.kind} cannot follow batch: the rows are in batches already")
+        raise ValueError("the rows are in batches already. Use only one of batch, padded_batch and bucket_by_length")
     if isinstance(stage, Shuffle):
         raise ValueError("shuffle cannot follow batch: the order would depend on the batch size. Put shuffle first")
     if isinstance(stage, Filter):
