@@ -16,7 +16,9 @@ import psutil
 import pytest
 
 from raydata_feed.errors import FeedError
-from raydata_feed.runtimes.cluster import announce, announced, attach
+from raydata_feed.runtimes.announcements import announce, announced
+from raydata_feed.runtimes.cluster import attach
+from raydata_feed.runtimes.on_ray import RayLink
 
 # Loaded by every Python process of a test: it records and blocks what would leave the machine, before it is sent.
 SITECUSTOMIZE = """
@@ -44,7 +46,9 @@ note("watched", " ".join(sys.orig_argv[:4]).replace(chr(10), " "))
 # A script that runs the lines it is sent, and answers each on a line of its own.
 SCRIPT = """
 import os, signal, sys, threading
-from raydata_feed.runtimes.cluster import *
+import raydata_feed as rf
+from raydata_feed.runtimes.announcements import announce, announced
+from raydata_feed.runtimes.cluster import attach
 for line in sys.stdin:
     answer = None
     try:
@@ -227,10 +231,23 @@ def test_configured_and_recorded_clusters_are_joined(job, machine):
     assert machine.script(HOME=home).get("attach().address") == job.address
 
 
-def test_a_connection_that_the_user_made_is_kept(job):
+def test_a_connection_that_the_user_made_is_theirs_to_end(job):
     script = job.machine.script(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
     script.run(f"import ray; ray.init({job.address!r}); held = attach(); held.release()")
     assert script.get("held.address, held.embedded, ray.is_initialized()") == (job.address, False, True)
+
+    script.run("first, second = (rf.Feed(rf.range(4), mode='ray', readers=1) for _ in range(2)); ray.shutdown()")
+    assert "has called ray.shutdown()" in script.attempt("first.join()")
+    assert script.get("first.close(), ray.is_initialized()") == (None, False)  # no new cluster was started
+    script.run(f"ray.init({job.address!r}); second.close()")
+
+
+def test_exit_closes_everything_even_if_one_close_raises(machine):
+    script = machine.script()
+    script.run("from raydata_feed.runtimes.cleanup import Closer")
+    script.run("Closer(rf, lambda: print('closed too')); Closer(rf, lambda: 1 / 0)")
+    script.end()
+    assert "closed too" in script.printed and "ZeroDivisionError" in script.printed
 
 
 def test_signals_reach_the_script_and_spare_ray(job):
@@ -308,6 +325,11 @@ def test_the_suites_cluster_imports_from_tests(ray_cluster):
     assert ray.get(ray.remote(lambda: __import__("test_embedded_ray").SCRIPT).remote()) == SCRIPT
 
 
+def test_a_loader_from_another_cluster_names_both(ray_cluster):
+    with contextlib.closing(RayLink("127.0.0.1:1", "elsewhere", "")) as link:
+        assert link.call("terms").exception().args[0].endswith(f"{ray_cluster}. Use one cluster for both")
+
+
 @pytest.fixture
 def board(machine, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(machine.tmp))
@@ -328,7 +350,7 @@ def test_jobs_that_share_a_name_are_told_apart(machine, board):
     first, second = machine.script(), machine.script()
     first.run("announce('train', '127.0.0.1:1')")
     second.run("announce('train', '127.0.0.1:2')")
-    trainer = "from raydata_feed.runtimes.cluster import announced; print(announced('train'))"
+    trainer = "from raydata_feed.runtimes.announcements import announced; print(announced('train'))"
     for script, address in ((first, "127.0.0.1:1"), (second, "127.0.0.1:2")):
         script.run("import subprocess")
         assert script.get(f"subprocess.check_output([sys.executable, '-c', {trainer!r}], text=True)") == address + "\n"

@@ -19,7 +19,7 @@ from feeding import order
 from mishaps import Training, actors, kill, pids, pipeline, steps, undisturbed, wait_for, write_data
 
 import raydata_feed as rf
-from raydata_feed.runtimes.cluster import announced
+from raydata_feed.runtimes.announcements import announced
 
 PROMISED_SECONDS = 30
 slow = pytest.mark.slow

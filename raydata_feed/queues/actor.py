@@ -12,7 +12,9 @@ from raydata_feed.errors import FeedError
 from raydata_feed.queues.state import QueueState
 
 
-class _Shell:
+# Each waiting thread holds one call, and they must not crowd out the call that would wake them.
+@ray.remote(num_cpus=0, max_concurrency=100_000)  # type: ignore[call-overload]
+class FeedQueue:
     async def ready(self) -> None:
         self._changed = asyncio.Event()
 
@@ -34,7 +36,3 @@ class _Shell:
         if self._state.version == version:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), timeout)
-
-
-# Each waiting thread holds one call, and they must not crowd out the call that would wake them.
-FeedQueue: Any = ray.remote(num_cpus=0, max_concurrency=100_000)(type("FeedQueue", (_Shell,), {}))  # type: ignore[call-overload]

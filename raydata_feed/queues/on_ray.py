@@ -11,8 +11,8 @@ from typing import Any
 from raydata_feed.errors import FeedError
 from raydata_feed.queues.state import QueueState
 from raydata_feed.runtimes.cleanup import Closer
-from raydata_feed.runtimes.cluster import NoCluster, answers, attach
-from raydata_feed.runtimes.on_ray import NAMESPACE, named_actor
+from raydata_feed.runtimes.cluster import NoCluster, answers, attach, is_connected
+from raydata_feed.runtimes.on_ray import NAMESPACE, kill, named_actor
 
 WAIT_SECONDS = 1.0  # the longest that the actor holds a call
 SILENCE_SECONDS = 2.0  # how long a reply may take before the cluster is checked
@@ -39,9 +39,9 @@ class ActorHome:
             from raydata_feed.runtimes.actors import on_this_node
 
             home = cls(attachment.address, f"queue-{uuid.uuid4().hex}")
-            options = FeedQueue.options(name=home._name, namespace=NAMESPACE, scheduling_strategy=on_this_node())
+            options = FeedQueue.options(name=home._name, namespace=NAMESPACE, scheduling_strategy=on_this_node())  # type: ignore[attr-defined]
             home._actor = options.remote()
-            undo.callback(_kill, home._actor, attachment.address)
+            undo.callback(kill, home._actor, attachment.address)
             home._ask("ready")
             home._closer = Closer(home, undo.pop_all().close)
         return home
@@ -65,12 +65,11 @@ class ActorHome:
 
     def _ask(self, method: str, *args: Any) -> Any:
         actor = self._actor or self._open()
-        import ray
 
         def connected() -> bool:
-            return ray.is_initialized() and not (self._closer and self._closer.closed)
+            return is_connected() and not (self._closer and self._closer.closed)
 
-        if connected():  # otherwise the call would start a new cluster
+        if connected():
             try:
                 ref = getattr(actor, method).remote(*args)
                 reply = ref.future()
@@ -110,11 +109,3 @@ class ActorHome:
             f"the queue is gone: the process that made it dropped it or ended, or its actor or the Ray cluster at "
             f"{self._address} stopped. Keep the original queue for as long as its copies are in use"
         )
-
-
-def _kill(actor: Any, address: str) -> None:
-    import ray
-
-    if ray.is_initialized() and answers(address):
-        with contextlib.suppress(ValueError):  # the handle is from before a ray.shutdown(), which ended the actor
-            ray.kill(actor)

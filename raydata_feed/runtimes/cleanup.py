@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
 import os
 import threading
@@ -64,5 +65,6 @@ class Closer:
 
 
 def _close_all() -> None:
-    for close in reversed(list(_open.values())):  # loaders before their feeds
-        close()
+    with contextlib.ExitStack() as stack:  # loaders before their feeds, and all even if one raises
+        for close in list(_open.values()):
+            stack.callback(close)

@@ -21,9 +21,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from raydata_feed.errors import FeedError
-from raydata_feed.runtimes.announcements import announce, announced
-
-__all__ = ["CLOSED_ENVIRONMENT", "Attachment", "NoCluster", "announce", "announced", "attach"]
 
 # Ray reads these when it is imported.
 CLOSED_ENVIRONMENT = {
@@ -97,12 +94,17 @@ def attach(address: str | None = None, *, start: bool = True) -> Attachment:
         return Attachment(_connection)
 
 
-def _running_address() -> str | None:
+def is_connected() -> bool:
+    """Whether this process is in a cluster. If it is not, almost any call to Ray starts a new one."""
     if "ray" not in sys.modules:
-        return None
+        return False
     import ray
 
-    return str(ray.get_runtime_context().gcs_address) if ray.is_initialized() else None
+    return bool(ray.is_initialized())
+
+
+def _running_address() -> str | None:
+    return str(sys.modules["ray"].get_runtime_context().gcs_address) if is_connected() else None
 
 
 def _open(address: str | None, start: bool) -> _Connection:
@@ -148,6 +150,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 def answers(address: str) -> bool:
+    """Whether anything accepts a connection there. Raises ValueError if the address is not host:port."""
     try:
         socket.create_connection(_host_and_port(address), timeout=5).close()
     except OSError:

@@ -12,7 +12,7 @@ from raydata_feed.control.messages import Span
 
 class Link(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]:
-        """Calls a coroutine of the coordinator. It does not block or raise; the future fails with a FeedError."""
+        """Calls a coroutine of the coordinator, without waiting for it. The future fails only with a FeedError."""
 
     def fetch(self, spans: Sequence[Span], dealt: bool, wanted: Callable[[], bool]) -> Sequence[Rows] | None:
         """Each span's rows. None says to ask for the lease again. Raises InputLost if one is gone."""

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 from raydata_feed.errors import FeedError
 from raydata_feed.runtimes.announcements import announced_addresses
 from raydata_feed.runtimes.cluster import answers, attach, started_cluster
-from raydata_feed.runtimes.on_ray import NAMESPACE, RayLink, named_actor
+from raydata_feed.runtimes.on_ray import NAMESPACE, RayLink, identity_of, named_actor
 
 ANSWER_SECONDS = 30  # for a cluster
 LEAVING_SECONDS = 15.0  # for the connected ranks of a feed that has absent ones
@@ -134,7 +134,7 @@ def _links(address: str, name: str | None) -> Iterator[tuple[str, str, RayLink]]
         actor = named_actor(called) if name in (None, called) else None
         # Queues have their actors in the same namespace.
         if actor is not None and actor._ray_actor_creation_function_descriptor.class_name == "FeedCoordinator":
-            identity = actor._actor_id.hex()
+            identity = identity_of(actor)
             with contextlib.closing(RayLink(address, called, identity)) as link:
                 yield identity, called, link
 

@@ -17,8 +17,9 @@ from raydata_feed.control.members import InputLost
 from raydata_feed.control.messages import Span
 from raydata_feed.control.program import Work
 from raydata_feed.errors import FeedError, FeedTimeout, afresh
+from raydata_feed.runtimes.announcements import announce, announced
 from raydata_feed.runtimes.cleanup import start_thread
-from raydata_feed.runtimes.cluster import Attachment, NoCluster, announce, announced, answers, attach
+from raydata_feed.runtimes.cluster import Attachment, NoCluster, answers, attach, is_connected
 from raydata_feed.runtimes.link import Link
 from raydata_feed.runtimes.liveness import this_process
 from raydata_feed.runtimes.placement import reader_count, sites
@@ -34,16 +35,17 @@ ASK_AFTER, CHECK_AFTER, GIVE_UP_AFTER = 2, 5, 25
 class RayLink:
     """A link that can be pickled. It joins the cluster when it is first used."""
 
-    def __init__(self, address: str, name: str, identity: str):
+    def __init__(self, address: str, name: str, identity: str, attachment: Attachment | None = None):
+        """It releases `attachment` when it closes."""
         self._address, self._name, self._identity = address, name, identity
-        self._attachment: Attachment | None = None
+        self._attachment = attachment
         self._actor: Any = None
         self._lifeline: Any = None
         self._dealers: Any = None
         self._closed = threading.Event()
         self._pending: set[Future[Any]] = set()
         self._replies = 0
-        self._silence: str | None = None  # why the coordinator was given up
+        self._given_up: str | None = None  # why
         self._listener: threading.Thread | None = None
         self._lock = threading.RLock()  # keeps `close` from shutting Ray down under another thread's call
 
@@ -54,8 +56,7 @@ class RayLink:
         answer: Future[Any] = Future()
         self._pending.add(answer)
         try:
-            if self._silence is not None:
-                raise self._gone(self._silence)
+            self._check_reachable()
             with self._lock:
                 actor = self._actor or self._open()
                 if method == "connect":
@@ -75,6 +76,7 @@ class RayLink:
         from raydata_feed.runtimes.actors import is_loss
         from raydata_feed.runtimes.dealing import Dealers
 
+        self._check_reachable()
         found: dict[int, Rows] = {}
         if dealt:
             self._dealers = self._dealers or Dealers(self._actor)
@@ -103,12 +105,23 @@ class RayLink:
         if self._attachment is not None:
             self._attachment.release()
 
+    def _check_reachable(self) -> None:
+        if self._actor is not None and not is_connected():
+            self._given_up = "This process has called ray.shutdown()"
+        if self._given_up is not None:
+            raise self._gone(self._given_up)
+
     def _open(self) -> Any:
         if self._closed.is_set():
             raise FeedError("the feed was closed")
         self._attachment = self._attachment or attach(self._address, start=False)
         actor = named_actor(self._name)
-        if actor is None or actor._actor_id.hex() != self._identity:
+        if actor is None or identity_of(actor) != self._identity:
+            if self._attachment.address != self._address:
+                raise FeedError(
+                    f"the feed {self._name!r} was started on the Ray cluster at {self._address}, and is not on the one "
+                    f"that this process is in, at {self._attachment.address}. Use one cluster for both"
+                )
             raise FeedError(f"the feed {self._name!r} has ended: it was closed, or its process died")
         self._actor = actor
         self._listener = start_thread("listener", self._listen)
@@ -126,11 +139,11 @@ class RayLink:
             if silent == ASK_AFTER:
                 self.call("stopping")
             elif silent >= CHECK_AFTER and not answers(self._address):
-                self._silence = f"Its Ray cluster, at {self._address}, does not answer"
+                self._given_up = f"Its Ray cluster, at {self._address}, does not answer"
             elif silent >= GIVE_UP_AFTER and replies:  # a start may take any time
-                self._silence = f"It has not answered for {GIVE_UP_AFTER} s"
-            if self._silence is not None:
-                self._give_up(self._gone(self._silence))
+                self._given_up = f"It has not answered for {GIVE_UP_AFTER} s"
+            if self._given_up is not None:
+                self._give_up(self._gone(self._given_up))
                 return
 
     def _give_up(self, error: FeedError) -> None:
@@ -174,7 +187,7 @@ class RayRuntime:
             undo.callback(attachment.release)
             self._address, self.name = attachment.address, name or f"feed-{uuid.uuid4().hex[:12]}"
             self._actor = _start(settings, work, self.name, readers, resources)
-            self._identity = self._actor._actor_id.hex()
+            self._identity = identity_of(self._actor)
             undo.callback(self._kill)
             undo.callback(announce(self.name, attachment.address))
             self.link = self.new_link()
@@ -195,23 +208,20 @@ class RayRuntime:
             self.link.call("close").result(CLOSE_SECONDS)
 
     def _kill(self) -> None:
-        import ray
+        def name_is_free() -> bool:
+            return (actor := named_actor(self.name)) is None or identity_of(actor) != self._identity
 
-        if ray.is_initialized() and answers(self._address):
-            ray.kill(self._actor)
-            _poll(
-                lambda: (actor := named_actor(self.name)) is None or actor._actor_id.hex() != self._identity,
-                NAME_SECONDS,
-            )
+        if kill(self._actor, self._address):
+            _poll(name_is_free, NAME_SECONDS)
 
 
 def find(name: str, address: str | None, timeout: float | None) -> RayLink:
     """Waits for the feed called `name` to exist, and returns a link to it."""
     attachment: Attachment | None = None
+    given = None if address == "local" else address
 
     def look() -> Any:
         nonlocal attachment
-        given = None if address == "local" else address
         nearby = None if given else announced(name)
         if attachment is None:
             try:
@@ -239,9 +249,7 @@ def find(name: str, address: str | None, timeout: float | None) -> RayLink:
         if attachment is not None:
             attachment.release()
         raise
-    link = RayLink(attachment.address, name, actor._actor_id.hex())
-    link._attachment = attachment
-    return link
+    return RayLink(attachment.address, name, identity_of(actor), attachment)
 
 
 def _start(settings: Settings, work: Work, name: str, readers: int | None, resources: dict[str, float]) -> Any:
@@ -274,6 +282,22 @@ def named_actor(name: str) -> Any:
         return ray.get_actor(name, namespace=NAMESPACE)
     except ValueError:
         return None
+
+
+def identity_of(actor: Any) -> str:
+    """What tells an actor from a later one of the same name."""
+    return str(actor._actor_id.hex())
+
+
+def kill(actor: Any, address: str) -> bool:
+    """Ends an actor that this process made. Returns False if it has already gone, with its cluster or connection."""
+    import ray
+
+    if is_connected() and answers(address):
+        with contextlib.suppress(ValueError):  # the handle is from before a ray.shutdown()
+            ray.kill(actor)
+            return True
+    return False
 
 
 def _poll(look: Callable[[], Any], timeout: float | None) -> Any:
