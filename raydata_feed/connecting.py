@@ -17,7 +17,7 @@ from raydata_feed.control.messages import Terms
 from raydata_feed.control.program import compile_pipeline
 from raydata_feed.dataset import Dataset
 from raydata_feed.errors import FeedError
-from raydata_feed.feed import CONNECT_TIMEOUT, Feed, check_dataset
+from raydata_feed.feed import CONNECT_TIMEOUT, Feed, check_dataset, owning_loader
 from raydata_feed.loading.batches import Format
 from raydata_feed.loading.loader import Loader, Taste
 from raydata_feed.runtimes import launchers
@@ -84,8 +84,7 @@ def load(
     if rank >= options["trainers"]:
         raise ValueError(f"rank is {rank}, but there are {options['trainers']} trainer(s). Pass trainers= too")
     if options["trainers"] == 1:
-        feed = Feed(dataset, **options)
-        return feed._loader(0, taste, lambda _: feed.close())
+        return owning_loader(Feed(dataset, **options), taste)
     if options.setdefault("mode", "ray") != "ray":
         raise ValueError(f"mode is {options['mode']!r}, but {trainers} trainer processes can share a feed only on Ray")
     options["name"] = options.get("name") or _name()
@@ -153,7 +152,7 @@ def _cluster(address: str | None) -> Attachment:
 def _lead(dataset: Dataset, taste: Taste, options: dict[str, Any]) -> Loader:
     feed = Feed(dataset, **options)
     _keep_cluster()
-    return feed._loader(0, taste, feed._close_after_ranks)._connected()
+    return owning_loader(feed, taste)._connected()
 
 
 @cache
@@ -165,8 +164,9 @@ def _keep_cluster() -> Attachment:
 def _follow(dataset: Dataset, rank: int, taste: Taste, options: dict[str, Any]) -> Loader:
     name, identity = options["name"], identify(dataset.pipeline, options["trainers"])
     batching = compile_pipeline(dataset.pipeline, options["trainers"]).batching
+    wait = checks.seconds("connect_timeout", options.get("connect_timeout", CONNECT_TIMEOUT))
     with contextlib.ExitStack() as undo:
-        link = find(name, options.get("address"), options.get("connect_timeout", CONNECT_TIMEOUT))
+        link = find(name, options.get("address"), wait)
         undo.callback(link.close)
         terms: Terms = link.call("terms").result()
         _checked_rank(name, terms, rank, options["trainers"])

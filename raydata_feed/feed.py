@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import weakref
 from collections.abc import Callable, Mapping
 from types import TracebackType
@@ -21,7 +22,7 @@ from raydata_feed.loading.client import Client
 from raydata_feed.loading.loader import Loader, Taste
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer
-from raydata_feed.runtimes.link import Runtime
+from raydata_feed.runtimes.link import Link, Runtime
 from raydata_feed.runtimes.local import LocalRuntime, default_readers
 from raydata_feed.runtimes.on_ray import RayRuntime
 from raydata_feed.runtimes.placement import checked_resources
@@ -70,8 +71,7 @@ class Feed:
         readers = None if readers is None else checks.whole("readers", readers, 1)
         epochs = None if epochs is None else checks.whole("epochs", epochs, 0)
         prefetch = None if prefetch_bytes is None else checks.whole("prefetch_bytes", prefetch_bytes, 1)
-        if not 0 <= max_skipped_share <= 1:
-            raise ValueError(f"max_skipped_share is {max_skipped_share!r}; it must be from 0 to 1")
+        _check_share(max_skipped_share)
         resources = checked_resources(reader_resources)
         timeout = checks.seconds("connect_timeout", connect_timeout)
 
@@ -219,9 +219,24 @@ class Feed:
             loader._closer()
 
 
+def owning_loader(feed: Feed, taste: Taste) -> Loader:
+    """The loader of rank 0. Closing it closes the feed, once any other ranks have had their steps."""
+    return feed._loader(0, taste, feed._close_after_ranks if feed.trainers > 1 else lambda _: feed.close())
+
+
+def link_to(feed: Feed) -> Link:
+    """The link to a feed's coordinator, for calls that are no part of the public API."""
+    return feed._runtime.link
+
+
 def check_dataset(dataset: object) -> None:
     if not hasattr(dataset, "pipeline"):
         raise TypeError(f"a feed takes a dataset, such as rf.read_tfrecord(...), not a {type(dataset).__name__}")
+
+
+def _check_share(share: object) -> None:
+    if not isinstance(share, numbers.Real) or not 0 <= float(share) <= 1:
+        raise ValueError(f"max_skipped_share is {share!r}; it must be a number from 0 to 1")
 
 
 def _steps(program: Program, trainers: int) -> Steps:

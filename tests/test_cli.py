@@ -113,6 +113,11 @@ def test_flags_reach_the_reader_and_the_pasted_call(cli):
         assert next(iter(rf.load(pasted(cli, line)[1].batch(1), epochs=1, format="arrow"))).to_pylist() == [first]
 
 
+def test_a_default_of_nan_keeps_a_column_of_floats(cli):
+    Path("a.csv").write_text("a,b\n1,\n2,3.5\n")
+    assert [row["b"] for row in head(cli, "a.csv --defaults b=nan")] == ["NaN", 3.5]
+
+
 def test_the_fix_that_an_error_names_can_be_typed(cli):
     Path("a.csv").write_text("1,2\n3,4\n")
     assert "--no-header" in cli("head a.csv")[2][0] and len(head(cli, "a.csv --no-header")) == 2

@@ -138,13 +138,17 @@ def test_a_feed_error_is_one_line(command, ray_cluster):
         ("serve absent.py:data --name x", "no file 'absent.py'"),
         ("serve absent:data --name x", "No module named 'absent'"),
         ("serve mistaken:dat --name x", "Its datasets are: data"),
-        ("serve mistaken:size --name x", "is a int"),
+        ("serve mistaken:size --name x", "is of type int"),
+        ("serve mistaken:leave --name x", "error: set DATA"),
         ("serve mistaken:fail --name x", "mistaken.py, line 3)"),
         ("serve mistaken:data --name x --resume mistaken.py", "no JSON object"),
     ],
 )
 def test_mistakes_are_one_line(line, message, tmp_path, monkeypatch, capsys):
-    (tmp_path / "mistaken.py").write_text("import raydata_feed as rf\ndata, size = rf.range(3), 4\ndef fail(): 1 / 0")
+    (tmp_path / "mistaken.py").write_text(
+        "import sys, raydata_feed as rf\ndata, size = rf.range(3), 4\ndef fail(): 1 / 0\n"
+        "def leave(): sys.exit('set DATA')"
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(line.split()) == 1

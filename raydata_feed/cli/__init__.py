@@ -44,7 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         finally:
             sys.stdout.flush()
     except SystemExit as exit:
-        return int(exit.code or 0)
+        if exit.code is None or isinstance(exit.code, int):
+            return exit.code or 0
+        remark(f"error: {exit.code}")  # a served module's sys.exit("why")
+        return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:

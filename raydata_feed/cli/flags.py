@@ -45,7 +45,7 @@ def names(text: str) -> list[Any]:
 def _literal(text: str) -> Any:
     """The Python value that `text` spells, or else the text."""
     try:
-        return ast.literal_eval(text)
+        return float(text) if text in ("nan", "NaN", "inf", "-inf") else ast.literal_eval(text)
     except (ValueError, TypeError, SyntaxError):
         return text
 

@@ -15,7 +15,7 @@ from raydata_feed.cli.flags import numbers, whole
 from raydata_feed.cli.target import load_dataset
 from raydata_feed.cli.terminal import counted, remark
 from raydata_feed.errors import FeedError
-from raydata_feed.feed import LAST_WORD_SECONDS, PARTING_SECONDS, Feed
+from raydata_feed.feed import LAST_WORD_SECONDS, PARTING_SECONDS, Feed, link_to
 from raydata_feed.runtimes.cluster import attach
 from raydata_feed.runtimes.link import Link
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         feed = Feed(dataset, mode="ray", resume=resume, connect_timeout=None, **options)
         held.callback(feed.close)
         remark(f"serving {feed.name!r} to {counted(feed.trainers, 'trainer')} at {cluster.address}")
-        link = feed._runtime.link
+        link = link_to(feed)
         try:
             _join(link, signals)
         except FeedError as error:

@@ -33,8 +33,8 @@ def load_dataset(target: str) -> Dataset:
         names = ", ".join(name for name, value in vars(module).items() if isinstance(value, Dataset))
         raise ValueError(f"{place} has no {attribute!r}" + f". Its datasets are: {names}" * bool(names))
     if not isinstance(dataset, Dataset):
-        verb = "returned" if callable(found) else "is"
-        raise TypeError(f"{target} {verb} a {type(dataset).__name__}; name a dataset, or a function that returns one")
+        verb = "returned a value of type" if callable(found) else "is of type"
+        raise TypeError(f"{target} {verb} {type(dataset).__name__}; name a dataset, or a function that returns one")
     _send_by_value({Path.cwd(), _root(module)})
     return dataset
 

@@ -102,10 +102,7 @@ def _check_idx(source: Source, shard: int, count: int, report: Report) -> None:
     """Only its header can show that an idx file was cut between two records."""
     if isinstance(source, FixedLengthSource) and (layout := idx_layout(source.storage, shard)):
         options, declared = dict(layout[0].options), layout[1]
-        as_idx = (source.header, source.dtype.itemsize) == (
-            options["header_bytes"],
-            np.dtype(options["dtype"]).itemsize,
-        )
-        if as_idx and count != declared:
+        header, record = options["header_bytes"], np.dtype(options["dtype"]).itemsize
+        if (source.header, source.dtype.itemsize) == (header, record) and count != declared:
             cause = f"the idx header declares {declared:,} records, but the file has {count:,}; copy it again"
             report.skip(source.error(shard, 0, cause))
