@@ -170,7 +170,9 @@ def cluster():
 
 def test_job_trains_to_the_end_from_the_checkout(cluster):
     job = ["python", "examples/job.py", "--epochs", "2", "--reader-resources", '{"feed_reader": 1}']
-    result = subprocess.run([*SUBMIT, "--address", cluster[0], "--", *job], cwd=ROOT, capture_output=True, text=True)
+    command = [*SUBMIT, "--address", cluster[0], "--", *job]
+    quick_build = os.environ | {"CFLAGS": "-g0"}  # debug information takes a good part of the compiler's time
+    result = subprocess.run(command, cwd=ROOT, env=quick_build, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     epochs = re.findall(r"epoch (\d): (\d+) rows, accuracy (\S+)", result.stdout)
     assert [epoch[:2] for epoch in epochs] == [("0", "20000"), ("1", "20000")]

@@ -9,6 +9,7 @@ import pytest
 from feeding import on_every_rank
 
 import raydata_feed as rf
+from raydata_feed.runtimes import on_ray
 
 DATA = rf.range(20).shuffle().batch(2)
 
@@ -56,7 +57,8 @@ def test_connect_checks_rank_and_world_size(ray_cluster, monkeypatch):
             with pytest.raises(rf.FeedError, match="rank 1 has connected"):
                 rf.connect("checked")
             assert (loader.rank, len(loader), len(list(loader))) == (1, 5, 5)
-        with pytest.raises(ValueError, match="already runs"):
+        with monkeypatch.context() as brief, pytest.raises(ValueError, match="already runs"):
+            brief.setattr(on_ray, "NAME_SECONDS", 0.2)  # the wait for a dead feed's name to be freed
             rf.Feed(DATA, mode="ray", name="checked")
     with pytest.raises(TimeoutError, match="'checked'"):
         rf.connect("checked", connect_timeout=0.2)

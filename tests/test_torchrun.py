@@ -4,6 +4,7 @@ import gzip
 import importlib.util
 import json
 import re
+import signal
 import socket
 import threading
 from itertools import chain
@@ -43,7 +44,7 @@ def in_order(ranks):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """An unbroken run; one whose rank 0 is killed, and that torchrun restarts; and three stops."""
+    """An unbroken run; one whose rank 0 is killed, and that torchrun restarts; and a stop by each rank."""
     folder = tmp_path_factory.mktemp("job")
     return folder, torchrun("--max-restarts=1", RANKS, "killed_and_restarted", folder)
 
@@ -79,11 +80,16 @@ def test_a_killed_run_ends_with_the_same_weights(job):
 
 
 @needs_torch
-def test_one_rank_with_twice_the_batch_resumes_the_same_rows_until_sigterm(job):
+def test_one_rank_with_twice_the_batch_resumes_the_same_rows_until_sigterm(job, capsys):
     folder, _ = job
     (folder / "alone").mkdir()
     (folder / "alone" / "checkpoint.pt").write_bytes((folder / "at-kill.pt").read_bytes())
-    assert f"saved step {SAVED_AT + 40} " in run_python(RANKS, "alone", folder)
+    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the example has set no handler"))
+    try:
+        torchrun_ranks.alone(folder)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert f"saved step {SAVED_AT + 40} " in capsys.readouterr().out
     (alone,) = notes(folder, "alone")
     expected = in_order([rank["train"][SAVED_AT : SAVED_AT + 40] for rank in notes(folder, "unbroken")])
     assert list(chain(*alone["train"])) == expected
@@ -98,7 +104,7 @@ def check_stops(folder, rounds):
 
 @needs_torch
 def test_ranks_leave_an_all_reduce_loop_together(job):
-    check_stops(job[0], 3)
+    check_stops(job[0], 2)
 
 
 @needs_torch

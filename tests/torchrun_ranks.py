@@ -28,7 +28,7 @@ def run_example(folder, name, *arguments, at_step=lambda step: None):
     import classify_images as example
 
     seen = {"train": [], "test": []}
-    train_step, count_right = example.train_step, example.count_right
+    train_step, count_right, write_shards = example.train_step, example.count_right, example.write_shards
 
     def watched_step(model, optimizer, batch):
         train_step(model, optimizer, batch)
@@ -39,7 +39,12 @@ def run_example(folder, name, *arguments, at_step=lambda step: None):
         seen["test"].append(batch["id"].tolist())
         return count_right(model, batch)
 
-    with patch.multiple(example, train_step=watched_step, count_right=watched_count):
+    def write_once(folder, mnist):
+        """A resumed run finds its shards, and is spared the import of scikit-learn."""
+        if not (folder / "test").exists():
+            write_shards(folder, mnist)
+
+    with patch.multiple(example, train_step=watched_step, count_right=watched_count, write_shards=write_once):
         example.train(example.parse([str(folder / name), f"--save-every={SAVE_EVERY}", *arguments]), "cpu")
     note(folder, name, seen)
 
@@ -82,7 +87,7 @@ def killed_and_restarted(folder):
         run_example(folder, "broken", at_step=kill)
     else:
         run_example(folder, "broken")
-        stop_rounds(folder, 3)
+        stop_rounds(folder, 2)
     dist.destroy_process_group()
 
 
@@ -93,6 +98,7 @@ def stops(folder, rounds):
 
 
 def alone(folder):
+    """One rank, in the test's own process."""
     run_example(folder, "alone", "--batch-size=64", at_step=lambda step: step == 40 and signal.raise_signal(15))
 
 
