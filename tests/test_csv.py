@@ -236,6 +236,15 @@ def test_encodings(read, encoding):
         assert found[word[0]] == [f"{word}\n{index}" for index in found["b"]]
 
 
+@pytest.mark.parametrize(("type", "expected"), [("%Y%m%d", dt.date(2024, 1, 31)), ("timestamp", dt.datetime(2024, 1, 31))])
+def test_the_default_of_a_date_is_a_real_one(read, type, expected):
+    for default in ("20240131", "2024-01-31", expected):
+        assert columns(read("a,b\n,1\n", types={"a": type}, defaults={"a": default}))["a"] == [expected]
+    for default in ("", "31.01.2024", np.datetime64("NaT", "s")):
+        with pytest.raises(ValueError, match=r"default of column 'a'.*ISO 8601"):
+            read("a,b\n,1\n", types={"a": type}, defaults={"a": default})
+
+
 def test_dates(read):
     content = "a,b,c\n2024-02-29,1969-12-31T23:00:00.25-02:00,3 Feb 24 12:05 AM\n0001-01-01,2100-03-01 04:05,\n"
     assert columns(read(content, types=["date", "timestamp", "%d %b %y %I:%M %p"])) == {

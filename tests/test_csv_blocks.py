@@ -113,6 +113,14 @@ def test_a_line_past_the_limit(tmp_path, boundaries, monkeypatch):
     assert order(rf.read_csv(tmp_path, on_error="skip")) == [*range(1000)] * 2
 
 
+@pytest.mark.parametrize("quote", ['"', None])
+def test_a_line_past_the_limit_in_a_stream(tmp_path, monkeypatch, quote):
+    monkeypatch.setattr(CsvFraming, "limit", 1 << 20)
+    (tmp_path / "a.csv").write_bytes(gzip.compress(b"id,a\n" + b"1,x\n" * 20 + b"5," + b"x" * (2 << 20) + b"\n6,x\n"))
+    with pytest.raises(rf.DataError, match=r"line 22.*limit of 1 MiB"):
+        order(rf.read_csv(tmp_path, quote=quote))
+
+
 def test_mangled_files_give_rows_or_a_data_error(tmp_path):
     rng, outcomes = random.Random(0), set()
     for _ in range(150):

@@ -233,6 +233,22 @@ def test_a_failed_read_is_never_skipped_and_shows_no_credential(s3, tmp_path, as
     assert KEY not in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_store_that_refuses_connections_is_tried_no_longer_than_any_other(tmp_path, as_if_large, monkeypatch):
+    monkeypatch.setattr(remote_requests, "FIRST_PAUSE", 0)
+    (tmp_path / "a").write_bytes(b"data")
+    storage, tries = list_files(located(str(tmp_path), fs.SubTreeFileSystem("/", fs.LocalFileSystem()))), []
+    storage.read(0, 0, 4)
+
+    def refuse(self, shard):
+        tries.append(shard)
+        raise ConnectionRefusedError("Connection refused")
+
+    monkeypatch.setattr(remote.RemoteStorage, "_open", refuse)
+    with pytest.raises(rf.DataError, match="failed 10 times"):
+        storage.read(0, 0, 4)
+    assert len(tries) == remote_requests.ATTEMPTS
+
+
 def test_closing_does_not_wait_for_retries(s3, tmp_path, as_if_large, monkeypatch):
     s3.upload(write_shards(tmp_path, [50, 50]), "closing")
     data, asked = rf.read_tfrecord("s3://data/closing", FEATURES).batch(10), threading.Event()

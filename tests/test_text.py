@@ -100,6 +100,22 @@ def test_utf16_is_named(tmp_path):
         lines_of(tmp_path, "a\nb\n".encode("utf-16"), on_error="skip")
 
 
+@pytest.mark.parametrize(
+    ("read", "options"),
+    [
+        (rf.read_text, {"skip_header_lines": 1}),
+        (rf.read_text, {"on_error": "skip"}),
+        (rf.read_jsonl, {"on_error": "skip"}),
+    ],
+)
+def test_utf16_is_named_in_a_file_that_was_not_sampled(tmp_path, read, options):
+    for index in range(20):
+        (tmp_path / f"{index:02}").write_text('{"a": 1}\n{"a": 2}\n', "utf-16" if index == 1 else "utf-8")
+    data = read(tmp_path, **options)
+    with pytest.raises(rf.DataError, match=r"01.*UTF-16"):
+        list(data)
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_bad_bytes_are_placed_and_skipped(tmp_path, pack, caplog):
     bad = [700, 1025, 2049, 2050, 3000]

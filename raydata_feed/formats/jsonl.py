@@ -69,6 +69,7 @@ class JsonlSource(LineSource):
         self.set_columns(pa.schema(list(root.type)))  # given the type itself, Arrow cuts a name at a zero byte
 
     def decode(self, records: Records) -> Decoded:
+        self.refuse_utf16(records)
         parsed = self._parser.parse(records.data, records.starts, records.stops)
         rows = parsed.rows
         for name, default in self._defaults.items():

@@ -63,15 +63,15 @@ class LineSource(RecordSource):
     def __init__(self, paths: Paths, framing: LineFraming, *, on_error: OnError, key_column: str | None):
         self._counter = _LineCounter()
         super().__init__(paths, framing, on_error=on_error, key_column=key_column)
-        self._refuse_wide_text()
+        self.refuse_utf16(self.heads.records)
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(cause, self.storage.paths[shard], offset, self._counter.line(self, shard, offset))
 
-    def _refuse_wide_text(self) -> None:
-        """In UTF-16 the byte of LF is no line end, so such a file must not be skipped through line by line."""
-        records = self.heads.records
-        for index in np.flatnonzero(records.offsets == 0).tolist():
+    def refuse_utf16(self, records: Records) -> None:
+        """It is an error even where damage is skipped: past its first line, such a file can pass for UTF-8."""
+        firsts = np.flatnonzero(records.offsets == 0)
+        for index in firsts[records.data[records.starts[firsts]] >= 0xFE].tolist():
             if records.data[records.starts[index] :][:2].tobytes() in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                 cause = "the file starts with the byte order mark of UTF-16, which cannot be read; save it as UTF-8"
                 raise self.error(int(records.shards[index]), 0, cause)

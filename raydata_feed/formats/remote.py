@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_feed.errors import DataError
-from raydata_feed.formats.remote_requests import current_caller, side_by_side
+from raydata_feed.formats.remote_requests import REFUSED, current_caller, side_by_side
 from raydata_feed.formats.remote_store import Store
 from raydata_feed.formats.storage import CHANGED, Bytes, Ints, OpenFile, Storage
 
@@ -142,7 +142,7 @@ class RemoteStorage(Storage):
             return self._stores[shard].ask(self._path(shard), request)
         except DataError as error:
             failure = error
-        if "refused" in failure.cause:  # as it does for an object that is gone
+        if failure.cause.startswith(REFUSED):  # as a store does for an object that is gone
             self._check(shard)
         raise failure
 

@@ -19,6 +19,7 @@ from raydata_feed.errors import DataError, FeedError
 CONCURRENCY = 24  # pyarrow's S3 client has 25 connections
 ATTEMPTS = 10
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 8.0  # seconds
+REFUSED = "the store refused the request"
 _GLANCE = 0.05  # how often a pause looks whether it is still wanted
 _LASTING = re.compile(
     r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|INVALID_OBJECT_STATE"
@@ -93,16 +94,14 @@ def persist(request: Callable[[], R], path: str, scrub: Callable[[str], str]) ->
         check_open()
         try:
             return request()
-        except FeedError:
+        except (FeedError, MemoryError):
             raise
         except Exception as error:  # a file system written in Python may raise anything
-            if isinstance(error, MemoryError):
-                raise
             text = scrub(str(error).strip() or type(error).__name__)
             refused = PermissionError | FileNotFoundError | IsADirectoryError | TypeError | pa.ArrowInvalid
             lasting = isinstance(error, refused) or bool(_LASTING.search(text))
         if lasting:
-            raise DataError(f"the store refused the request ({text}); check the path, region and credentials", path)
+            raise DataError(f"{REFUSED} ({text}); check the path, region and credentials", path)
         pause = min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
         until = time.monotonic() + pause * (attempt < ATTEMPTS)
         while (left := until - time.monotonic()) > 0:

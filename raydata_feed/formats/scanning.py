@@ -112,11 +112,13 @@ class StreamScan:
         frames = self._framing.frame(data, Spans.one(len(data), start, file_end=file_end))
         position = int(frames.next[0])
         self._parts, self._offset = [self._parts[0][position:]], start + position
-        self._awaited = self._framing.awaited(self._parts[0]) if len(data) - position > _LONG_RECORD else b""
+        broken = self._framing.state(frames, len(data)) == State.BROKEN
+        unfinished = not broken and len(data) - position > _LONG_RECORD
+        self._awaited = self._framing.awaited(self._parts[0]) if unfinished else b""
         self._need = max(int(frames.need[0]) - position, 0)
         if len(frames.starts):
             yield Records.of_span(data, frames, self._shard, start)
-        if self._framing.state(frames, len(data)) == State.BROKEN:
+        if broken:
             cause = self._framing.explain(self._parts[0][:_BREAK_HEAD], self._offset, file_end - position)
             self.close()
             yield Break(self._offset, cause)

@@ -56,6 +56,7 @@ class TextSource(LineSource):
         return {"skip_header_lines": self._header_lines, "split_on_cr": self.framing.split_on_cr}
 
     def decode(self, records: Records) -> Decoded:
+        self.refuse_utf16(records)
         if self._ends_inferred:
             self._check_line_ends(records)
         data, starts, stops = records.data, records.starts.copy(), records.stops

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import datetime
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
@@ -176,7 +177,11 @@ def _default(column: Column) -> Any:
             data = value.encode() if isinstance(value, str) else value
             return _one(data.decode().encode() if column.type == TEXT else data, column.type)
         if column.kind in (Kind.DATE, Kind.TIME):
-            return np.datetime64(value, "D" if column.kind == Kind.DATE else "us").astype(np.int64)
+            # numpy alone would take "" for NaT, and "20240131" for a year.
+            given = datetime.datetime.fromisoformat(value) if isinstance(value, str) else value
+            moment = np.datetime64(given, "D" if column.kind == Kind.DATE else "us")
+            if isinstance(moment.item(), datetime.date):
+                return moment.astype(np.int64)
         if dtype is not None and isinstance(value, int | float):
             with np.errstate(over="raise"):
                 number = dtype.type(value)
@@ -184,7 +189,9 @@ def _default(column: Column) -> Any:
                 return number
     except (ValueError, ArithmeticError):
         pass
-    raise ValueError(f"the default of column {column.name!r} is {value!r}; it must be a value of type {column.type}")
+    dated = column.kind in (Kind.DATE, Kind.TIME)
+    wanted = "a date, a datetime or ISO 8601 text such as '2024-01-31'" if dated else f"a value of type {column.type}"
+    raise ValueError(f"the default of column {column.name!r} is {value!r}; it must be {wanted}")
 
 
 def _one(data: bytes, type: pa.DataType) -> pa.Array:
