@@ -4,10 +4,10 @@ import functools
 import gzip
 import struct
 
+from example_reference import FEATURES, LISTS, Writer, field, is_foreign, parse, reference_class, reference_row, varint
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
-from test_example import FEATURES, LISTS, Writer, field, is_foreign, parse, reference_class, reference_row, varint
 
 import raydata_feed as rf
 from fuzz.cases import exact, pieces
