@@ -14,12 +14,13 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import checks
-from raydata_feed.columns.buffers import is_bytes, running_total
+from raydata_feed.columns.buffers import is_bytes
+from raydata_feed.columns.infer import from_values
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.dataset import Dataset
 from raydata_feed.formats.example_encoding_columns import encode_rows
-from raydata_feed.formats.tfrecord_writer import TFRecordWriter, column_names
+from raydata_feed.formats.tfrecord_writer import TFRecordWriter, checked_sequence_columns
 
 SHARD_BYTES = 256 << 20
 ROW_GROUP_BYTES = 4 << 20  # decoded; a row group is read whole, so small ones shuffle well and share out among readers
@@ -50,14 +51,15 @@ def write_tfrecord(
     """
     if compression not in _TFRECORD_SUFFIXES:
         raise ValueError(f"compression is {compression!r}; it must be 'gzip', 'zlib' or None")
-    listed = column_names(sequence_columns)
+    listed = checked_sequence_columns(sequence_columns)
     if raw and listed:
         raise ValueError("raw=True copies records as they are, so it takes no sequence_columns; pass one or the other")
 
     def prepare(rows: Rows) -> Rows:
         if unknown := sorted(listed.difference(rows.schema.names)):
             raise ValueError(f"sequence_columns names {unknown[0]!r}, but the columns are {rows.schema.names}")
-        return pa.RecordBatch.from_arrays([_records(rows) if raw else _binary(encode_rows(rows, listed))], ["record"])
+        records = _raw_records(rows) if raw else from_values(encode_rows(rows, listed), pa.large_binary())
+        return pa.RecordBatch.from_arrays([records], ["record"])
 
     def write(path: Path, schema: pa.Schema, runs: Iterator[Rows]) -> None:
         with TFRecordWriter(path, compression=compression) as writer:
@@ -205,15 +207,10 @@ def _row_groups(runs: Iterator[Rows]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(held)
 
 
-def _records(rows: Rows) -> pa.Array:
+def _raw_records(rows: Rows) -> pa.Array:
     if rows.num_columns != 1 or not (is_bytes(rows[0].type) or pa.types.is_fixed_size_binary(rows[0].type)):
         found = ", ".join(f"{field.name} ({field.type})" for field in rows.schema)
         raise ValueError(f"raw=True takes one column, of bytes or text, but the columns are {found}; keep only that")
     if rows[0].null_count:
         raise ValueError(f"column {rows.schema.names[0]!r} has a missing value, which is no record; filter it out")
     return rows[0].cast(pa.large_binary())
-
-
-def _binary(values: list[bytes]) -> pa.Array:
-    parts = [None, pa.py_buffer(running_total(list(map(len, values)))), pa.py_buffer(b"".join(values))]
-    return pa.Array.from_buffers(pa.large_binary(), len(values), parts)

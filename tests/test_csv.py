@@ -236,13 +236,21 @@ def test_encodings(read, encoding):
         assert found[word[0]] == [f"{word}\n{index}" for index in found["b"]]
 
 
-@pytest.mark.parametrize(("type", "expected"), [("%Y%m%d", dt.date(2024, 1, 31)), ("timestamp", dt.datetime(2024, 1, 31))])
+@pytest.mark.parametrize(
+    ("type", "expected"), [("%Y%m%d", dt.date(2024, 1, 31)), ("timestamp", dt.datetime(2024, 1, 31))]
+)
 def test_the_default_of_a_date_is_a_real_one(read, type, expected):
     for default in ("20240131", "2024-01-31", expected):
         assert columns(read("a,b\n,1\n", types={"a": type}, defaults={"a": default}))["a"] == [expected]
     for default in ("", "31.01.2024", np.datetime64("NaT", "s")):
         with pytest.raises(ValueError, match=r"default of column 'a'.*ISO 8601"):
             read("a,b\n,1\n", types={"a": type}, defaults={"a": default})
+
+
+def test_a_sampled_file_may_lack_a_text_column_that_has_a_default(read):
+    data = read("id,name\n1,ann\n", "id\n2\n", defaults={"name": "?"})
+    assert columns(data) == {"id": [1, 2], "name": ["ann", "?"]}
+    assert columns(read("id,a\n1,5\n2,x\n", "id\n3\n", defaults={"a": ""}))["a"] == ["5", "x", ""]
 
 
 def test_dates(read):

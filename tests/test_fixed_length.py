@@ -118,7 +118,7 @@ def test_a_truncated_gzip_file(tmp_path):
 def test_a_compressed_file_among_many_plain_ones(tmp_path):
     for index in range(300):
         (tmp_path / f"{index:03}").write_bytes(gzip.compress(b"ab") if index == 1 else b"ab")
-    with pytest.raises(rf.DataError, match="001: the file is not compressed as the others"):
+    with pytest.raises(rf.DataError, match="001: the file is gzip, but the others with its suffix are plain"):
         read_all(rf.read_fixed_length(tmp_path, "u1", on_error="skip"))
 
 

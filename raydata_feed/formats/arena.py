@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydata_feed.formats.framing import Framing, Records, Spans, State
+from raydata_feed.formats.source import BATCH_BYTES
 from raydata_feed.formats.storage import Bytes, Ints, Storage
 
 GUESS = -1  # in place of a block's first boundary
-BATCH_BYTES = 32 << 20
-_ARENA_BYTES = 48 << 20  # a batch, and room for the records that run past their blocks' ends
+_ARENA_BYTES = BATCH_BYTES * 3 // 2  # with room for the records that run past their blocks' ends
 
 _local = threading.local()
 

@@ -45,15 +45,13 @@ def probe(storage: Storage, shards: Ints, is_plain: Callable[[bytes], bool]) -> 
 
     Another compression is an error even where damage is skipped, since parts of such a file can pass for records.
     """
-    sizes, places = np.minimum(storage.sizes[shards], _HEAD), np.arange(len(shards)) * _HEAD
-    heads = np.empty(len(shards) * _HEAD, np.uint8)
-    storage.read_ranges(shards, np.zeros_like(sizes), sizes, heads, places)
-    texts = [heads[place : place + size].tobytes() for place, size in zip(places.tolist(), sizes.tolist(), strict=True)]
-    for shard, head in zip(shards.tolist(), texts, strict=True):
+    padded = zip(storage.read_heads(shards, _HEAD), storage.sizes[shards].tolist(), strict=True)
+    heads = [head[:size].tobytes() for head, size in padded]
+    for shard, head in zip(shards.tolist(), heads, strict=True):
         if (name := other_compression(head)) and not is_plain(head):
             fix = "unpack it, or save a workbook as CSV" if name == "zip" else "unpack it, or compress it with gzip"
             raise DataError(f"the file is compressed with {name}, which cannot be read; {fix}", storage.paths[shard], 0)
-    return np.array([Compression.PLAIN if is_plain(head) else _tell(head) for head in texts], np.int8)
+    return np.array([Compression.PLAIN if is_plain(head) else _tell(head) for head in heads], np.int8)
 
 
 def other_compression(head: bytes) -> str | None:
@@ -62,21 +60,43 @@ def other_compression(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def detect(storage: Storage, is_plain: Callable[[bytes], bool]) -> tuple[NDArray[np.int8], NDArray[np.bool_]]:
-    """Each file's compression, and whether that is only presumed from other files with its suffix."""
-    kinds, presumed = np.zeros(len(storage.sizes), np.int8), np.zeros(len(storage.sizes), np.bool_)
-    filled = np.flatnonzero(storage.sizes)
-    groups: dict[str, list[int]] = {}
-    for shard in filled.tolist():
-        suffix = "." + storage.paths[shard].rpartition(".")[2].lower()
-        groups.setdefault(suffix if suffix in _SUFFIXES else "", []).append(shard)
-    for group in groups.values():
-        shards = np.array(group, np.int64)
-        if len(filled) > _PROBE_ALL and len(seen := set(probe(storage, spread(shards, _PROBE_SOME), is_plain))) == 1:
-            kinds[shards], presumed[shards] = seen.pop(), True
-        else:
-            kinds[shards] = probe(storage, shards, is_plain)
-    return kinds, presumed
+class Compressions:
+    """Each file's compression. Among many files it is presumed from others with the same suffix, until `check`."""
+
+    def __init__(self, storage: Storage, is_plain: Callable[[bytes], bool]):
+        self._storage, self._is_plain = storage, is_plain
+        self._kinds, self._presumed = np.zeros(len(storage.sizes), np.int8), np.zeros(len(storage.sizes), np.bool_)
+        filled = np.flatnonzero(storage.sizes)
+        groups: dict[str, list[int]] = {}
+        for shard in filled.tolist():
+            suffix = "." + storage.paths[shard].rpartition(".")[2].lower()
+            groups.setdefault(suffix if suffix in _SUFFIXES else "", []).append(shard)
+        for shards in map(np.array, groups.values()):
+            seen = set(probe(storage, spread(shards, _PROBE_SOME), is_plain)) if len(filled) > _PROBE_ALL else set()
+            if len(seen) == 1:
+                self._kinds[shards], self._presumed[shards] = seen.pop(), True
+            else:
+                self._kinds[shards] = probe(storage, shards, is_plain)
+
+    def __getitem__(self, shard: int) -> Compression:
+        return Compression(self._kinds[shard])
+
+    def compressed(self) -> NDArray[np.bool_]:
+        return self._kinds.astype(np.bool_)
+
+    def check(self, shards: Ints) -> None:
+        """A file that is not what it was presumed to be is whole, so it is an error even where damage is skipped."""
+        shards = shards[self._presumed[shards]]
+        if not len(shards):
+            return
+        for shard, kind in zip(shards.tolist(), probe(self._storage, shards, self._is_plain).tolist(), strict=True):
+            if kind != self._kinds[shard]:
+                found, usual = Compression(kind).name.lower(), self[shard].name.lower()
+                raise DataError(
+                    f"the file is {found}, but the others with its suffix are {usual}; "
+                    "end the names of gzip files, and no others, in .gz, and those of zlib files in .zlib",
+                    self._storage.paths[shard],
+                )
 
 
 def _tell(head: bytes) -> Compression:

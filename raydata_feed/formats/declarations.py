@@ -1,4 +1,4 @@
-"""The spellings of `types` and `defaults` that the readers of tables share."""
+"""What the readers of tables share of `types` and `defaults`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.buffers import validity, wrap
 from raydata_feed.columns.casts import normal_type
 
 _TEXT = ("str", "string", "object", "category")
@@ -41,3 +42,10 @@ def by_column(argument: str, values: object, columns: Sequence[str] | None) -> M
     if len(values) != len(columns):
         raise ValueError(f"{argument} has {len(values)} entries; it needs one for each of the columns {list(columns)}")
     return dict(zip(columns, values, strict=True))
+
+
+def with_default(column: pa.Array, default: pa.Array) -> pa.Array:
+    """The column, of any type, with the one value of `default` in place of each null."""
+    if (valid := validity(column)) is None:
+        return column
+    return pa.concat_arrays([column, default]).take(wrap(np.where(valid, np.arange(len(column)), len(column))))

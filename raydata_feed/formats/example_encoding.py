@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-_FLOAT32_OVERFLOW = 2**128 - 2**103  # the least magnitude that rounds to infinity
-_FLOAT32_UNDERFLOW = 2.0**-150  # the greatest that rounds to zero
+from raydata_feed.formats.features import FLOAT32_OVERFLOW
+
+_FLOAT32_UNDERFLOW = 2.0**-150  # the greatest magnitude that rounds to zero
 _LIST_FOR_DTYPE = {"b": "int64_list", "i": "int64_list", "u": "int64_list", "f": "float_list"}
 _LIST_FOR_DTYPE |= {"S": "bytes_list", "U": "bytes_list", "T": "bytes_list"}
 
@@ -141,7 +142,7 @@ def _store(feature: Any, name: str, value: object) -> None:
     # Single Python values are most of what is written, and need none of the work below.
     if type(value) is int and -(2**63) <= value < 2**63:
         feature.int64_list.value.append(value)
-    elif type(value) is float and (not value or _FLOAT32_UNDERFLOW < abs(value) < _FLOAT32_OVERFLOW):
+    elif type(value) is float and (not value or _FLOAT32_UNDERFLOW < abs(value) < FLOAT32_OVERFLOW):
         feature.float_list.value.append(value)
     elif type(value) is bytes:
         feature.bytes_list.value.append(value)
@@ -212,7 +213,7 @@ def checked_values(name: str, kind: str, values: list[Any]) -> Iterable[object]:
         return integers
     numbers = [value if isinstance(value, int) else float(value) for value in values]
     for number in numbers:
-        if _FLOAT32_OVERFLOW <= abs(number) < math.inf:
+        if FLOAT32_OVERFLOW <= abs(number) < math.inf:
             raise ValueError(f"column {name!r} holds {number}, which does not fit in float32; scale it, or store bytes")
         if 0 < abs(number) <= _FLOAT32_UNDERFLOW:
             raise ValueError(

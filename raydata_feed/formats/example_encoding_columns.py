@@ -144,9 +144,9 @@ def _scalars(name: str, array: pa.Array) -> tuple[str | None, list[Any]]:
         values = values if valid is None else np.where(valid, values, dtype.type(0))
         kind = "float_list" if dtype.kind == "f" else "int64_list"
         if dtype in (np.float64, np.uint64):
-            sizes = values[values != 0] if dtype.kind == "u" else values[np.isfinite(values) & (values != 0)]
-            if len(sizes):
-                checked_values(name, kind, sizes[[np.abs(sizes).argmin(), np.abs(sizes).argmax()]].tolist())
+            at_risk = values[np.isfinite(values) & (values != 0)]
+            if len(at_risk):
+                checked_values(name, kind, at_risk[[np.abs(at_risk).argmin(), np.abs(at_risk).argmax()]].tolist())
         return kind, _with_missing((values.view(np.uint8) if dtype.kind == "b" else values).tolist(), array)
     if types.is_timestamp(type) or types.is_date(type) or types.is_time(type) or types.is_decimal(type):
         # In UTC, since a zone's offset may have seconds that the text would leave out.

@@ -11,6 +11,7 @@ import numpy as np
 
 DTYPES = ("int64", "float32", "bytes", "str")
 MOST_VALUES = 2**31 - 1  # Arrow's limit for a fixed-size list, and more than a protobuf message holds
+FLOAT32_OVERFLOW = 2**128 - 2**103  # the least magnitude that rounds to infinity
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -103,7 +104,7 @@ def _checked_value(value: object, dtype: str) -> object:
             raise ValueError(f"default {value} does not fit in int64")
         return int(value)
     if dtype == "float32" and isinstance(value, int | float):
-        if 2**128 - 2**103 <= abs(value) < math.inf:  # from there on, a value rounds to infinity
+        if FLOAT32_OVERFLOW <= abs(value) < math.inf:
             raise ValueError(f"default {value} does not fit in float32")
         return float(value)
     if dtype in ("bytes", "str") and isinstance(value, bytes | str):

@@ -20,21 +20,11 @@ from raydata_feed.checks import whole
 from raydata_feed.columns import buffers
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
-from raydata_feed.errors import DataError
-from raydata_feed.formats.arena import BATCH_BYTES
-from raydata_feed.formats.compression import (
-    Compression,
-    InflateError,
-    Inflater,
-    detect,
-    other_compression,
-    probe,
-    spread,
-)
+from raydata_feed.formats.compression import Compressions, InflateError, Inflater, other_compression, spread
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import binary_column
-from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
+from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Stream, block_table
 from raydata_feed.formats.storage import Bytes, Ints
 
 RECORD_LIMIT = 1 << 30
@@ -64,8 +54,8 @@ class FixedLengthSource(FileSource):
         self.header, self.footer = whole("header_bytes", header_bytes, 0), whole("footer_bytes", footer_bytes, 0)
         columns = self._columns(np.empty(0, np.uint8)).schema
         super().__init__(paths, on_error=on_error, key_column=key_column)
-        self.compression, self._presumed = detect(self.storage, _is_plain)
-        self.shards = Shards(self.names, self.storage.sizes, self.compression != Compression.PLAIN)
+        self.compressions = Compressions(self.storage, _is_plain)
+        self.shards = Shards(self.names, self.storage.sizes, self.compressions.compressed())
         self.set_columns(columns)
         self.batch_rows = max(BATCH_BYTES // (self.dtype.itemsize + _ORIGIN_BYTES), 1)
         bodies = self.storage.sizes - self.header - self.footer
@@ -74,7 +64,7 @@ class FixedLengthSource(FileSource):
         # Most often the dtype is wrong, and then so is every row: that cannot wait until the file's end is read.
         if on_error == "raise":
             for shard in np.flatnonzero(self._uneven)[:1].tolist():
-                self._check_compression(np.array([shard]))
+                self.compressions.check(np.array([shard]))
                 self.check_size(shard, int(self.storage.sizes[shard]), Report())
 
     def arguments(self) -> dict[str, object]:
@@ -103,8 +93,8 @@ class FixedLengthSource(FileSource):
         return Sample(join(parts) if stored else parts[0], stored)
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
-        shards, starts, stops = np.fromiter(chain.from_iterable(blocks), np.int64, 3 * len(blocks)).reshape(-1, 3).T
-        self._check_compression(shards[starts == 0])
+        shards, starts, stops = block_table(blocks).T
+        self.compressions.check(shards[starts == 0])
         for shard in shards[self._uneven[shards] & (starts < stops) & (stops >= self.storage.sizes[shards])].tolist():
             self.check_size(shard, int(self.storage.sizes[shard]), report)
         firsts, lasts = (
@@ -117,7 +107,7 @@ class FixedLengthSource(FileSource):
             yield self._read_runs(shards[counts > 0], begins[counts > 0], counts[counts > 0])
 
     def stream(self, segment: Block) -> Stream:
-        self._check_compression(np.array([segment.shard]))
+        self.compressions.check(np.array([segment.shard]))
         stream = _FixedStream(self, segment.shard)
         stream.skip(segment.start)
         return stream
@@ -160,23 +150,13 @@ class FixedLengthSource(FileSource):
             columns[name] = _column(name, values)
         return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
-    def _check_compression(self, shards: Ints) -> None:
-        shards = shards[self._presumed[shards]]
-        if len(shards):
-            for shard in shards[probe(self.storage, shards, _is_plain) != self.compression[shards]].tolist():
-                raise DataError(
-                    "the file is not compressed as the others with its suffix are; "
-                    "end the names of gzip files, and no others, in .gz, and those of zlib files in .zlib",
-                    self.storage.paths[shard],
-                )
-
 
 class _FixedStream(Stream):
     """A record is given once a footer's worth of bytes has followed it, since the file's size is not known."""
 
     def __init__(self, source: FixedLengthSource, shard: int):
         self._source, self._shard, self._size = source, shard, int(source.storage.sizes[shard])
-        self._inflater = Inflater(source.storage, shard, Compression(source.compression[shard]))
+        self._inflater = Inflater(source.storage, shard, source.compressions[shard])
         self._held = bytearray()  # what has been inflated of the records from `_offset`
         self._offset, self._inflated, self._ended = source.header, 0, False
 

@@ -35,6 +35,10 @@ class Spans(NamedTuple):
         """A buffer's whole `length` as one span."""
         return Spans(*np.array([[0], [stop], [length], [file_end], [guess], [offset]], np.int64))
 
+    def tables(self) -> tuple[Ints, Ints]:
+        """The spans, and room for the last five fields of `Frames`, laid out as in native/spans.h."""
+        return np.array(self, np.int64).T.copy(), np.empty((len(self.begin), 5), np.int64)
+
 
 class State(IntEnum):
     """Why framing stopped at `next`."""

@@ -15,11 +15,10 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import NoFilesError, Paths, entries, folders_named
-from raydata_feed.formats.source import Block, Report, Sample, Shards
+from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards
 from raydata_feed.formats.storage import PASSED_OVER, Ints, Storage, shared_folder
 
 FILE_BYTES = 1 << 30  # the largest file that becomes one value
-BATCH_BYTES = 32 << 20
 SAMPLE_FILES = 64
 SAMPLE_BYTES = 16 << 20
 
@@ -129,11 +128,7 @@ def _images_among(storage: Storage) -> Ints:
     known = images | {suffix for suffix in set(suffixes) if _OTHER_SUFFIX.fullmatch(suffix)}
     chosen = np.array([suffix in images for suffix in suffixes])
     doubtful = np.flatnonzero(np.array([suffix not in known for suffix in suffixes]) & (storage.sizes > 0))
-    heads = np.zeros((len(doubtful), _SIGNATURE_BYTES), np.uint8)
-    stops = np.minimum(storage.sizes[doubtful], _SIGNATURE_BYTES)
-    places = np.arange(len(doubtful)) * _SIGNATURE_BYTES
-    storage.read_ranges(doubtful, np.zeros_like(stops), stops, heads.reshape(-1), places)
-    chosen[doubtful] = [image_type(head.data) is not None for head in heads]
+    chosen[doubtful] = [image_type(head.data) is not None for head in storage.read_heads(doubtful, _SIGNATURE_BYTES)]
     return np.flatnonzero(chosen)
 
 

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.checks import column_names
-from raydata_feed.columns.buffers import validity, wrap
-from raydata_feed.formats.declarations import by_column
+from raydata_feed.formats.declarations import by_column, with_default
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import Records
@@ -53,11 +52,13 @@ class JsonlSource(LineSource):
         objects = self._sampled_objects()
         found = by_key(objects)
         names = columns or list(found | declared)
-        # A default is proof enough that a selected name is meant, and tells its type.
-        for name in [name for name in names if name not in fills] if objects else []:
-            _check_known("columns", name, found, declared)
-        for name in [name for name in fills if name not in names]:
-            _check_known("defaults", name, found, declared)
+        for name in names:
+            # A default is proof enough that a selected name is meant, and tells its type.
+            if objects and name not in found and name not in declared and name not in fills:
+                raise _unknown_key("columns", name, found)
+        for name in fills:
+            if name not in names:
+                raise _unknown_key("defaults", name, found)
         shapes = {
             name: declared.get(name) or infer([*found.get(name, ()), json.loads(fills.get(name, "null"))])
             for name in names
@@ -73,11 +74,8 @@ class JsonlSource(LineSource):
         parsed = self._parser.parse(records.data, records.starts, records.stops)
         rows = parsed.rows
         for name, default in self._defaults.items():
-            column = rows.column(name)
-            if (valid := validity(column)) is not None:
-                picks = wrap(np.where(valid, np.arange(len(column)), len(column)))
-                filled = pa.concat_arrays([column, default]).take(picks)
-                rows = rows.set_column(rows.schema.get_field_index(name), name, filled)
+            if (column := rows.column(name)).null_count:
+                rows = rows.set_column(rows.schema.get_field_index(name), name, with_default(column, default))
         errors = [
             (index, self._parser.explain(parsed, index, records.data, records.starts[index], records.stops[index]))
             for index in np.flatnonzero(parsed.problems > Problem.BLANK).tolist()
@@ -123,6 +121,7 @@ class JsonlSource(LineSource):
 
 
 def _with_text_keys(item: dict[str, Any]) -> dict[str, Any]:
+    """Raises UnicodeEncodeError, a ValueError, for a key that UTF-8 cannot hold."""
     "".join(item).encode()
     return item
 
@@ -143,12 +142,11 @@ def _by_column(option: str, values: object, columns: list[str] | None) -> Mappin
     return given
 
 
-def _check_known(option: str, name: str, found: Mapping[str, Any], declared: Mapping[str, Shape]) -> None:
-    if name not in found and name not in declared:
-        raise ValueError(
-            f"{option} names {name!r}, but the first lines have only the keys {list(found)[:50]}; "
-            f"correct the name or, if the key comes later, add types={{{name!r}: ...}}"
-        )
+def _unknown_key(option: str, name: str, found: Mapping[str, Any]) -> ValueError:
+    return ValueError(
+        f"{option} names {name!r}, but the first lines have only the keys {list(found)[:50]}; "
+        f"correct the name or, if the key comes later, add types={{{name!r}: ...}}"
+    )
 
 
 def _as_json(name: str, value: Any) -> str:

@@ -34,8 +34,7 @@ class LineFraming(Framing):
         self.split_on_cr, self.limit = split_on_cr, LINE_LIMIT
 
     def frame(self, data: Bytes, spans: Spans) -> Frames:
-        outcomes = np.empty((len(spans.begin), 5), np.int64)
-        table = np.array(spans[:5], np.int64).T.copy()
+        table, outcomes = spans.tables()
         starts, stops = _native.frame_lines(data, table, outcomes, self.split_on_cr, self.limit)
         damaged = np.zeros(len(starts) // 8, np.bool_)
         return Frames(np.frombuffer(starts, np.int64), np.frombuffer(stops, np.int64), damaged, *outcomes.T)
@@ -93,6 +92,7 @@ class _LineCounter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._marks: dict[int, Ints] = {}  # of a plain file, the offset of every `_MARK_LINES`-th line so far
+        # Of a stream: its scan, the number of lines before the scan's last step, and that step's offsets and reach.
         self._streams: dict[int, tuple[Generator[Records | Break], int, Ints, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from raydata_feed.errors import DataError
 from raydata_feed.formats.memory import as_row
 from raydata_feed.formats.source import Unread
 
@@ -104,9 +103,6 @@ class LiveSource(Unread, ABC):
 
     @abstractmethod
     def items(self, closed: Callable[[], bool]) -> Iterator[Any]: ...
-
-    def error(self, shard: int, offset: int, cause: str) -> DataError:
-        return DataError(f"row {offset} of {self.kind}: {cause}")
 
 
 class GeneratorSource(LiveSource):

@@ -15,11 +15,10 @@ from raydata_feed.columns.digest import digest
 from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import Rows, with_origin
 from raydata_feed.columns.sizes import row_sizes, total_size
-from raydata_feed.errors import DataError
-from raydata_feed.formats.source import Block, Report, Sample, Shards, Source
+from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Source, block_table
 
 SAMPLE_ROWS, SAMPLE_BYTES = 1000, 4 << 20
-BATCH_ROWS, BATCH_BYTES = 1 << 20, 32 << 20
+BATCH_ROWS = 1 << 20
 
 
 class _CountedSource(Source):
@@ -32,9 +31,6 @@ class _CountedSource(Source):
 
     def known_count(self) -> int:
         return self._count
-
-    def error(self, shard: int, offset: int, cause: str) -> DataError:
-        return DataError(f"row {offset} of {self.kind}: {cause}")
 
 
 class ArraySource(_CountedSource):
@@ -146,7 +142,7 @@ class RangeSource(_CountedSource):
 
 def _row_numbers(blocks: Sequence[Block]) -> Iterator[NDArray[np.int64]]:
     """The rows of `blocks`, at most BATCH_ROWS at a time."""
-    _, starts, stops = np.array(blocks, np.int64).reshape(-1, 3).T
+    _, starts, stops = block_table(blocks).T
     totals = running_total(stops - starts)
     count = int(totals[-1])
     for low in range(0, count, BATCH_ROWS):

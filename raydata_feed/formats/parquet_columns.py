@@ -11,12 +11,13 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import is_list, number_dtype, validity, wrap
+from raydata_feed.columns.buffers import is_list, number_dtype, wrap
 from raydata_feed.columns.casts import Misfit, cast, common_type, settled
 from raydata_feed.columns.infer import from_values
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError
+from raydata_feed.formats.declarations import with_default
 from raydata_feed.formats.parquet_file import Footer
 
 _PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
@@ -142,10 +143,7 @@ class Columns:
             column = cast(column, self._types[name])
         except Misfit as misfit:
             raise _mismatch(path, name, column.type, self._types[name], misfit) from None
-        if name not in self._defaults or (valid := validity(column)) is None:
-            return column
-        places = np.where(valid, np.arange(len(column)), len(column))
-        return pa.concat_arrays([column, self._defaults[name]]).take(wrap(places))
+        return with_default(column, self._defaults[name]) if name in self._defaults else column
 
 
 def _default(name: str, value: object, type: pa.DataType) -> pa.Array:

@@ -5,7 +5,8 @@ A format supplies a `Framing`, which says where records lie, and a subclass of `
 - calls `super().__init__(paths, framing, ...)`, works out its columns (`heads` has the first records of a few files,
   and `scan` the records of any one), and calls `set_columns`;
 - implements `decode`, which turns many records into rows and leaves out those that are no rows, such as a header;
-- may override `error`, through which every error about a record passes, to count lines with `scan`.
+- may override `error`, through which every error about a record passes, to count lines with `scan`, and `prepare` and
+  `contents` if its files say how they are to be framed.
 
 Blocks, streams, the sample and skipping are done here, by these rules.
 
@@ -24,7 +25,6 @@ from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,13 +33,13 @@ from numpy.typing import NDArray
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
-from raydata_feed.formats.arena import BATCH_BYTES, GUESS, frame_blocks
-from raydata_feed.formats.compression import Compression, Inflater, detect, probe, spread
+from raydata_feed.formats.arena import GUESS, frame_blocks
+from raydata_feed.formats.compression import Compressions, Inflater, spread
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import FAR, Break, Framing, Records, binary_column
 from raydata_feed.formats.scanning import BoundaryIndex, Scan, StreamScan
-from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
+from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Stream, block_table
 from raydata_feed.formats.storage import Ints
 
 ALWAYS_SCAN_BYTES = 64 << 20
@@ -70,8 +70,8 @@ class RecordSource(FileSource):
     def __init__(self, paths: Paths, framing: Framing, *, on_error: OnError = "raise", key_column: str | None = None):
         super().__init__(paths, on_error=on_error, key_column=key_column)
         self.framing = framing
-        self._compression, self._presumed = detect(self.storage, framing.is_plain)
-        self.shards = Shards(self.names, self.storage.sizes, self._compression != Compression.PLAIN)
+        self.compressions = Compressions(self.storage, framing.is_plain)
+        self.shards = Shards(self.names, self.storage.sizes, self.compressions.compressed())
         self.prepare()
         self._index = BoundaryIndex(self.storage, self.framing)
         records = self.heads.records
@@ -87,6 +87,10 @@ class RecordSource(FileSource):
 
     def prepare(self) -> None:
         """Called before anything is framed. A format whose files decide its `framing` or its streams sets them here."""
+
+    def contents(self, shard: int) -> Inflater:
+        """A stream's bytes as the framing takes them."""
+        return Inflater(self.storage, shard, self.compressions[shard])
 
     @abstractmethod
     def decode(self, records: Records) -> Decoded:
@@ -119,11 +123,11 @@ class RecordSource(FileSource):
         return Sample(rows, float(self.heads.stored[kept].sum()))
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
-        table = np.fromiter(chain.from_iterable(blocks), np.int64, 3 * len(blocks)).reshape(-1, 3)
+        table = block_table(blocks)
         before = (-1, 0, 0)  # the shard, cut and boundary at which the last batch ended
         for batch in _batches(table[table[:, 1] < table[:, 2]]):
             shards, starts, stops = batch.T.copy()
-            self._check_compression(shards[starts == 0])
+            self.compressions.check(shards[starts == 0])
             firsts = np.where(starts == 0, 0, GUESS)
             if (shards[0], starts[0]) == before[:2]:
                 firsts[0] = before[2]
@@ -135,7 +139,7 @@ class RecordSource(FileSource):
                 report.edge(shards[inner], cuts[inner], np.concatenate([firsts, nexts])[inner])
 
     def stream(self, segment: Block) -> Stream:
-        self._check_compression(np.array([segment.shard]))
+        self.compressions.check(np.array([segment.shard]))
         stream = _RecordStream(self, segment.shard, self._open(segment.shard))
         stream.skip(segment.start)
         return stream
@@ -176,7 +180,7 @@ class RecordSource(FileSource):
                 yield rows
             return framed.first, nexts
 
-        self._check_compression(shards[doubt])
+        self.compressions.check(shards[doubt])
         settled = framed.first.copy()
         settled[doubt] = self._boundaries(shards[doubt], starts[doubt])
         wrong = guessed & (framed.first != GUESS) & (framed.first != settled)
@@ -218,22 +222,7 @@ class RecordSource(FileSource):
         return self.finish(decoded.rows, records.shards[kept], records.offsets[kept]), kept, errors
 
     def _open(self, shard: int) -> StreamScan:
-        inflater = Inflater(self.storage, shard, Compression(self._compression[shard]))
-        return StreamScan(inflater, int(self.storage.sizes[shard]), self.framing, shard)
-
-    def _check_compression(self, shards: Ints) -> None:
-        """A file that is not what it was presumed to be is whole, so it is an error even where damage is skipped."""
-        shards = shards[self._presumed[shards]]
-        if not len(shards):
-            return
-        kinds = probe(self.storage, shards, self.framing.is_plain)
-        for index in np.flatnonzero(kinds != self._compression[shards]):
-            found, usual = (Compression(kind).name.lower() for kind in (kinds[index], self._compression[shards[index]]))
-            raise DataError(
-                f"the file is {found}, but the others with its suffix are {usual}; "
-                "end the names of gzip files, and no others, in .gz, and those of zlib files in .zlib",
-                self.storage.paths[shards[index]],
-            )
+        return StreamScan(self.contents(shard), int(self.storage.sizes[shard]), self.framing, shard)
 
     def _head(self, shard: int, files: int, past_breaks: bool = False) -> Heads:
         """This file's share of the sample."""

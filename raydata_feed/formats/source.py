@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from numpy.typing import NDArray
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 
+BATCH_BYTES = 32 << 20  # about the most that `Source.read` yields at a time
+
 
 class Block(NamedTuple):
     """The records of a shard that belong to `range(start, stop)`."""
@@ -28,6 +31,11 @@ class Block(NamedTuple):
     shard: int
     start: int
     stop: int
+
+
+def block_table(blocks: Sequence[Block]) -> NDArray[np.int64]:
+    """A row of (shard, start, stop) for each block, made several times as fast as by np.array."""
+    return np.fromiter(chain.from_iterable(blocks), np.int64, 3 * len(blocks)).reshape(-1, 3)
 
 
 @dataclass(frozen=True)
@@ -131,16 +139,16 @@ class Source(ABC):
         """The rows of `blocks`, which ascend and lie in shards that are not streamed, in order and with their origin.
 
         There may be a thousand blocks of ten records each. Yields as few batches as it can, but none that is much
-        larger than 32 MiB unless one record is.
+        larger than BATCH_BYTES unless one record is.
         """
 
     def stream(self, segment: Block) -> Stream:
         """Opens a streamed shard, or, where the sample has a grain, the grains that start within part of a shard."""
         raise NotImplementedError(f"{self.kind} has no streams")
 
-    @abstractmethod
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         """The error for the row with this origin."""
+        return DataError(f"row {offset} of {self.kind}: {cause}")
 
 
 class Unread(Source, ABC):

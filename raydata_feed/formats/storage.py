@@ -59,6 +59,12 @@ class Storage(ABC):
         self.read_ranges(shards, starts, stops, out, places)
         return out
 
+    def read_heads(self, shards: Ints, size: int) -> Bytes:
+        """A row of `size` first bytes for each file, with zeros past its end."""
+        heads, stops = np.zeros((len(shards), size), np.uint8), np.minimum(self.sizes[shards], size)
+        self.read_ranges(shards, np.zeros_like(stops), stops, heads.reshape(-1), np.arange(len(shards)) * size)
+        return heads
+
     def open(self, shard: int) -> OpenFile:
         return OpenFile(self, shard)
 

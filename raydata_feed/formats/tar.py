@@ -71,9 +71,10 @@ class TarFraming(Framing):
 
     def frame(self, data: Bytes, spans: Spans) -> Frames:
         room = int((spans.end - spans.begin).sum()) // BLOCK + len(spans.begin)
-        table, outcomes = np.empty((room, 3), np.int64), np.empty((len(spans.begin), 5), np.int64)
-        count = _native.frame_tar(data, np.array(spans[:6], np.int64).T.copy(), outcomes, table)
-        starts, stops, truncated = table[:count].T.copy()
+        table, outcomes = spans.tables()
+        records = np.empty((room, 3), np.int64)
+        count = _native.frame_tar(data, table, outcomes, records)
+        starts, stops, truncated = records[:count].T.copy()
         return Frames(starts, stops, truncated > 0, *outcomes.T)
 
     def is_plain(self, head: bytes) -> bool:

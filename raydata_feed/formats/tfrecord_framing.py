@@ -31,8 +31,8 @@ class TFRecordFraming(Framing):
     def frame(self, data: Bytes, spans: Spans) -> Frames:
         room = int((spans.end - spans.begin).sum()) // (HEADER + TRAILER)
         starts, stops, damaged = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.bool_)
-        outcomes = np.empty((len(spans.begin), 5), np.int64)
-        count = _native.frame_tfrecords(data, np.array(spans[:5], np.int64).T.copy(), outcomes, starts, stops, damaged)
+        table, outcomes = spans.tables()
+        count = _native.frame_tfrecords(data, table, outcomes, starts, stops, damaged)
         return Frames(starts[:count], stops[:count], damaged[:count], *outcomes.T)
 
     def is_plain(self, head: bytes) -> bool:

@@ -31,7 +31,7 @@ class TFRecordWriter:
         compression: Literal["gzip", "zlib"] | None = None,
         sequence_columns: Collection[str] = (),
     ):
-        self._lists = column_names(sequence_columns)
+        self._lists = checked_sequence_columns(sequence_columns)
         self._features: set[str] = set()
         name = os.fsdecode(path)
         if "://" in name:
@@ -130,7 +130,7 @@ class TFRecordWriter:
         _remove(self._file, self._temporary)
 
 
-def column_names(sequence_columns: Collection[str]) -> set[str]:
+def checked_sequence_columns(sequence_columns: Collection[str]) -> set[str]:
     """The argument as a set, if it is a collection of names."""
     names: object = sequence_columns
     if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import Records, binary_column
 from raydata_feed.formats.records import Decoded, RecordSource
-from raydata_feed.formats.source import Block, Report, Sample, Stream
+from raydata_feed.formats.source import Block, Report, Sample, Stream, block_table
 from raydata_feed.formats.storage import Bytes, Ints
 from raydata_feed.formats.tar import PROBLEMS, Kind, Members, TarFraming, move_cuts
 from raydata_feed.formats.webdataset_values import KEY, Values
@@ -107,7 +106,7 @@ class WebDatasetSource(RecordSource):
         # A cut inside an inner tar would move less far than one before it, and the blocks would overlap.
         if self._holds_tars:
             return self.convert(super().read(blocks, report), report)
-        table = np.fromiter(chain.from_iterable(blocks), np.int64, 3 * len(blocks)).reshape(-1, 3)
+        table = block_table(blocks)
         shards, cuts = np.repeat(table[:, 0], 2), table[:, 1:].ravel()
         fresh = (np.diff(shards, prepend=-1) != 0) | (np.diff(cuts, prepend=-1) != 0)
         moved = move_cuts(self.storage, shards[fresh], cuts[fresh], self._sample_bytes)
@@ -174,6 +173,6 @@ def _column(data: Bytes, starts: Ints, stops: Ints, members: Ints) -> pa.Array:
     """The bytes of these members, with a null for -1."""
     valid = members >= 0
     array = binary_column(data, starts[members] * valid, stops[members] * valid)
-    return (
-        array if valid.all() else pa.Array.from_buffers(array.type, len(array), [bitmap(valid), *array.buffers()[1:]])
-    )
+    if valid.all():
+        return array
+    return pa.Array.from_buffers(array.type, len(array), [bitmap(valid), *array.buffers()[1:]])

@@ -1,5 +1,5 @@
 /* The CSV functions as Python calls them. Every argument is checked here; _native.pyi describes them. */
-#include "module.h"
+#include "framing.h"
 
 #include "csv.h"
 
@@ -51,17 +51,16 @@ static PyObject *frame_csv(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&pLy*y*w*w*w*", to_dialect, &framer.dialect, &framer.multiline, &limit, &data, &table,
                           &results, &starts, &stops))
         return NULL;
-    const CsvSpan *spans = table.buf;
+    const Span *spans = table.buf;
     int64_t count = table.len / (int64_t)sizeof *spans;
-    int valid = limit > 0 && starts.len == stops.len && results.len >= count * (int64_t)sizeof(CsvOutcome), roomy = 1;
+    int valid = limit > 0 && starts.len == stops.len && results.len >= count * (int64_t)sizeof(Outcome), roomy = 1;
     framer.limit = limit, framer.starts = starts.buf, framer.stops = stops.buf, framer.room = starts.len / 8;
     Py_BEGIN_ALLOW_THREADS
     for (int64_t i = 0; valid && roomy && i < count; i++)
         if ((valid = between(0, spans[i].begin, spans[i].end) && spans[i].end <= data.len))
-            roomy = csv_frame(&framer, data.buf, spans + i, (CsvOutcome *)results.buf + i);
+            roomy = csv_frame(&framer, data.buf, spans + i, (Outcome *)results.buf + i);
     Py_END_ALLOW_THREADS
-    Py_buffer *held[] = {&data, &table, &results, &starts, &stops};
-    for (size_t i = 0; i < sizeof held / sizeof *held; i++) PyBuffer_Release(held[i]);
+    RELEASE(&data, &table, &results, &starts, &stops);
     return valid ? PyLong_FromLongLong(roomy ? framer.count : -1) : refuse();
 }
 
@@ -124,8 +123,7 @@ static PyObject *parse_csv(PyObject *self, PyObject *args) {
     Py_END_ALLOW_THREADS
     while (opened--) PyBuffer_Release(values + opened);
     PyMem_Free(columns), PyMem_Free(layouts), PyMem_Free(values);
-    Py_buffer *held[] = {&data, &records, &missing, &results};
-    for (size_t i = 0; i < sizeof held / sizeof *held; i++) PyBuffer_Release(held[i]);
+    RELEASE(&data, &records, &missing, &results);
     return valid ? PyLong_FromLongLong(table.rows) : PyErr_Occurred() ? NULL : refuse();
 }
 
@@ -147,8 +145,7 @@ static PyObject *join_csv_text(PyObject *self, PyObject *args) {
         offsets[i + 1] = at;
     }
     Py_END_ALLOW_THREADS
-    Py_buffer *held[] = {&data, &table, &ends, &out};
-    for (size_t i = 0; i < sizeof held / sizeof *held; i++) PyBuffer_Release(held[i]);
+    RELEASE(&data, &table, &ends, &out);
     return valid ? Py_NewRef(Py_None) : refuse();
 }
 
@@ -169,8 +166,7 @@ static PyObject *count_csv_values(PyObject *self, PyObject *args) {
         if (!csv_is_missing(&column, p, end)) found = csv_convert(&column, p, end, &out) ? found + 1 : -1;
     }
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&data);
-    PyBuffer_Release(&table);
+    RELEASE(&data, &table);
     return valid ? PyLong_FromLongLong(found) : refuse();
 }
 

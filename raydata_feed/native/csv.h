@@ -9,6 +9,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "spans.h"
+
 typedef const uint8_t *Place;
 
 typedef struct {
@@ -30,17 +32,7 @@ static inline Place closing_quote(Place p, Place end, int quote) {
     return p;
 }
 
-/* csv_framing.c. Spans and outcomes are those of formats/framing.py. */
-
-enum { CSV_DONE, CSV_SHORT, CSV_BROKEN };
-
-typedef struct {
-    int64_t begin, stop, end, file_end, guess, offset;
-} CsvSpan;
-
-typedef struct {
-    int64_t count, first, next, need, state;
-} CsvOutcome;
+/* csv_framing.c */
 
 typedef struct {
     Dialect dialect;
@@ -50,7 +42,7 @@ typedef struct {
 } CsvFramer;
 
 /* Returns 0 if the records outnumber the room. */
-int csv_frame(CsvFramer *framer, Place data, const CsvSpan *span, CsvOutcome *outcome);
+int csv_frame(CsvFramer *framer, Place data, const Span *span, Outcome *outcome);
 
 /* csv_values.c */
 

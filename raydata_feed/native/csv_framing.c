@@ -85,24 +85,24 @@ static Place guess(const CsvFramer *framer, Sights *sights, Place cut) {
     return inside > 0 && framer->multiline ? record_end(framer->dialect, sights, line, end, 1, 0, 0) : NULL;
 }
 
-int csv_frame(CsvFramer *framer, Place data, const CsvSpan *span, CsvOutcome *outcome) {
+int csv_frame(CsvFramer *framer, Place data, const Span *span, Outcome *outcome) {
     Sights sights = {.end = data + span->end};
     int64_t at = span->begin;
-    *outcome = (CsvOutcome){0, -1, at, 0, CSV_BROKEN};
+    *outcome = (Outcome){0, -1, at, 0, BROKEN};
     if (span->guess && span->offset) {
         Place found = at ? guess(framer, &sights, data + at) : NULL;
         if (!found) return 1;
         at = found - data;
     }
     outcome->first = at;
-    outcome->state = CSV_DONE;
+    outcome->state = DONE;
     while (at < span->stop && at < span->file_end) {
         int full = span->end - at >= framer->limit;
         int64_t reach = full ? at + framer->limit : span->end;
         Place start = at == span->begin && !span->offset ? past_mark(data + at, data + reach) : data + at;
         Place stop = record_end(framer->dialect, &sights, start, data + reach, 0, reach >= span->file_end, full);
         if (!stop || stop == data + at) {
-            outcome->state = full ? CSV_BROKEN : CSV_SHORT;
+            outcome->state = full ? BROKEN : SHORT;
             break;
         }
         if (framer->count == framer->room) return 0;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "csv_numbers.h"
+#include "utf8.h"
 
 enum { DECIDING_DIGITS = 800, GROUPED_BYTES = 128 }; /* no tie between two doubles has more than 768 digits */
 
@@ -165,25 +166,6 @@ static int moment(const CsvColumn *column, Place p, Place end, void *out) {
     int64_t seconds = ((days * 24 + m.hour) * 60 + m.minute) * 60 + m.second - m.east;
     if (column->kind == CSV_DATE) *(int32_t *)out = (int32_t)days;
     else *(int64_t *)out = seconds * 1000000 + m.microsecond;
-    return 1;
-}
-
-static int is_utf8(Place p, Place end) {
-    while (p < end) {
-        uint64_t eight;
-        if (end - p >= 8 && (memcpy(&eight, p, 8), !(eight & 0x8080808080808080))) {
-            p += 8;
-            continue;
-        }
-        int lead = *p++;
-        if (lead < 0x80) continue;
-        int more = 1 + (lead >= 0xe0) + (lead >= 0xf0);
-        if (lead < 0xc2 || lead > 0xf4 || end - p < more) return 0;
-        if (*p < (lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80)) return 0; /* a longer form than needed */
-        if (*p > (lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf)) return 0; /* a surrogate, or past the last */
-        while (more--)
-            if ((*p++ & 0xc0) != 0x80) return 0;
-    }
     return 1;
 }
 

@@ -10,6 +10,7 @@
 #define RAYDATA_FEED_EXAMPLE_H
 
 #include "example_wire.h"
+#include "utf8.h"
 
 /* Kinds are Feature's field numbers. Kinds and problems have the same values in formats/example.py. */
 typedef enum { UNSET, BYTES, FLOAT, INT64 } Kind;

@@ -25,7 +25,7 @@ INLINE bool read_list(const Feature *feature, Span list, Cell *cell, Sink *sink)
             if (wanted && fits(sink, count)) memcpy(sink->data + 4 * sink->at.values, body.at, span_size(body));
             sink->at.values += count;
         } else if (cell->kind == BYTES && delimited && wanted) {
-            cell->not_utf8 |= feature->text && !is_utf8(body);
+            cell->not_utf8 |= feature->text && !is_utf8(body.at, body.end);
             put_bytes(sink, body);
         }
     }

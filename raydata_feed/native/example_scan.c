@@ -93,7 +93,8 @@ static const uint8_t *take_singles(Scan *scan, Span entries) {
     while (end - at > 4) {
         uint64_t header = load64(at);
         size_t size = at[1], key_size = at[3], n = size - key_size - 8;
-        if ((header & 0x80ff80ff) != 0x000a000a || size < key_size + 8 || !key_size || (ptrdiff_t)size + 2 > end - at) break;
+        if ((header & 0x80ff80ff) != 0x000a000a || size < key_size + 8 || !key_size || (ptrdiff_t)size + 2 > end - at)
+            break;
         const uint8_t *frame = at + 4 + key_size, *value = frame + 6;
         Key key = load_key(at + 4, key_size);
 
@@ -112,7 +113,7 @@ static const uint8_t *take_singles(Scan *scan, Span entries) {
                 memcpy(column->direct + 4 * row, value, 4);
             } else {
                 if (column->single != BYTES || !is_framed(frame, BYTES, n)) break;
-                if (column->feature.text && !is_utf8((Span){value, value + n})) break;
+                if (column->feature.text && !is_utf8(value, value + n)) break;
                 column->entries[row] = (Entry){{value, value + n}, .bare = true};
                 column->latest = (Extent){1, 1, (int64_t)n};
             }
@@ -120,7 +121,7 @@ static const uint8_t *take_singles(Scan *scan, Span entries) {
             previous = column;
             matched++;
         } else {
-            bool is_text = (key_size <= 16 && !((key.head | key.tail) & HIGH_BITS)) || is_utf8((Span){key.at, frame});
+            bool is_text = (key_size <= 16 && !((key.head | key.tail) & HIGH_BITS)) || is_utf8(key.at, frame);
             bool is_single = is_framed(frame, INT64, n)   ? is_one_varint(value, n)
                              : is_framed(frame, FLOAT, n) ? n == 4
                                                           : is_framed(frame, BYTES, n);
@@ -157,7 +158,7 @@ static Problem take_entry(Scan *scan, Span entry, bool listed) {
         if (!tag) return MALFORMED;
         has_value |= tag == TAG(2, DELIMITED);
         if (tag != TAG(1, DELIMITED)) continue;
-        if (!is_utf8(key)) return MALFORMED;
+        if (!is_utf8(key.at, key.end)) return MALFORMED;
         key = body;
     }
     Column *column = *find_slot(scan->parser, make_key(key), listed);
@@ -170,7 +171,8 @@ static Problem take_entry(Scan *scan, Span entry, bool listed) {
         return column->fault.problem == MALFORMED ? MALFORMED : FINE;
     }
     Sink nowhere = {0};
-    if (!is_utf8(key) || read_entry(&(Feature){.listed = listed}, entry, &nowhere, &scan->fault)) return MALFORMED;
+    if (!is_utf8(key.at, key.end) || read_entry(&(Feature){.listed = listed}, entry, &nowhere, &scan->fault))
+        return MALFORMED;
     /* A message that holds Examples parses as one, with keys that are messages themselves and have no value. */
     if (!has_value && span_size(key) && *key.at == TAG(1, DELIMITED)) return FOREIGN;
     if (!scan->parser->exhaustive) return FINE;

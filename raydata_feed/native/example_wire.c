@@ -79,24 +79,3 @@ void decode_varints(Span packed, int64_t *out, int64_t count) {
         packed.at += start;
     }
 }
-
-bool is_utf8(Span text) {
-    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
-    while (text.at < text.end) {
-        if (span_size(text) >= 8 && !(load64(text.at) & HIGH_BITS)) {
-            text.at += 8;
-            continue;
-        }
-        uint32_t code = *text.at++;
-        if (code < 0x80) continue;
-        size_t more = code >= 0xf0 ? 3 : code >= 0xe0 ? 2 : 1;
-        if (code < 0xc0 || code > 0xf4 || more > span_size(text)) return false;
-        code &= 0x3f >> more;
-        for (size_t i = 0; i < more; i++) {
-            if ((*text.at & 0xc0) != 0x80) return false;
-            code = code << 6 | (*text.at++ & 0x3f);
-        }
-        if (code < least[more] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff)) return false;
-    }
-    return true;
-}

@@ -84,6 +84,4 @@ int64_t count_varints(Span packed);
 /* Decodes at most `count` varints of a list that count_varints accepted. */
 void decode_varints(Span packed, int64_t *out, int64_t count);
 
-bool is_utf8(Span text);
-
 #endif

@@ -1,19 +1,9 @@
-/* TFRecord framing: uint64 length, masked CRC of the length, payload, masked CRC of the payload.
- * formats/framing.py says what the fields of a Span and an Outcome mean. */
+/* TFRecord framing: uint64 length, masked CRC of the length, payload, masked CRC of the payload. */
 #include "framing.h"
 
 #include "crc32c.h"
 
 enum { HEADER = 12, TRAILER = 4, LIMIT = 1 << 30 };
-enum { DONE, SHORT, BROKEN };
-
-typedef struct {
-    int64_t begin, stop, end, file_end, guess;
-} Span;
-
-typedef struct {
-    int64_t count, first, next, need, state;
-} Outcome;
 
 typedef struct {
     int64_t *starts, *stops, count;
@@ -88,8 +78,7 @@ static PyObject *frame_tfrecords(PyObject *self, PyObject *args) {
         if (valid) outcomes[i] = frame_span(data.buf, span, &found);
     }
     Py_END_ALLOW_THREADS
-    Py_buffer *buffers[] = {&data, &table, &results, &starts, &stops, &damaged};
-    for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) PyBuffer_Release(buffers[i]);
+    RELEASE(&data, &table, &results, &starts, &stops, &damaged);
     if (!valid) return PyErr_Format(PyExc_ValueError, "a span lies outside its buffer, or the results have no room");
     return PyLong_FromLongLong(found.count);
 }

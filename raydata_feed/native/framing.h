@@ -1,10 +1,16 @@
-/* The functions of framing_ranges.c, which framing.c exports with its own. */
+/* What the framers share on the side of Python, and the functions of framing_ranges.c, which framing.c exports. */
 #ifndef RAYDATA_FEED_FRAMING_H
 #define RAYDATA_FEED_FRAMING_H
 
 #include "module.h"
 
-#include <stdint.h>
+#include "spans.h"
+
+#define RELEASE(...)                                                                       \
+    do {                                                                                   \
+        Py_buffer *held[] = {__VA_ARGS__};                                                 \
+        for (size_t i = 0; i < sizeof held / sizeof *held; i++) PyBuffer_Release(held[i]); \
+    } while (0)
 
 PyObject *read_ranges(PyObject *self, PyObject *args);
 PyObject *join_ranges(PyObject *self, PyObject *args);

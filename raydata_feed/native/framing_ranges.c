@@ -65,9 +65,7 @@ PyObject *read_ranges(PyObject *self, PyObject *args) {
         failure = read_file(text + ranges[first].path, ranges + first, next - first, out.buf);
     }
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&paths);
-    PyBuffer_Release(&table);
-    PyBuffer_Release(&out);
+    RELEASE(&paths, &table, &out);
     if (!valid) return PyErr_Format(PyExc_ValueError, "a range lies outside its buffer");
     return Py_BuildValue("ni", first, failure);
 }
@@ -90,10 +88,7 @@ PyObject *join_ranges(PyObject *self, PyObject *args) {
     }
     settle_lines();
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&data);
-    PyBuffer_Release(&from);
-    PyBuffer_Release(&to);
-    PyBuffer_Release(&out);
+    RELEASE(&data, &from, &to, &out);
     if (!valid) return PyErr_Format(PyExc_ValueError, "a range lies outside its buffer");
     Py_RETURN_NONE;
 }

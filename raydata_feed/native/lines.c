@@ -1,24 +1,10 @@
-/* Finds where lines lie, and which of them are not UTF-8. formats/framing.py defines spans and their outcomes. */
+/* Finds where lines lie, and which of them are not UTF-8. */
 #include "lines.h"
 
-#include <string.h>
-
-#include "example_wire.h"
-
-typedef struct {
-    int64_t begin, stop, end, file_end, guess;
-} LineSpan;
-
-typedef struct {
-    int64_t count, first, next, need, state;
-} LineOutcome;
-
-enum { LINES_DONE, LINES_SHORT, LINES_BROKEN, SEARCH_STEP = 4096 };
-
-bool is_text(const uint8_t *at, const uint8_t *end) { return is_utf8((Span){at, end}); }
+enum { SEARCH_STEP = 4096 };
 
 /* The position after the end of the line that holds `at`, or -1 if the bytes at hand do not show it. */
-static int64_t line_end(const uint8_t *data, int64_t at, const LineSpan *span, int split_on_cr) {
+static int64_t line_end(const uint8_t *data, int64_t at, const Span *span, int split_on_cr) {
     /* In steps, so that a file with only one kind of line end is not searched to its end for the other. */
     for (; at < span->end; at += SEARCH_STEP) {
         size_t size = span->end - at < SEARCH_STEP ? span->end - at : SEARCH_STEP;
@@ -34,21 +20,21 @@ static int64_t line_end(const uint8_t *data, int64_t at, const LineSpan *span, i
     return span->end >= span->file_end ? span->end : -1;
 }
 
-static bool frame_span(const uint8_t *data, const LineSpan *span, int split_on_cr, int64_t limit, LineOutcome *outcome,
+static bool frame_span(const uint8_t *data, const Span *span, int split_on_cr, int64_t limit, Outcome *outcome,
                        Growing *starts, Growing *stops) {
     /* The byte before a cut shows whether a line starts right at it. */
     int64_t at = span->guess ? line_end(data, span->begin - 1, span, split_on_cr) : span->begin;
     if (at < 0) {
-        *outcome = (LineOutcome){.first = -1, .next = span->begin, .state = LINES_BROKEN};
+        *outcome = (Outcome){.first = -1, .next = span->begin, .state = BROKEN};
         return true;
     }
-    *outcome = (LineOutcome){.first = at, .next = at, .state = LINES_DONE};
+    *outcome = (Outcome){.first = at, .next = at, .state = DONE};
     while (at < span->file_end) {
         int64_t end = line_end(data, at, span, split_on_cr);
-        if ((end < 0 ? span->end : end) - at > limit) outcome->state = LINES_BROKEN;
-        else if (end < 0) outcome->state = LINES_SHORT;
+        if ((end < 0 ? span->end : end) - at > limit) outcome->state = BROKEN;
+        else if (end < 0) outcome->state = SHORT;
         /* The line past `stop` is measured too: if it is over the limit, that is this block's to report. */
-        if (outcome->state != LINES_DONE || at >= span->stop || end == at) break;
+        if (outcome->state != DONE || at >= span->stop || end == at) break;
         if (!append(starts, &at, 8) || !append(stops, &end, 8)) return false;
         outcome->count++;
         outcome->next = at = end;
@@ -62,15 +48,15 @@ static PyObject *frame_lines(PyObject *self, PyObject *args) {
     int split_on_cr;
     long long limit;
     if (!PyArg_ParseTuple(args, "y*y*w*pL", &data, &table, &out, &split_on_cr, &limit)) return NULL;
-    const LineSpan *spans = table.buf;
+    const Span *spans = table.buf;
     Py_ssize_t count = table.len / (Py_ssize_t)sizeof *spans;
     Growing starts = {0}, stops = {0};
-    bool valid = out.len == count * (Py_ssize_t)sizeof(LineOutcome), room = true;
+    bool valid = out.len == count * (Py_ssize_t)sizeof(Outcome), room = true;
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t i = 0; valid && room && i < count; i++) {
-        LineSpan span = spans[i];
+        Span span = spans[i];
         valid = within(span.begin, span.end, data.len) && span.begin >= (span.guess != 0);
-        if (valid) room = frame_span(data.buf, &span, split_on_cr, limit, (LineOutcome *)out.buf + i, &starts, &stops);
+        if (valid) room = frame_span(data.buf, &span, split_on_cr, limit, (Outcome *)out.buf + i, &starts, &stops);
     }
     Py_END_ALLOW_THREADS
     PyObject *result = !valid  ? PyErr_Format(PyExc_ValueError, "a span lies outside its buffer")
@@ -78,9 +64,7 @@ static PyObject *frame_lines(PyObject *self, PyObject *args) {
                                : Py_BuildValue("NN", copy_out(&starts), copy_out(&stops));
     free(starts.data);
     free(stops.data);
-    PyBuffer_Release(&data);
-    PyBuffer_Release(&table);
-    PyBuffer_Release(&out);
+    RELEASE(&data, &table, &out);
     return result;
 }
 
@@ -94,13 +78,10 @@ static PyObject *check_utf8(PyObject *self, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t i = 0; valid && i < out.len; i++) {
         int64_t start = starts[i], stop = stops[i];
-        if ((valid = within(start, stop, data.len))) ((uint8_t *)out.buf)[i] = is_text(bytes + start, bytes + stop);
+        if ((valid = within(start, stop, data.len))) ((uint8_t *)out.buf)[i] = is_utf8(bytes + start, bytes + stop);
     }
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&data);
-    PyBuffer_Release(&from);
-    PyBuffer_Release(&to);
-    PyBuffer_Release(&out);
+    RELEASE(&data, &from, &to, &out);
     if (!valid) return PyErr_Format(PyExc_ValueError, "a range lies outside its buffer");
     Py_RETURN_NONE;
 }

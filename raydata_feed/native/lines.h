@@ -3,13 +3,13 @@
 #define RAYDATA_FEED_LINES_H
 
 #include "framing.h"
+#include "utf8.h"
 
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
 PyObject *parse_json_lines(PyObject *self, PyObject *args);
-bool is_text(const uint8_t *at, const uint8_t *end);
 
 /* A buffer that grows without the GIL. Its owner frees `data`. */
 typedef struct {

@@ -300,7 +300,7 @@ static Problem read_value(Parser *p, Node *node, int depth) {
 }
 
 static Problem read_line(Parser *p) {
-    if (!is_text(p->at, p->end)) return NOT_TEXT;
+    if (!is_utf8(p->at, p->end)) return NOT_TEXT;
     take_word(p, "\xEF\xBB\xBF"); /* on any line, since files are often joined end to end */
     if (peek(p) < 0) return BLANK;
     Parser again = *p;
@@ -374,7 +374,6 @@ PyObject *parse_json_lines(PyObject *self, PyObject *args) {
     }
     free(parser.nodes);
     free(parser.key.data);
-    Py_buffer *held[] = {&plan, &keys, &data, &from, &to, &out};
-    for (size_t i = 0; i < sizeof held / sizeof *held; i++) PyBuffer_Release(held[i]);
+    RELEASE(&plan, &keys, &data, &from, &to, &out);
     return result;
 }

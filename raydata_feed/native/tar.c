@@ -2,10 +2,9 @@
  *
  * A record is one sample, with whatever lies between it and the next: directories, end markers and damage.
  */
-#include "module.h"
+#include "framing.h"
 
 #include <stdbool.h>
-#include <stdint.h>
 #include <string.h>
 
 #define BLOCK 512
@@ -14,8 +13,7 @@
 #define EXTENDED_LIMIT (1 << 20) /* all of one entry's pax and long-name headers */
 #define ZEROS_LIMIT (1 << 20)    /* in one record; longer padding goes on in records that have no members */
 
-/* These have the same values in formats/framing.py and formats/tar.py. */
-enum { DONE, SHORT, BROKEN };
+/* These have the same values in formats/tar.py. */
 enum { SEARCHING, IN_STEP, KEYED, FOUND };
 enum { FINE, BAD_HEADER, TOO_LARGE };
 enum { FILE_DATA, HOLDS_TAR, NO_DATA };
@@ -247,64 +245,60 @@ static bool view_of(const Py_buffer *data, int64_t begin, int64_t end, int64_t f
     return 0 <= begin && begin <= view->end && end <= data->len;
 }
 
-static PyObject *finish(bool valid, int64_t result, Py_buffer *buffers, int count) {
-    while (count--) PyBuffer_Release(&buffers[count]);
-    if (!valid) PyErr_SetString(PyExc_ValueError, "a range lies outside its buffer");
-    return valid ? PyLong_FromLongLong(result) : NULL;
+static PyObject *finish(bool valid, int64_t result) {
+    return valid ? PyLong_FromLongLong(result) : PyErr_Format(PyExc_ValueError, "a range lies outside its buffer");
 }
 
-/* A span is (begin, stop, end, file end, guess, offset), an outcome (count, first, next, need, state), and a record
- * (start, stop, truncated). The only guess made is that a sample starts at `begin`. */
+/* A record is (start, stop, truncated). The only guess made is that a sample starts at `begin`. */
 static PyObject *frame_tar(PyObject *self, PyObject *args) {
-    Py_buffer b[4];
-    if (!PyArg_ParseTuple(args, "y*y*w*w*", &b[0], &b[1], &b[2], &b[3])) return NULL;
-    int64_t spans = b[1].len / 48, room = b[3].len / 24, count = 0;
-    bool valid = b[2].len / 40 >= spans;
+    Py_buffer data, table, outcomes, records;
+    if (!PyArg_ParseTuple(args, "y*y*w*w*", &data, &table, &outcomes, &records)) return NULL;
+    int64_t spans = table.len / (int64_t)sizeof(Span), room = records.len / 24, count = 0;
+    bool valid = outcomes.len / (int64_t)sizeof(Outcome) >= spans;
     Py_BEGIN_ALLOW_THREADS
     for (int64_t i = 0; valid && i < spans; i++) {
-        const int64_t *span = (const int64_t *)b[1].buf + 6 * i;
-        int64_t at = span[0], before = count, need = 0, state = DONE, first = at;
-        bool guess = span[4];
+        Span span = ((const Span *)table.buf)[i];
+        int64_t at = span.begin, before = count, need = 0, state = DONE, first = at;
         View view;
         Entry entry;
-        if (!(valid = view_of(&b[0], at, span[2], span[3], &view))) break;
+        if (!(valid = view_of(&data, at, span.end, span.file_end, &view))) break;
         while (at < view.file_end) {
             Found found = read_entry(view, at, false, &entry);
-            bool opening = at == span[0], cut = found == CUT && view.end < view.file_end;
-            if (opening && guess && (found != ENTRY || span[5] % BLOCK)) {
+            bool opening = at == span.begin, cut = found == CUT && view.end < view.file_end;
+            if (opening && span.guess && (found != ENTRY || span.offset % BLOCK)) {
                 state = BROKEN, first = -1;
                 break;
             }
-            bool foreign = opening && !span[5] && !cut && found != ENTRY && found != ZEROS &&
+            bool foreign = opening && !span.offset && !cut && found != ENTRY && found != ZEROS &&
                            (view.end - at < BLOCK || memcmp(view.data + at + 257, "ustar", 5));
             if (foreign || (found == ENTRY && entry.next - at > LIMIT)) state = BROKEN;
-            if (state == BROKEN || (at >= span[1] && !cut)) break;
+            if (state == BROKEN || (at >= span.stop && !cut)) break;
             Record record = read_record(view, at);
-            state = guess && record.odd ? BROKEN : record.state, need = record.need;
+            state = span.guess && record.odd ? BROKEN : record.state, need = record.need;
             if (record.state == SHORT || !(valid = count < room)) break;
             int64_t row[] = {at, record.stop, record.truncated};
-            memcpy((int64_t *)b[3].buf + 3 * count++, row, sizeof row);
+            memcpy((int64_t *)records.buf + 3 * count++, row, sizeof row);
             at = record.next;
             if (state != DONE) break;
         }
-        int64_t outcome[] = {count - before, first, at, need, state};
-        memcpy((int64_t *)b[2].buf + 5 * i, outcome, sizeof outcome);
+        ((Outcome *)outcomes.buf)[i] = (Outcome){count - before, first, at, need, state};
     }
     Py_END_ALLOW_THREADS
-    return finish(valid, count, b, 4);
+    RELEASE(&data, &table, &outcomes, &records);
+    return finish(valid, count);
 }
 
 /* Moves each walk, a (position, end, phase, hash of the key), towards a place where the key changes. */
 static PyObject *seek_tar_samples(PyObject *self, PyObject *args) {
-    Py_buffer b[2];
-    if (!PyArg_ParseTuple(args, "y*w*", &b[0], &b[1])) return NULL;
+    Py_buffer data, walks;
+    if (!PyArg_ParseTuple(args, "y*w*", &data, &walks)) return NULL;
     bool valid = true;
     Py_BEGIN_ALLOW_THREADS
-    for (int64_t i = 0; valid && i < b[1].len / 32; i++) {
-        int64_t *walk = (int64_t *)b[1].buf + 4 * i, at = walk[0], phase = walk[2];
+    for (int64_t i = 0; valid && i < walks.len / 32; i++) {
+        int64_t *walk = (int64_t *)walks.buf + 4 * i, at = walk[0], phase = walk[2];
         View view;
         Entry entry;
-        if (!(valid = view_of(&b[0], at, walk[1], INT64_MAX, &view))) break;
+        if (!(valid = view_of(&data, at, walk[1], INT64_MAX, &view))) break;
         while (phase != FOUND) {
             if (phase == SEARCHING) at = search(view, at);
             Found found = read_entry(view, at, true, &entry);
@@ -326,23 +320,24 @@ static PyObject *seek_tar_samples(PyObject *self, PyObject *args) {
         walk[0] = at, walk[2] = phase;
     }
     Py_END_ALLOW_THREADS
-    return finish(valid, 0, b, 2);
+    RELEASE(&data, &walks);
+    return finish(valid, 0);
 }
 
 /* A member is (record, data start, data stop, name start, key stop, name stop, kind), with its name in `names`. */
 static PyObject *list_tar_members(PyObject *self, PyObject *args) {
-    Py_buffer b[6];
-    if (!PyArg_ParseTuple(args, "y*y*y*w*w*w*", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5])) return NULL;
-    const int64_t *starts = b[1].buf, *stops = b[2].buf;
-    uint8_t *names = b[4].buf, *problems = b[5].buf;
-    int64_t records = b[1].len / 8, room = b[3].len / 56, count = 0, used = 0;
-    bool valid = b[2].len == b[1].len && b[5].len >= records;
+    Py_buffer data, from, to, members, text, results;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*w*w*", &data, &from, &to, &members, &text, &results)) return NULL;
+    const int64_t *starts = from.buf, *stops = to.buf;
+    uint8_t *names = text.buf, *problems = results.buf;
+    int64_t records = from.len / 8, room = members.len / 56, count = 0, used = 0;
+    bool valid = to.len == from.len && results.len >= records;
     Py_BEGIN_ALLOW_THREADS
     for (int64_t i = 0; valid && i < records; i++) {
         View view;
         Entry entry;
         bool ended = false;
-        valid = view_of(&b[0], starts[i], stops[i], stops[i], &view);
+        valid = view_of(&data, starts[i], stops[i], stops[i], &view);
         problems[i] = FINE;
         for (int64_t at = starts[i]; valid && at < view.end; at = entry.next) {
             Found found = read_entry(view, at, ended, &entry);
@@ -351,17 +346,18 @@ static PyObject *list_tar_members(PyObject *self, PyObject *args) {
                 break;
             }
             ended = found == ZEROS;
-            if (!entry.key_size || !(valid = count < room && entry.name_size <= b[4].len - used)) continue;
+            if (!entry.key_size || !(valid = count < room && entry.name_size <= text.len - used)) continue;
             int64_t kind = !entry.stored ? NO_DATA : entry.size >= BLOCK && is_header(view.data + entry.data);
             int64_t row[] = {i, entry.data, entry.data + entry.size,
                              used, used + entry.key_size, used + entry.name_size, kind};
-            memcpy((int64_t *)b[3].buf + 7 * count++, row, sizeof row);
+            memcpy((int64_t *)members.buf + 7 * count++, row, sizeof row);
             memcpy(names + used, entry.name, (size_t)entry.name_size);
             used += entry.name_size;
         }
     }
     Py_END_ALLOW_THREADS
-    return finish(valid, count, b, 6);
+    RELEASE(&data, &from, &to, &members, &text, &results);
+    return finish(valid, count);
 }
 
 PyMethodDef tar_methods[] = {

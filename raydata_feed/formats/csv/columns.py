@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import _native
-from raydata_feed.columns.buffers import number_dtype, offsets_of, running_total
+from raydata_feed.columns.buffers import number_dtype, offsets_of
+from raydata_feed.columns.infer import from_values
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.declarations import declared_type
 
@@ -166,12 +167,10 @@ class Inference:
         texts = self._texts[column.name]
         if not pa.types.is_null(column.type) or replace(column, type=pa.float64()).count(texts) >= 0:
             return
-        if any(_NUMBER.fullmatch(value) for value in texts[:100].to_pylist()):
-            values = texts.to_pylist()
+        if any(_NUMBER.fullmatch(value or b"") for value in texts[:100].to_pylist()):
+            values = [value or b"" for value in texts.to_pylist()]  # null where a file lacks the column
             strays = {value for value in set(values) if _STRAY.fullmatch(value)}
-            kept = [b"" if value in strays else value for value in values]
-            buffers = [None, pa.py_buffer(running_total(list(map(len, kept)))), pa.py_buffer(b"".join(kept))]
-            self._texts[column.name] = pa.Array.from_buffers(BYTES, len(kept), buffers)
+            self._texts[column.name] = from_values([b"" if value in strays else value for value in values])
 
     def _groups_by_dots(self, readings: Mapping[str, Mapping[str, Column | None]]) -> bool:
         return any(found[","] and found[","].thousands == "." and not found["."] for found in readings.values())

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from raydata_feed import _native
 from raydata_feed.columns.buffers import bitmap, number_dtype, values_of, wrap
-from raydata_feed.formats.csv.columns import BYTES, TEXT, Column, Kind
+from raydata_feed.columns.infer import from_values
+from raydata_feed.formats.csv.columns import TEXT, Column, Kind
 from raydata_feed.formats.csv.framing import Dialect
 from raydata_feed.formats.csv.layout import Layout
 from raydata_feed.formats.framing import Records
@@ -107,11 +108,9 @@ class Decoder:
         for number in column.missing_numbers:
             with np.errstate(over="ignore"):
                 missing = (values == number) if missing is None else missing | (values == number)
-        if missing is None or default is not None:
-            if missing is not None:
-                values[missing] = default
-            return wrap(values, None, column.type)
-        return wrap(values, ~missing, column.type)
+        if missing is not None and default is not None:
+            values[missing], missing = default, None
+        return wrap(values, None if missing is None else ~missing, column.type)
 
     def _text(self, column: Column, places: Ints, missing: NDArray[np.bool_] | None, data: Bytes) -> pa.Array:
         offsets, text = np.empty(len(places) // 2 + 1, np.int64), pa.allocate_buffer(int(places[1::2].sum()))
@@ -149,7 +148,7 @@ def _misfit(column: Column, value: bytes) -> str:
         return f"types={{{column.name!r}: {name!r}}}"
 
     def fits(**changes: Any) -> bool:
-        return replace(column, **changes).count(_one(value, BYTES)) > 0
+        return replace(column, **changes).count(from_values([value])) > 0
 
     marker = "na_values=[...] if it means a missing value"
     if column.kind in (Kind.DATE, Kind.TIME):
@@ -175,7 +174,7 @@ def _default(column: Column) -> Any:
     try:
         if column.kind >= Kind.UTF8 and isinstance(value, str | bytes):
             data = value.encode() if isinstance(value, str) else value
-            return _one(data.decode().encode() if column.type == TEXT else data, column.type)
+            return from_values([data.decode() if column.type == TEXT else data])
         if column.kind in (Kind.DATE, Kind.TIME):
             # numpy alone would take "" for NaT, and "20240131" for a year.
             given = datetime.datetime.fromisoformat(value) if isinstance(value, str) else value
@@ -192,10 +191,6 @@ def _default(column: Column) -> Any:
     dated = column.kind in (Kind.DATE, Kind.TIME)
     wanted = "a date, a datetime or ISO 8601 text such as '2024-01-31'" if dated else f"a value of type {column.type}"
     raise ValueError(f"the default of column {column.name!r} is {value!r}; it must be {wanted}")
-
-
-def _one(data: bytes, type: pa.DataType) -> pa.Array:
-    return pa.Array.from_buffers(type, 1, [None, pa.py_buffer(np.array([0, len(data)], np.int64)), pa.py_buffer(data)])
 
 
 def _record(records: Records, index: int) -> bytes:

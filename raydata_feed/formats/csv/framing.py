@@ -52,7 +52,7 @@ class CsvFraming(Framing):
         self.dialect, self._multiline, self._scan = dialect, multiline, scan
 
     def frame(self, data: Bytes, spans: Spans) -> Frames:
-        table, outcomes = np.array(spans, np.int64).T.copy(), np.empty((len(spans.begin), 5), np.int64)
+        table, outcomes = spans.tables()
         room, count = int((spans.end - spans.begin).sum()) // 32 + 64, -1
         while count < 0:
             starts, stops = np.empty((2, room), np.int64)

@@ -53,6 +53,9 @@ class _Line(NamedTuple):
     def wordy(self) -> bool:
         return not any(map(_VALUE.fullmatch, self.cells))
 
+    def unclear(self, cause: str) -> Unclear:
+        return Unclear(f"this line ({repr(self.cells[:6])[1:-1][:120]}) {cause}", self.start)
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -117,7 +120,11 @@ class Rules:
         # `names` may repeat a header that the files have, if in the same order.
         named = self.header is None and self.names is not None and _spells(first, self.names)
         headed = self.headed or named
-        self._check(first, rest, headed, model is None, width)
+        if self.header is None and not headed and first.filled == width and self._heads(first, rest):
+            fix = "pass header=True to replace it with names=, or header=False if it is a row"
+            raise first.unclear(f"looks like a header; {fix}")
+        if self.header is None and self.names is None and model is None:
+            self._check_header(first, rest, width)
         rows = rest if headed else lines[start:]
 
         if self.names is not None and not named:
@@ -212,46 +219,31 @@ class Rules:
     def _absent(self, cell: str) -> bool:
         return cell in self.markers or bool(_ABSENT.fullmatch(cell))
 
-    def _check(self, first: _Line, rest: Sequence[_Line], headed: bool, model: bool, width: int) -> None:
-        """Refuses a header that looks like a row, and a row that looks like a header."""
-        if self.header is not None:
-            return
-        shown = repr(first.cells[:6])[1:-1][:120]
-        if not headed:
-            if first.filled == width and self._heads(first, rest):
-                fix = "pass header=True to replace it with names=, or header=False if it is a row"
-                raise Unclear(f"this line ({shown}) looks like a header; {fix}", first.start)
-            return
-        if not model or self.names is not None:
-            return
-        numbers, words = (
-            sum(bool(_VALUE.fullmatch(cell)) for cell in first.cells),
-            self._words_over_numbers(first, rest),
-        )
+    def _check_header(self, first: _Line, rest: Sequence[_Line], width: int) -> None:
+        """Refuses a line that was taken for the header, but may as well be a row or a title."""
+        numbers = sum(bool(_VALUE.fullmatch(cell)) for cell in first.cells)
+        words = self._words_over_numbers(first, rest)
         others = [row.cells for row in rest if row.cells != first.cells]
         repeats = sum(
             any(cell and cell == value for cell, value in zip(first.cells, row, strict=False)) for row in others
         )
         if numbers > words or (not words and repeats > 1):
-            raise Unclear(
-                f"this line ({shown}) looks like a row, not a header; pass names=[...] or header=False if the file has "
-                "no header, header=True if this is it, or skip_rows= or delimiter= if it is a title or is cut wrongly",
-                first.start,
+            raise first.unclear(
+                "looks like a row, not a header; pass names=[...] or header=False if the file has no header, "
+                "header=True if this is it, or skip_rows= or delimiter= if it is a title or is cut wrongly"
             )
         if len(rest) > 2 and self._heads(rest[0], rest[1:]):
-            raise Unclear(
-                f"this line ({repr(rest[0].cells[:6])[1:-1][:120]}) looks like a second header; pass skip_rows= with "
-                "the number of lines above the header, or names= and skip_rows= to pass over both, or header=True if "
-                "it is a row",
-                rest[0].start,
+            raise rest[0].unclear(
+                "looks like a second header; pass skip_rows= with the number of lines above the header, "
+                "or names= and skip_rows= to pass over both, or header=True if it is a row"
             )
         if width == 2 and not first.cells[1] and rest and rest[0].filled == 2 and rest[0].wordy:
             fix = "pass skip_rows= if it is a title, or header=True if it is the header"
-            raise Unclear(f"this line ({shown}) names one column of two; {fix}", first.start)
+            raise first.unclear(f"names one column of two; {fix}")
         # "names", then "Smith, John", "Doe, Jane": a title and a header, or one column whose commas are not quoted.
         if first.start and not first.apart and not words and self.skip_rows is None and _padded([first]):
             fix = "pass skip_rows= if the lines above are titles, or delimiter='\\t' if the file has one column"
-            raise Unclear(f"this line ({shown}) has more fields than the first; {fix}", first.start)
+            raise first.unclear(f"has more fields than the first; {fix}")
 
     def _names(self, header: _Line, rows: Sequence[_Line], model: Layout | None) -> tuple[str, ...]:
         """A blank name is `column_N`, and a repeated one ends in `_2`. Empty columns at the end are left out."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -69,19 +69,16 @@ class Options:
         types, defaults = (_by_name(name, getattr(self, name), names, found) for name in ("types", "defaults"))
         columns = []
         for name in names:
-            default, given = defaults.get(name), types.get(name)
-            column = Column(name, pa.null(), encoding, na_values=self.markers())
+            default, given, required = defaults.get(name), types.get(name), False
             if isinstance(default, list | tuple | np.ndarray) and np.size(default) < 2:  # as TensorFlow writes them
                 given = default.dtype if given is None and isinstance(default, np.ndarray) else given
-                column, default = (
-                    replace(column, required=not np.size(default)),
-                    next(iter(np.ravel(np.array(default, object))), None),
-                )
+                required = not np.size(default)
+                default = None if required else np.array(default, object).item()
             if isinstance(default, np.number | np.bool_):
                 given, default = default.dtype if given is None else given, default.item()
             if name not in found and default is None:
                 raise ValueError(f"columns has {name!r}, but the files have only {list(found)}")
-            column = replace(column, default=default)
+            column = Column(name, pa.null(), encoding, na_values=self.markers(), default=default, required=required)
             columns.append(column if given is None else declare(column, given))
         return columns
 

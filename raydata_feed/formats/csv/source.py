@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.errors import DataError
-from raydata_feed.formats.compression import Compression, InflateError, spread
+from raydata_feed.formats.compression import InflateError, spread
 from raydata_feed.formats.csv.columns import BYTES, Ambiguous, Column, Inference
 from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
@@ -26,7 +26,6 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import FAR, Records
 from raydata_feed.formats.records import Decoded, RecordSource
-from raydata_feed.formats.scanning import StreamScan
 from raydata_feed.formats.source import Shards
 from raydata_feed.formats.storage import Ints
 
@@ -35,7 +34,7 @@ _SAMPLE_FILES, _SAMPLE_BYTES = 8, 1 << 20
 _LAYOUT_BYTES, _HEAD_STEP = 16 << 10, 16 << 10
 _ENOUGH_LINES = 8  # in a head, however long they are
 _EMPTY_LINES = 2_000_000  # in a head
-_SKIP_LINES_UP_TO = 256 << 10  # a skipped record past this offset gets no line number, which would cost a scan each
+_NUMBERED_BYTES = 256 << 10  # a skipped record past this offset gets no line number, which would cost a scan each
 
 
 class CsvSource(RecordSource):
@@ -69,31 +68,28 @@ class CsvSource(RecordSource):
         self.framing = CsvFraming(self._dialect, multiline, bool(self._options.scan))
 
     def arguments(self) -> dict[str, object]:
-        model = self._model
-        return {
-            "dialect": list(self._dialect),
-            "body": model.body,
-            "encoding": codecs.lookup(self._options.encoding).name,
-        }
+        encoding = codecs.lookup(self._options.encoding).name
+        return {"dialect": list(self._dialect), "body": self._model.body, "encoding": encoding}
 
     def decode(self, records: Records) -> Decoded:
         return self._decoder.decode(records, *self._layouts_of(records.shards))
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
-        counted = self.on_error == "raise" or offset <= _SKIP_LINES_UP_TO
-        return DataError(cause, self.storage.paths[shard], offset, self._line(shard, offset) if counted else None)
+        if self.on_error == "skip" and offset > _NUMBERED_BYTES:
+            return super().error(shard, offset, cause)
+        return self._error_with_line(shard, cause, offset)
 
-    def _open(self, shard: int) -> StreamScan:
-        return StreamScan(self._contents(shard), int(self.storage.sizes[shard]), self.framing, shard)
-
-    def _contents(self, shard: int) -> Contents:
-        return Contents(self.storage, shard, Compression(self._compression[shard]), self._rules.encoding)
+    def contents(self, shard: int) -> Contents:
+        return Contents(self.storage, shard, self.compressions[shard], self._rules.encoding)
 
     def _parts(self, shard: int, step: int) -> Iterator[bytes]:
         """A file's contents as the parser sees them. Raises InflateError."""
-        with closing(self._contents(shard)) as contents:
+        with closing(self.contents(shard)) as contents:
             for stop in range(step, int(self.storage.sizes[shard]) + step, step):
                 yield from contents.inflate(stop)
+
+    def _error_with_line(self, shard: int, cause: str, offset: int) -> DataError:
+        return DataError(cause, self.storage.paths[shard], offset, self._line(shard, offset))
 
     def _line(self, shard: int, offset: int) -> int:
         line, last = 1, b""
@@ -159,18 +155,16 @@ class CsvSource(RecordSource):
                 if layout := self._rules.layout(head, self._dialect, None):
                     return shard, head, layout
             except Unclear as unclear:
-                raise self._unclear(shard, *unclear.args) from None
-            self._check_blank(shard, head)
+                raise self._error_with_line(shard, *unclear.args) from None
+            self._check_line_limit(shard, head)
         if self._rules.names is None:
             raise DataError("the file is empty, so its columns are unknown; pass names=[...]", self.storage.paths[0])
         return -1, Head(b"", True), Layout(self._rules.names, len(self._rules.names), FAR, b"", False)
 
-    def _check_blank(self, shard: int, head: Head) -> None:
+    def _check_line_limit(self, shard: int, head: Head) -> None:
+        """For a head that shows no line: either the file is blank, or its first line is too long."""
         if len(head.data) > RECORD_LIMIT:
             raise DataError(self.framing.explain(head.data, 0, 0), self.storage.paths[shard])
-
-    def _unclear(self, shard: int, cause: str, offset: int) -> DataError:
-        return DataError(cause, self.storage.paths[shard], offset, self._line(shard, offset))
 
     def _layout(self, shard: int, head: Head) -> Layout:
         """A file whose columns differ is whole, so that is an error even where damage is skipped."""
@@ -179,16 +173,16 @@ class CsvSource(RecordSource):
         try:
             layout = self._rules.layout(head, self._dialect, self._model)
         except Unclear as unclear:
-            raise self._unclear(shard, *unclear.args) from None
+            raise self._error_with_line(shard, *unclear.args) from None
         if layout is None:
-            self._check_blank(shard, head)
+            self._check_line_limit(shard, head)
             return self._model._replace(body=len(head.data))
         names = set(layout.names)
         lacking = [column.name for column in self._selected if column.name not in names and column.default is None]
         new = [] if self._options.columns is not None else sorted(names - set(self._model.names))
         if lacking or new or names.isdisjoint(self._model.names):
             fault = f"lacks the columns {lacking}" if lacking else f"has the new columns {new or sorted(names)}"
-            raise self._unclear(
+            raise self._error_with_line(
                 shard,
                 f"the file {fault}: its header is {list(layout.names)}, but the first file's is "
                 f"{list(self._model.names)}; choose the columns that they share with columns=, give defaults= for "
@@ -210,13 +204,10 @@ class CsvSource(RecordSource):
         return [layout for _, layout in distinct.values()], which
 
     def _look_into(self, shards: Ints) -> None:
-        self._check_compression(shards)
+        self.compressions.check(shards)
         if self._start and len(plain := shards[~self.shards.streamed[shards]]):
-            start = np.frombuffer(self._start, np.uint8)
-            heads, places = np.zeros((len(plain), len(start)), np.uint8), np.arange(len(plain)) * len(start)
-            stops = np.minimum(self.storage.sizes[plain], len(start))
-            self.storage.read_ranges(plain, np.zeros_like(plain), stops, heads.reshape(-1), places)
-            self._layouts.update(dict.fromkeys(plain[(heads == start).all(axis=1)].tolist(), self._model))
+            same = self.storage.read_heads(plain, len(self._start)) == np.frombuffer(self._start, np.uint8)
+            self._layouts.update(dict.fromkeys(plain[same.all(axis=1)].tolist(), self._model))
         for shard in shards.tolist():
             if shard not in self._layouts:
                 self._layouts[shard] = self._layout(shard, self._read_head(shard, _LAYOUT_BYTES))
@@ -248,7 +239,7 @@ class CsvSource(RecordSource):
             cause, row = ambiguous.args
             left_out = [index for index, _ in errors] + ([] if omitted is None else omitted.tolist())
             record = np.delete(np.arange(len(sample.starts)), np.array(left_out, np.int64))[row]
-            raise self._unclear(int(sample.shards[record]), cause, int(sample.offsets[record])) from None
+            raise self._error_with_line(int(sample.shards[record]), cause, int(sample.offsets[record])) from None
 
 
 def _line_ends(data: bytes) -> int:
