@@ -123,6 +123,18 @@ def test_golden_order(tmp_path):
     assert found == GOLDEN
 
 
+def test_golden_order_of_a_column_that_gets_its_type_late():
+    """Its missing values count towards a window's parts only once they are joined to one that is there."""
+
+    def late(batch):
+        text = ["x" * 30 * (id > 56_000) for id in batch["id"].tolist()]
+        return {**batch, "text": text, "late": [None if id < 3000 or id % 1900 else 1.5 for id in batch["id"].tolist()]}
+
+    data = rf.range(60_000).map_batches(late).shuffle(buffer_bytes=1_000_000)
+    ids = order(data.map_batches(lambda table: table.select(["id"]), format="arrow"))
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:16] == "5d6189fbc86214e8"
+
+
 def test_seeds_and_epochs_do_not_collide():
     both = order(rf.range(100).shuffle(seed=0), epochs=2)
     assert len({tuple(both[:100]), tuple(both[100:]), tuple(order(rf.range(100).shuffle(seed=1)))}) == 3
@@ -163,6 +175,15 @@ def test_dropped_rows_are_counted():
     with rf.Feed(rf.range(11).batch(4, remainder="drop"), trainers=2, epochs=2) as feed:
         on_every_rank(feed, lambda loader: [list(loader) for _ in loader.epochs()])
         assert (feed.stats()["rows_delivered"], feed.stats()["rows_dropped"]) == (16, 6)
+
+
+def test_dropped_rows_are_counted_before_a_move():
+    with rf.Feed(rf.range(105).batch(10, remainder="drop")) as feed:
+        loader = feed.loader()
+        start = loader.state_dict()
+        list(loader)
+        loader.load_state_dict(start)
+        assert feed.stats()["rows_dropped"] == 5
 
 
 def test_padding_marks_its_rows():

@@ -1,8 +1,10 @@
 """Reads, gathers and calls share tasks to save time. None of that may show in the rows, the counts or an error."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from feeding import FEATURES, on_every_rank, order, run, write_shards
+from mishaps import wait_for
 
 import raydata_feed as rf
 from raydata_feed.control import coordinator, reading
@@ -105,3 +107,12 @@ def test_a_lease_may_be_made_into_batches_a_little_at_a_time(monkeypatch, traine
     assert run(data, epochs=2, trainers=trainers) == expected
     with rf.Feed(data, epochs=1, trainers=trainers) as feed:
         assert {len(batches) for batches in on_every_rank(feed, list)} == {len(expected) // 2}
+
+
+def test_leaving_the_last_epoch_lets_go_of_leases_and_held_windows():
+    before = pa.total_allocated_bytes()
+    data = rf.range(40_000_000).shuffle(buffer_bytes=40 << 20).batch(100_000)
+    with rf.load(data, epochs=1, readers=2) as loader:
+        for _ in loader.epochs():
+            next(iter(loader))
+        wait_for(lambda: pa.total_allocated_bytes() - before < 1 << 20)

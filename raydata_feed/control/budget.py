@@ -34,7 +34,7 @@ class Budget:
     @property
     def lease_bytes(self) -> int:
         """One rank's rows in a lease."""
-        return max(DELIVERY_BYTES, self.prefetch // (2 * self.trainers))
+        return min(max(DELIVERY_BYTES, self.prefetch // (2 * self.trainers)), 4 * DELIVERY_BYTES)
 
     def windows(self, readers: int, buffers: int) -> int:
         """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.

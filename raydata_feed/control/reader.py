@@ -71,7 +71,7 @@ class Reader:
         self.survey: Survey
         self.report = Report()
         self.interrupted = False  # set from another thread, to end a long task early
-        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Runs, int, bool], None, None]] = {}
+        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Runs, bool], None, None]] = {}
         self.held: dict[int, tuple[tuple[Epoch, int], Runs]] = {}  # by source, a window that awaits its gather
         self.uneven: set[int] = set()  # sources that have had a lane of several pieces
         self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
@@ -200,6 +200,11 @@ class Reader:
                 self.taps[source].close()
             self.taps[source] = Tap(live.items)
         return self.taps[source]
+
+    def give_up(self, source: int, epoch: Epoch, window: int) -> Runs | None:
+        """That window's rows, if it held them until now."""
+        holds = source in self.held and self.held[source][0] == (epoch, window)
+        return self.held.pop(source)[1] if holds else None
 
     def close(self) -> None:
         self.forget()

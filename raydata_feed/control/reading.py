@@ -15,7 +15,7 @@ from raydata_feed.columns.joining import join, rows_between
 from raydata_feed.columns.origin import Rows, counts_from
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.control.blocks import Blocks
-from raydata_feed.control.plan import SMALL_CALL_BYTES, Lane, Layout
+from raydata_feed.control.plan import CALL_BYTES, SMALL_CALL_BYTES, Lane, Layout
 from raydata_feed.control.reader import Reader, Runs, Task
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.formats.source import Report
@@ -63,7 +63,7 @@ class Read(Task):
         for shares in self._neighbours(reader):
             together = self._together(reader, shares) if len(shares) > 1 else None
             for rows, found in [together] if together else (self._alone(reader, share) for share in shares):
-                runs += [reader.finish(self.chain, run) for run in rows if run.num_rows]
+                runs += [reader.finish(self.chain, run) for run in rows]
                 pieces += found
         return runs, Pieces(pieces, _hash_edges(reader.report, reader.survey.cuts.layouts[self.source]))
 
@@ -72,14 +72,17 @@ class Read(Task):
         pieces = reader.unfinished.pop((self.epoch, (name, share.piece)), None)
         if pieces is None:
             blocks = Blocks(reader, self.source, self.chain, self.epoch, share.lane.streamed)
-            pieces = _pieces(blocks.lane(share.lane), share.limit)
+            # Joining gives a type, and so a size, to a column that a stage left empty. There it shapes the order.
+            run_bytes = CALL_BYTES if reader.work.chains[self.chain].stages else SMALL_CALL_BYTES
+            pieces = _pieces(blocks.lane(share.lane), share.limit, run_bytes)
             for _ in range(share.piece):  # such a share has its call to itself
                 next(pieces)
                 reader.report.clear()
-        runs, size, more = next(pieces)
+        runs, more = next(pieces)
         if more:
             reader.unfinished[self.epoch, (name, share.piece + 1)] = pieces
-        return runs, [Piece(sum(rows.num_rows for rows in runs), size, more)]
+        runs = [rows for rows in runs if rows.num_rows]
+        return runs, [Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more)]
 
     def _neighbours(self, reader: Reader) -> Iterator[list[Share]]:
         """Groups the lanes that are worth decoding in one go. A call to a source costs as much as a megabyte does."""
@@ -129,6 +132,20 @@ class Hold(Task):
 
 
 @dataclass(frozen=True)
+class Release(Task):
+    """Lets go of a held window that will not be gathered."""
+
+    outputs = 0
+    source: int
+    epoch: Epoch
+    window: int
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        reader.give_up(self.source, self.epoch, self.window)
+        return [], None
+
+
+@dataclass(frozen=True)
 class Gather(Task):
     """Mixes a window's pieces."""
 
@@ -146,21 +163,16 @@ class Gather(Task):
 
     def run(self, reader: Reader, inputs: Sequence[Runs]) -> tuple[list[Rows], None]:
         if (read := self.held) is not None:
-            name, runs = reader.held.get(read.source, (None, []))
-            if name == (read.epoch, read.window):
-                del reader.held[read.source]
-            else:
-                runs = read.read(reader)[0]
-            inputs = [*inputs, runs]
+            inputs = [*inputs, reader.give_up(read.source, read.epoch, read.window) or read.read(reader)[0]]
         with reader.timing("shuffle"):
             pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
             return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows), None
 
 
-def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[Runs, int, bool], None, None]:
-    """Cuts rows by their decoded size alone. With each piece come its size, and whether another follows.
+def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tuple[Runs, bool], None, None]:
+    """Cuts rows by their decoded size alone, and says with each piece whether another follows.
 
-    Small batches are joined, since each has a cost in all that follows.
+    Batches are joined into runs of `run_bytes` or more, since each has a cost in all that follows.
     """
     runs: Runs = []
     small: Runs = []
@@ -176,16 +188,15 @@ def _pieces(batches: Iterable[Rows], limit: int) -> Generator[tuple[Runs, int, b
                 stop = max(int(np.searchsorted(ends, used + room, "right")) - 1, start + (not small and not runs))
                 if stop >= rows.num_rows:
                     break
-                cut = int(ends[stop])
-                yield [*runs, join([*small, rows.slice(start, stop - start)])], limit - room + cut - used, True
-                start, used, runs, small = stop, cut, [], []
+                yield [*runs, join([*small, rows.slice(start, stop - start)])], True
+                start, used, runs, small = stop, int(ends[stop]), [], []
                 room = joined_at = limit
         small.append(rows.slice(start))
         room -= size - used
-        if joined_at - room >= SMALL_CALL_BYTES:
+        if joined_at - room >= run_bytes:
             runs.append(join(small))
             small, joined_at = [], room
-    yield [*runs, join(small)], limit - room, False
+    yield [*runs, join(small)], False
 
 
 def _hash_edges(report: Report, layout: Layout) -> dict[int, int]:

@@ -41,7 +41,7 @@ class Transform(Task):
             before = reader.report.copy()
             try:
                 rows = self._call(reader, join([inputs[input].slice(first, count) for input, first, count in spans]))
-            except Exception as failure:
+            except BaseException as failure:
                 if not made:
                     raise
                 error = portable(failure, "A reader")

@@ -22,7 +22,7 @@ from raydata_feed.control.jobs import Member, Output, Priority
 from raydata_feed.control.plan import CALL_BYTES, Lane, Plan
 from raydata_feed.control.pool import Pool
 from raydata_feed.control.program import Graph, ReadNode
-from raydata_feed.control.reading import Gather, Hold, Piece, Read, Share
+from raydata_feed.control.reading import Gather, Hold, Piece, Read, Release, Share
 from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.survey import Cuts
 from raydata_feed.control.tasks import Blame
@@ -158,6 +158,10 @@ class Windows:
                 window.chunks.extend(await self._mix(run, window, self._node.shuffle.seed, pieces))
             else:  # there is one lane, and so at most one piece
                 window.chunks.extend(Chunk(cast(Output, one.place), 0, one.rows, one.size, None, 0) for one in pieces)
+        except asyncio.CancelledError:
+            if window.holder is not None:
+                spawn(self._pool.run(Release(self._node.source, run.epoch, window.number), reader=window.holder))
+            raise
         finally:
             self._holders.discard(holder)
         self._seconds = window.seconds

@@ -116,6 +116,7 @@ class Client:
             self._changed.wait_for(lambda: self._open_to(point))
             self.point, self._done, self._wanted = point, False, None
             self._deliveries.clear()
+        self.flush()  # of the epochs that it has left, which count for nothing once the feed has moved
         self._link.call("seek", self._rank, point.generation, start).result()
         with self._changed:
             self._go_to(point._replace(step=0))
@@ -154,7 +155,8 @@ class Client:
     def close(self, error: FeedError | None, urgent: bool) -> None:
         with self._changed:
             self._closed = self._halted = True
-            self._deliveries.clear()
+            while self._deliveries:
+                self._deliveries.pop().batches.clear()
             self._changed.notify_all()
         with contextlib.suppress(FeedError, TimeoutError):
             self._tell("disconnect", error, urgent).result(PARTING_SECONDS)
@@ -198,7 +200,7 @@ class Client:
     def _go_to(self, point: Point) -> None:
         point = point._replace(step=0)
         while self._deliveries and self._deliveries[0].point < point:
-            self._deliveries.popleft()
+            self._deliveries.popleft().batches.clear()  # the loader may still hold it, for its position
         if not self._deliveries and (self._wanted is None or self._wanted < point):
             self._wanted = point
         self._changed.notify_all()
@@ -272,15 +274,22 @@ class Client:
             room = sum(each.share for each in self._deliveries) < DELIVERIES_AHEAD
             return room and (self._epochs is None or wanted.epoch < self._epochs)
 
+        def has_moved() -> bool:
+            return expected is not None and self._wanted != expected
+
         deliveries: Iterator[Delivery] = iter(())
-        expected = None  # where `deliveries` goes on
+        expected: Point | None = None  # where `deliveries` goes on
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._cut_off or has_work())
-                if self._closed or self._cut_off or (point := self._wanted) is None:
+                self._changed.wait_for(lambda: self._closed or self._cut_off or has_moved() or has_work())
+                if self._closed or self._cut_off:
                     return
+                if has_moved() or (point := self._wanted) is None:
+                    deliveries, expected = iter(()), None  # and with them the rest of a lease's rows
+                    continue
+            expected = point
             try:
-                delivery = next(deliveries, None) if point == expected else None
+                delivery = next(deliveries, None)
                 if delivery is None:
                     deliveries = self._fetch(point)
                     delivery = next(deliveries, None)
