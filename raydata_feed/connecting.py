@@ -19,7 +19,7 @@ from raydata_feed.dataset import Dataset
 from raydata_feed.errors import FeedError
 from raydata_feed.feed import CONNECT_TIMEOUT, Feed, check_dataset, owning_loader
 from raydata_feed.loading.batches import Format
-from raydata_feed.loading.loader import Loader, Taste
+from raydata_feed.loading.loader import Loader, Taste, connected
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cluster import Attachment, NoCluster, attach
 from raydata_feed.runtimes.on_ray import find
@@ -53,7 +53,7 @@ def connect(
         terms: Terms = link.call("terms").result()
         loader = Loader(link, _checked_rank(name, terms, rank, trainers), taste, terms=terms)
         undo.pop_all()
-    return loader._connected()
+    return connected(loader)
 
 
 def load(
@@ -152,7 +152,7 @@ def _cluster(address: str | None) -> Attachment:
 def _lead(dataset: Dataset, taste: Taste, options: dict[str, Any]) -> Loader:
     feed = Feed(dataset, **options)
     _keep_cluster()
-    return owning_loader(feed, taste)._connected()
+    return connected(owning_loader(feed, taste))
 
 
 @cache
@@ -186,4 +186,4 @@ def _follow(dataset: Dataset, rank: int, taste: Taste, options: dict[str, Any]) 
         # Functions after `batch` are this rank's own, since they may hold its device or its model.
         loader = Loader(link, rank, taste, terms=replace(terms, batching=batching))
         undo.pop_all()
-    return loader._connected()
+    return connected(loader)

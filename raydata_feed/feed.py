@@ -19,7 +19,7 @@ from raydata_feed.control.steps import Steps
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loading.batches import Format
 from raydata_feed.loading.client import Client
-from raydata_feed.loading.loader import Loader, Taste
+from raydata_feed.loading.loader import Loader, Taste, client_of, dismiss
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.link import Link, Runtime
@@ -200,7 +200,7 @@ class Feed:
             self.close()
 
     def _clients(self) -> list[Client]:
-        clients = (loader._ending.client for loader in list(self._loaders) if not loader._closer.closed)
+        clients = map(client_of, list(self._loaders))
         return [client for client in clients if client is not None]
 
     def _end(self) -> None:
@@ -216,7 +216,7 @@ class Feed:
         for client in self._clients():
             client.fail(self._error or FeedError("the feed was closed"))
         for loader in list(self._loaders):
-            loader._closer()
+            dismiss(loader)
 
 
 def owning_loader(feed: Feed, taste: Taste) -> Loader:

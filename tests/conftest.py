@@ -1,3 +1,4 @@
+import compileall
 import os
 import secrets
 import site
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import raydata_feed
 from raydata_feed.runtimes.cluster import CLOSED_ENVIRONMENT, attach
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
@@ -13,6 +15,8 @@ SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
 
 def pytest_configure(config):
     """Keeps every Ray that a test starts, in any way, on loopback, behind a token, and apart from the user's own."""
+    # Where Python writes no bytecode itself, every Ray worker would compile the package again.
+    compileall.compile_dir(Path(raydata_feed.__file__).parent, quiet=1)
     # Under /tmp, because Ray's socket paths must be short.
     folder = tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)

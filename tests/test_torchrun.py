@@ -4,7 +4,6 @@ import gzip
 import importlib.util
 import json
 import re
-import signal
 import socket
 import threading
 from itertools import chain
@@ -80,16 +79,11 @@ def test_a_killed_run_ends_with_the_same_weights(job):
 
 
 @needs_torch
-def test_one_rank_with_twice_the_batch_resumes_the_same_rows_until_sigterm(job, capsys):
+def test_one_rank_with_twice_the_batch_resumes_the_same_rows_until_sigterm(job):
     folder, _ = job
     (folder / "alone").mkdir()
     (folder / "alone" / "checkpoint.pt").write_bytes((folder / "at-kill.pt").read_bytes())
-    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the example has set no handler"))
-    try:
-        torchrun_ranks.alone(folder)
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    assert f"saved step {SAVED_AT + 40} " in capsys.readouterr().out
+    assert f"saved step {SAVED_AT + 40} " in run_python(RANKS, "alone", folder)
     (alone,) = notes(folder, "alone")
     expected = in_order([rank["train"][SAVED_AT : SAVED_AT + 40] for rank in notes(folder, "unbroken")])
     assert list(chain(*alone["train"])) == expected

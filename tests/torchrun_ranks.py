@@ -98,7 +98,6 @@ def stops(folder, rounds):
 
 
 def alone(folder):
-    """One rank, in the test's own process."""
     run_example(folder, "alone", "--batch-size=64", at_step=lambda step: step == 40 and signal.raise_signal(15))
 
 

@@ -225,7 +225,7 @@ class Coordinator:
         if self._notice.error is not None and not (self._notice.closed and not self._unfinished()):
             raise self._notice.error
 
-    async def parted(self, timeout: float) -> bool:
+    async def parted(self, timeout: float | None) -> bool:
         """Returns whether every connected rank closes its loader within `timeout` seconds."""
         return await self._progressed.until(
             lambda: all(state.closed or not state.connected for state in self._ranks), timeout

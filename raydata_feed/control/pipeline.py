@@ -150,6 +150,6 @@ def shared_schema(schemas: Sequence[pa.Schema | None]) -> pa.Schema | None:
             if our_item != their_item or len(our_sizes) != len(their_sizes) or clash:
                 raise ValueError(
                     f"column {name!r} is {ours} in source {one} of the mixture, but {theirs} in source {other}. "
-                    "Give it one type in all of them, with cast or map"
+                    "Give it one type in all of them, with cast or map, and pack all to one length"
                 )
     return unify(schema for _, schema in known) if known else None

@@ -243,14 +243,6 @@ class Loader:
         self._sent_away = True
         return Loader, (self._link, self.rank, self._taste)
 
-    def _connected(self) -> Self:
-        try:
-            self._client  # noqa: B018
-        except BaseException:
-            self._closer()
-            raise
-        return self
-
     def _check_open(self) -> None:
         launchers.refuse_in_data_loader()
         if self._closer.closed:
@@ -336,3 +328,26 @@ class Loader:
                 yield batch if receive is None else receive(batch)
                 del batch
         return False
+
+
+# For the package's own use. As methods, these would be part of the public API.
+
+
+def connected(loader: Loader) -> Loader:
+    """Connects at once, where a loader would wait for its first use. A failure closes it."""
+    try:
+        loader._client  # noqa: B018
+    except BaseException:
+        loader._closer()
+        raise
+    return loader
+
+
+def client_of(loader: Loader) -> Client | None:
+    """Its client, if it is connected and open."""
+    return None if loader._closer.closed else loader._ending.client
+
+
+def dismiss(loader: Loader) -> None:
+    """Closes it without first connecting, for a feed that is ending."""
+    loader._closer()
