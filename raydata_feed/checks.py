@@ -35,3 +35,8 @@ def column_names(name: str, value: object) -> list[str]:
     if not names or len(set(names)) < len(names):
         raise ValueError(f"{name} is {value!r}; it must name at least one column, and none twice")
     return [str(item) for item in names]
+
+
+def on_error(value: object) -> None:
+    if value not in ("raise", "skip"):
+        raise ValueError(f"on_error is {value!r}; it must be 'raise' or 'skip'")

@@ -11,7 +11,7 @@ import pytest
 from example_reference import FEATURES, LISTS, Writer, assert_agrees, parse
 
 from raydata_feed.formats.example import ExampleParser, RecordError
-from raydata_feed.formats.example_encoding import encode_example, encode_sequence_example
+from raydata_feed.formats.example_encoding import encode_example
 from raydata_feed.formats.example_inference import infer_parser
 from raydata_feed.formats.features import FixedLen, VarLen
 
@@ -131,7 +131,7 @@ def test_a_bad_feature_is_named_with_what_was_found_and_the_fix(feature, row, ca
 )
 def test_a_bad_feature_list_is_named(features, lists, cause):
     with pytest.raises(RecordError, match=cause):
-        parse(ExampleParser(features, lists), [encode_sequence_example({}, {"v": [1, [2, 3], 4.0]})])
+        parse(ExampleParser(features, lists), [encode_example({}, {"v": [1, [2, 3], [4, 5, 6]]})])
 
 
 @pytest.mark.parametrize("payload", [b"hello world", encode_example({"v": 1})[:-1], b"\x18\x01", b"\x1b" * 100_000])

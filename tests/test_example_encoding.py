@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from raydata_feed.formats.example_encoding import encode_example, encode_sequence_example
+from raydata_feed.formats.example_encoding import encode_example
 from raydata_feed.formats.example_inference import infer_parser
 
 
@@ -66,12 +66,12 @@ def test_a_value_that_cannot_be_stored_names_its_column(value, error, text):
     with pytest.raises(error, match=f"column 'v'.*{text}"):
         encode_example({"v": value})
     with pytest.raises(error, match=f"column 'v'.*{text}"):
-        encode_sequence_example({}, {"v": [value]})
+        encode_example({}, {"v": [value]})
 
 
 def test_feature_lists_come_back():
     lists = {"frames": np.eye(2), "labels": [1, None], "words": [["a", "b"], []], "none": [], "absent": None}
-    assert round_trip(encode_sequence_example({"id": 3}, lists)) == {
+    assert round_trip(encode_example({"id": 3}, lists)) == {
         "id": 3,
         "frames": [[1.0, 0.0], [0.0, 1.0]],
         "labels": [1, None],
@@ -79,4 +79,4 @@ def test_feature_lists_come_back():
         "words": [[b"a", b"b"], []],
     }
     with pytest.raises(TypeError, match=r"column 'v'.*list or array"):
-        encode_sequence_example({}, {"v": "text"})
+        encode_example({}, {"v": "text"})

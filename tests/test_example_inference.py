@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from raydata_feed.formats.example import RecordError
-from raydata_feed.formats.example_encoding import encode_example, encode_sequence_example
+from raydata_feed.formats.example_encoding import encode_example
 from raydata_feed.formats.example_inference import RECORDS_FOR_A_SHAPE, infer_parser
 from raydata_feed.formats.features import FixedLen, VarLen
 
@@ -34,8 +34,8 @@ def test_what_a_feature_becomes(values, expected):
 
 def test_a_sequence_example_with_a_name_in_both_parts():
     payloads = [
-        encode_sequence_example({"z": 1}, {}),
-        encode_sequence_example({"z": 2, "a": 0.5}, {"z": [[1], [2, 3]]}),
+        encode_example({"z": 1}, {}),
+        encode_example({"z": 2, "a": 0.5}, {"z": [[1], [2, 3]]}),
     ]
     parser = infer_parser(payloads)
     assert parser.schema.names == ["a", "z", "z_list"]
@@ -59,7 +59,7 @@ def test_a_sequence_example_with_a_name_in_both_parts():
 def test_a_record_unlike_the_sample_is_reported(context, lists, cause):
     parser = infer_parser([encode_example({"v": 1, "unset": []})])
     with pytest.raises(RecordError, match=cause):
-        parse_one(parser, encode_sequence_example(context, lists))
+        parse_one(parser, encode_example(context, lists))
 
 
 @pytest.mark.parametrize("payload", [b"hello world", b"\x18\x01", b"\n\x02hi", b"\n\x05\n\x03\n\x01\xff"])

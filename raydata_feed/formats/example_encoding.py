@@ -16,24 +16,18 @@ _LIST_FOR_DTYPE = {"b": "int64_list", "i": "int64_list", "u": "int64_list", "f":
 _LIST_FOR_DTYPE |= {"S": "bytes_list", "U": "bytes_list", "T": "bytes_list"}
 
 
-def encode_example(row: Mapping[str, object]) -> bytes:
+def encode_example(context: Mapping[str, object], feature_lists: Mapping[str, object] | None = None) -> bytes:
     """Serializes a row. Equal rows give equal bytes, whatever the order of their keys.
 
     Integers and booleans are stored as int64, floats as float32, and text as UTF-8 bytes. A value may also be an array
     or a rectangular list of these, which is flattened. None leaves the feature out. An empty list has no type to store
     and reads as an absent feature; an empty array keeps its type. Any other value, or a number that does not fit,
     raises TypeError or ValueError with the column's name.
+
+    A feature list is a list or array with one feature an element, all of one type; None leaves it out. A
+    SequenceExample with no lists is an Example, byte for byte.
     """
-    return encode_sequence_example(row, {})  # a SequenceExample with no lists is an Example, byte for byte
-
-
-def encode_sequence_example(
-    context: Mapping[str, object], feature_lists: Mapping[str, object], *, uniform: bool = False
-) -> bytes:
-    """As `encode_example`. A feature list is a list or array with one feature an element; None leaves it out.
-
-    The wire format lets a list's elements differ in type, though no parser reads that. `uniform` gives them one type.
-    """
+    feature_lists = feature_lists or {}
     message = message_class("SequenceExample")()
     message.context.SetInParent()
     add = message.context.entries.add
@@ -55,8 +49,7 @@ def encode_sequence_example(
             feature = stored.features.add()
             if not _is_missing(element):
                 _store(feature, name, element)
-        if uniform:
-            _settle_kind(name, stored.features, elements)
+        _settle_kind(name, stored.features, elements)
     return bytes(message.SerializeToString())
 
 

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed import checks
 from raydata_feed.columns.buffers import strings, wrap
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
 from raydata_feed.errors import DataError
@@ -21,8 +22,7 @@ class FileSource(Source):
     """A subclass sets `shards` (with `names`), calls `set_columns` once, and passes each batch through `finish`."""
 
     def __init__(self, paths: Paths, *, on_error: OnError = "raise", key_column: str | None = None):
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f"on_error is {on_error!r}; it must be 'raise' or 'skip'")
+        checks.on_error(on_error)
         if key_column is not None and not isinstance(key_column, str):
             raise TypeError(f"key_column is {key_column!r}; it must be the name of a new column, such as 'key'")
         if key_column == "":

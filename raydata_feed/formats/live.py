@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-import numpy as np
-
+from raydata_feed.columns.from_python import snapshot
 from raydata_feed.formats.memory import as_row
 from raydata_feed.formats.source import Unread
 
@@ -64,7 +62,7 @@ class Tap:
         try:
             for item in items(lambda: self._closed):
                 # A generator may fill the same array again for its next row.
-                row = {name: _own(value) for name, value in as_row(item).items()}
+                row = {name: snapshot(value) for name, value in as_row(item).items()}
                 size = sum(map(_size, row.values()))
                 with self._changed:
                     self._rows.append((row, size))
@@ -78,14 +76,6 @@ class Tap:
         with self._changed:
             self._ended = True
             self._changed.notify_all()
-
-
-def _own(value: Any) -> Any:
-    if isinstance(value, np.ndarray) or (type(value) is list and set(map(type, value)) <= {int, float, str, bytes}):
-        return value.copy()
-    if isinstance(value, list | tuple | Mapping | bytearray):
-        return copy.deepcopy(value)
-    return np.asarray(value).copy() if hasattr(value, "__array__") and not isinstance(value, np.generic) else value
 
 
 def _size(value: Any) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import BinaryIO, Literal, Self
 
 from raydata_feed.formats.compression import Compression
-from raydata_feed.formats.example_encoding import encode_sequence_example, holds_lists
+from raydata_feed.formats.example_encoding import encode_example, holds_lists
 from raydata_feed.formats.tfrecord_framing import PAYLOAD_LIMIT, frame_payload
 
 
@@ -67,7 +67,7 @@ class TFRecordWriter:
 
     def write_sequence(self, context: Mapping[str, object], feature_lists: Mapping[str, object]) -> None:
         """Adds a SequenceExample."""
-        self._add(encode_sequence_example(context, feature_lists, uniform=True))
+        self._add(encode_example(context, feature_lists))
 
     def close(self) -> None:
         """Puts the finished file in place. Closing again does nothing."""
@@ -108,7 +108,7 @@ class TFRecordWriter:
                 lists[name] = value
             elif value is not None and not (isinstance(value, list | tuple) and not value):  # those may yet be either
                 context[name] = value
-        self._add(encode_sequence_example(context, lists, uniform=True))
+        self._add(encode_example(context, lists))
         self._features.update(context)
         self._lists.update(lists)
 

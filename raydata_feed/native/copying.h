@@ -1,4 +1,4 @@
-/* Copies of more than the processor's cache holds. Writing past the cache saves reading each line before it is filled. */
+/* Copies too large for the processor's cache. Writing past it saves reading each line before it is filled. */
 #ifndef RAYDATA_FEED_COPYING_H
 #define RAYDATA_FEED_COPYING_H
 
@@ -11,7 +11,8 @@ enum { LINE = 64 };
 #include <emmintrin.h>
 
 static inline void put_line(char *out, const char *from) {
-    for (int i = 0; i < LINE; i += 16) _mm_stream_si128((__m128i *)(out + i), _mm_loadu_si128((const __m128i *)(from + i)));
+    for (int i = 0; i < LINE; i += 16)
+        _mm_stream_si128((__m128i *)(out + i), _mm_loadu_si128((const __m128i *)(from + i)));
 }
 
 /* Must follow the last put_line, before another thread reads. */

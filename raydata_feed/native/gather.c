@@ -47,7 +47,10 @@ typedef struct {
 
 static int64_t number_width(const char *format) {
     if (!format[0] || format[1]) return 0;
-    return strchr("cC", *format) ? 1 : strchr("sSe", *format) ? 2 : strchr("iIf", *format) ? 4 : strchr("lLg", *format) ? 8 : 0;
+    static const char *letters[] = {"cC", "sSe", "iIf", "lLg"};
+    for (int power = 0; power < 4; power++)
+        if (strchr(letters[power], *format)) return 1 << power;
+    return 0;
 }
 
 /* Returns the width of an item, or 0 unless each value is one run of bytes and none is missing. */
@@ -138,7 +141,8 @@ static void copy_wide(const Column *column, const Chunk *chunk, bool past_cache)
 }
 
 /* Inlined for each constant width, so that a value is one load and one store. */
-static inline __attribute__((always_inline)) void take(const char *joined, const Chunk *chunk, int64_t width, bool lines) {
+static inline __attribute__((always_inline)) void
+take(const char *joined, const Chunk *chunk, int64_t width, bool lines) {
     const uint32_t *order = chunk->order, *end = order + chunk->rows;
     char *out = chunk->items;
     for (; lines && (uintptr_t)out % LINE == 0 && end - order >= LINE / width; out += LINE) {
@@ -165,7 +169,8 @@ static void copy_chunks(const Column *column, const Chunk *chunks, int64_t count
 }
 
 /* Appends the chunks' buffers to `owners`: all their offsets, if the column is ragged, and then all their items. */
-static bool fill(const Column *column, Chunk *chunks, int64_t count, bool past_cache, PyObject *allocate, PyObject *owners) {
+static bool fill(const Column *column, Chunk *chunks, int64_t count, bool past_cache, PyObject *allocate,
+                 PyObject *owners) {
     for (int64_t i = 0; column->ragged && i < count; i++)
         if (!(chunks[i].offsets = new_buffer(allocate, owners, 8 * (chunks[i].rows + 1)))) return false;
     if (column->ragged) {
@@ -190,7 +195,8 @@ static bool lies_within(const uint32_t *order, int64_t count, int64_t rows) {
     return !beyond;
 }
 
-static PyObject *cut(const Column *column, const Py_buffer *order, int64_t chunk_rows, bool past_cache, PyObject *allocate) {
+static PyObject *cut(const Column *column, const Py_buffer *order, int64_t chunk_rows, bool past_cache,
+                     PyObject *allocate) {
     int64_t rows = order->len / 4, count = rows && chunk_rows > 0 ? (rows - 1) / chunk_rows + 1 : 0;
     if (chunk_rows < 1 || (uintptr_t)order->buf % 4 || !lies_within(order->buf, rows, column->rows))
         return PyErr_Format(PyExc_ValueError, "a row lies outside the pieces, or a chunk has no rows");
@@ -210,7 +216,8 @@ static PyObject *gather_column(PyObject *self, PyObject *args) {
     Py_ssize_t index, chunk_rows;
     Py_buffer order;
     int past_cache;
-    if (!PyArg_ParseTuple(args, "O!ny*npO", &PyTuple_Type, &batches, &index, &order, &chunk_rows, &past_cache, &allocate))
+    if (!PyArg_ParseTuple(args, "O!ny*npO", &PyTuple_Type, &batches, &index, &order, &chunk_rows, &past_cache,
+                          &allocate))
         return NULL;
     Column column = {0};
     if (open_column(batches, index, &column))

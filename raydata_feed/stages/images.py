@@ -41,8 +41,7 @@ class DecodeImage(ColumnStage):
             raise ValueError(f"channels is {channels}; it must be 1 (grey), 3 (RGB) or 4 (RGBA)")
         if not any(np.dtype(name) == dtype for name in DTYPES if dtype is not None):
             raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}")
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f"on_error is {on_error!r}; it must be 'raise' or 'skip'")
+        checks.on_error(on_error)
         if not (find_spec("cv2") and find_spec("simplejpeg")):
             raise ImportError("decode_image needs OpenCV and simplejpeg: pip install 'raydata-feed[images]'")
         self.column, self.cropping, self.flip, self.on_error = column_name(column), cropping, flip, on_error

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed import checks
 from raydata_feed.columns.buffers import offsets_of, unsliced, validity, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.example import ExampleParser
@@ -30,8 +31,7 @@ class ParseExample(ColumnStage):
         sequence_features: Mapping[str, Feature] | None = None,
         on_error: OnError = "raise",
     ):
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f"on_error is {on_error!r}; it must be 'raise' or 'skip'")
+        checks.on_error(on_error)
         self.column, self.on_error = column_name(column), on_error
         self.parser = ExampleParser(features, sequence_features)
         if not len(self.parser.schema):
