@@ -1,4 +1,5 @@
 import gzip
+import importlib.metadata
 import inspect
 import io
 import json
@@ -223,6 +224,12 @@ def test_convert(cli):
     assert cli("convert a.csv records --overwrite")[0] == 0 and len(os.listdir("records")) == 1
 
 
+def test_convert_says_that_a_name_does_not_choose_another_format(cli):
+    Path("a.csv").write_text("n\n1\n")
+    status, _, err = cli("convert a.csv b.jsonl")
+    assert status == 0 and "folder of TFRecord" in err[0] and list(rf.read_tfrecord("b.jsonl")) == [{"n": 1}]
+
+
 def test_convert_keeps_raw_records_and_feature_lists(cli):
     records("raw", [b"hello world"])
     with rf.TFRecordWriter("lists") as writer:
@@ -260,6 +267,7 @@ def test_an_error_is_one_line(cli, line, status, words):
 
 def test_help(cli):
     assert all(cli(f"{name} --help")[0] == 0 for name in ("", "inspect", "head", "verify", "convert"))
+    assert cli("--version") == (0, [importlib.metadata.version("raydata-feed")], [])
 
 
 def test_public_samples(cli, samples):

@@ -10,6 +10,7 @@ from feeding import on_every_rank
 import raydata_feed as rf
 from raydata_feed.control.figures import History, Situation, Snapshot
 from raydata_feed.control.messages import Point, Progress
+from raydata_feed.loading.loader import connected
 from raydata_feed.runtimes.placement import emptiest, reader_count, sites
 
 
@@ -62,7 +63,7 @@ def test_an_absent_rank_is_named():
 def test_a_rank_that_has_no_first_batch_yet_is_waiting():
     gate = threading.Event()
     data = rf.range(99).map(lambda row: gate.wait() and row).shuffle().batch(2)
-    with rf.Feed(data) as feed, feed.loader(0)._connected():
+    with rf.Feed(data) as feed, connected(feed.loader(0)):
         stats = feed.stats()
         gate.set()
     assert stats["ranks"][0]["waiting_share"] == 1
@@ -133,3 +134,12 @@ def test_readers_hold_only_the_resources_asked_for(ray_cluster):
                 rf.load(data, mode="ray", reader_resources={"CPU": 1}, connect_timeout=1) as starved,
             ):
                 next(iter(starved))
+
+
+def test_a_loader_gives_the_figures_of_its_feed():
+    with rf.load(rf.range(1000).batch(64, remainder="drop"), epochs=1) as loader:
+        assert loader.stats()["rows_delivered"] == 0
+        assert len(list(loader)) == 15
+        assert (loader.stats()["rows_delivered"], loader.stats()["rows_dropped"]) == (960, 40)
+    with pytest.raises(rf.FeedError, match="closed"):
+        loader.stats()

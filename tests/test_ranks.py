@@ -57,6 +57,7 @@ def test_connect_checks_rank_and_world_size(ray_cluster, monkeypatch):
             with pytest.raises(rf.FeedError, match="rank 1 has connected"):
                 rf.connect("checked")
             assert (loader.rank, len(loader), len(list(loader))) == (1, 5, 5)
+            assert [rank["rows"] > 0 for rank in loader.stats()["ranks"]] == [False, True]
         with monkeypatch.context() as brief, pytest.raises(ValueError, match="already runs"):
             brief.setattr(on_ray, "NAME_SECONDS", 0.2)  # the wait for a dead feed's name to be freed
             rf.Feed(DATA, mode="ray", name="checked")

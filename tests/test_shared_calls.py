@@ -7,7 +7,7 @@ from feeding import FEATURES, on_every_rank, order, run, write_shards
 from mishaps import wait_for
 
 import raydata_feed as rf
-from raydata_feed.control import coordinator, reading
+from raydata_feed.control import coordinator, reading, waiting
 from raydata_feed.control.budget import Budget
 from raydata_feed.formats import records
 
@@ -116,3 +116,15 @@ def test_leaving_the_last_epoch_lets_go_of_leases_and_held_windows():
         for _ in loader.epochs():
             next(iter(loader))
         wait_for(lambda: pa.total_allocated_bytes() - before < 1 << 20)
+
+
+def test_closing_in_mid_window_leaves_no_task_behind():
+    """One that starts while the event loop shuts down is never run, and asyncio then prints a complaint."""
+    sources = [
+        rf.from_items([{"t": [1] * (1 + row % 20)} for row in range(rows)]).shuffle().pack("t", 128)
+        for rows in (600, 100)
+    ]
+    for _ in range(30):
+        with rf.load(rf.mix(sources, [3, 1], until="all").batch(16)) as loader:
+            next(iter(loader))
+    assert not [task for task in list(waiting._running) if task.get_loop().is_closed() and not task.done()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import io
 import logging
 import os
@@ -12,7 +13,7 @@ from typing import NoReturn
 
 from raydata_feed.cli import convert, head, inspect, serve, status, stop, verify
 from raydata_feed.cli.messages import Remarks, describe
-from raydata_feed.cli.terminal import remark
+from raydata_feed.cli.terminal import remark, say
 
 COMMANDS = {
     "inspect": inspect,
@@ -63,10 +64,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: list[str]) -> int:
     parser = _Parser(prog="raydata-feed", description="Looks into, checks, converts and serves training data.")
+    parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
         summary = command.__doc__
         command.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    if argv[:1] == ["--version"]:  # looked up only now, since a copy that Ray ships to a job may have no metadata
+        say(importlib.metadata.version("raydata-feed"))
+        return 0
     if not argv or argv[0] not in COMMANDS:
         parser.parse_args(argv[:1])  # exits, with the help or an error
     # Only a command's own parser can take flags between its paths.

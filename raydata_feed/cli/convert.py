@@ -36,6 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     to = arguments.to or ("parquet" if out.rstrip("/").lower().endswith("parquet") else "tfrecord")
     if to == "parquet" and arguments.sequence_columns:
         raise ValueError("--sequence-columns does not apply to parquet; leave it out")
+    if not arguments.to and out.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt", ".tar", ".gz")):
+        remark(f"{out!r} will be a folder of TFRecord shards, whatever its name; the other choice is --to parquet")
     call = Call.of(arguments)
     dataset = call.open()
     source = dataset.pipeline.source

@@ -159,7 +159,7 @@ class Windows:
             else:  # there is one lane, and so at most one piece
                 window.chunks.extend(Chunk(cast(Output, one.place), 0, one.rows, one.size, None, 0) for one in pieces)
         except asyncio.CancelledError:
-            if window.holder is not None:
+            if window.holder is not None and not window.holder.gone:
                 spawn(self._pool.run(Release(self._node.source, run.epoch, window.number), reader=window.holder))
             raise
         finally:

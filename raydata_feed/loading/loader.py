@@ -200,6 +200,14 @@ class Loader:
             return True
         return self._client.at_stop()
 
+    def stats(self) -> dict[str, Any]:
+        """The figures of its feed, as `Feed.stats` gives them. The loader must be open."""
+        self._check_open()
+        if self._ending.client is not None:
+            self._ending.client.flush()
+        stats: dict[str, Any] = self._link.call("stats").result()
+        return stats
+
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint of the steps consumed, as JSON. It is the same on every rank at the same step."""
         return self._checkpoint(leave=self._phase is _Phase.LEFT).to_dict(self._terms.identity)
