@@ -316,6 +316,23 @@ def test_nothing_outlives_a_killed_creator(machine):
     assert [path.name for path in machine.tmp.rglob("*")] == [f"raydata-feed-{os.getuid()}"]
 
 
+@pytest.mark.parametrize("ending", ["killed", pytest.param("released", marks=pytest.mark.slow)])
+def test_the_cluster_stays_until_the_last_process_has_left_it(machine, ending):
+    """Ray ends, without a word, any process that touches an object store that has gone."""
+    creator, trainer = machine.script(), machine.script()
+    creator.run("held = attach()")
+    trainer.run(f"held = attach({creator.get('held.address')!r}); import ray")
+    processes = creator.descendants()
+    if ending == "killed":
+        creator.process.kill()
+    else:
+        creator.run("held.release()")
+    assert trainer.get("{len(ray.get(ray.put(bytes(1 << 20)))) for _ in range(500)}") == {1 << 20}
+    trainer.run("held.release()")
+    wait_until(lambda: not living(processes))
+    assert trainer.end() == 0
+
+
 def test_the_suites_cluster_imports_from_tests(ray_cluster):
     import ray
 

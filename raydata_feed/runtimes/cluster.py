@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import fcntl
 import logging
 import os
 import socket
@@ -18,9 +19,13 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from raydata_feed.errors import FeedError
+from raydata_feed.runtimes.head import GUEST_BOOK
+
+STOP_SECONDS = 3  # that a creator waits for its cluster to end, which it does only once the others have left
 
 # Ray reads these when it is imported.
 CLOSED_ENVIRONMENT = {
@@ -49,13 +54,14 @@ class _Connection:
 # Re-entrant, because a finalizer or signal handler may release while its thread is in here.
 _lock = threading.RLock()
 _connection: _Connection | None = None
+_signed = contextlib.ExitStack()  # this process's lock on an embedded cluster's guest book
 
 
 class Attachment:
     """A claim on this process's connection to Ray.
 
     Another process on this machine can pass `address` to `attach`. `embedded` says that this process started the
-    cluster, which ends with it.
+    cluster, which ends with it or with the last process that joined.
     """
 
     def __init__(self, connection: _Connection):
@@ -209,12 +215,15 @@ def _connect(address: str) -> None:
             # A worker puts each entry in turn at the front of its path.
             config = JobConfig(_py_driver_sys_path=[os.path.abspath(entry) for entry in reversed(sys.path)])
         try:
-            ray.init(address, job_config=config)
+            context: Any = ray.init(address, job_config=config)
         except BaseException as error:
             ray.shutdown()
             if not isinstance(error, Exception):
                 raise
             raise FeedError(f"Could not join the Ray cluster at {address}: {error}") from error
+    with contextlib.suppress(FileNotFoundError):  # only an embedded cluster has one
+        book = _signed.enter_context(Path(context.address_info["session_dir"], GUEST_BOOK).open())  # noqa: SIM115
+        fcntl.lockf(book, fcntl.LOCK_SH)  # unlike flock's, this lock does not pass to forked children
 
 
 @contextlib.contextmanager
@@ -245,10 +254,12 @@ def _close() -> None:
 
                 ray.shutdown()
         finally:
+            _signed.close()
             if connection.head is not None:
                 _stop(connection.head)
 
 
 def _stop(head: subprocess.Popen[str]) -> None:
     head.terminate()
-    head.wait()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        head.wait(STOP_SECONDS)

@@ -1,19 +1,22 @@
 """The process that holds an embedded Ray cluster. Run as a script: `head.py CREATOR_PID`.
 
-It prints the cluster's address, waits for SIGTERM or its creator's death, and then removes every process and file of
-the cluster. Ray's own entry points always start an API server that asks cloud metadata addresses who hosts it, so the
-node is started here without one.
+It prints the cluster's address, waits for SIGTERM or its creator's death and for all who joined to leave, and then
+removes every process and file of the cluster. Ray's own entry points always start an API server that asks cloud
+metadata addresses who hosts it, so the node is started here without one.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import IO, Any
+
+GUEST_BOOK = "raydata-feed-guests"  # in Ray's session folder. A process has a shared lock on it while it is connected
 
 
 def _start_node(folder: str) -> str:
@@ -38,6 +41,14 @@ def _start_node(folder: str) -> str:
     # With spawn_reaper, Ray's processes end with this one even if it is killed.
     node = NodeWithoutApiServer(params, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
     return str(node.gcs_address)
+
+
+def _all_have_left(book: IO[str]) -> bool:
+    try:
+        fcntl.lockf(book, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 def _kill_session() -> None:
@@ -68,11 +79,17 @@ def main(creator: int) -> None:
     os.makedirs(parent, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="rf-ray-", dir=parent) as folder:
         try:
-            with reply:
-                print(_start_node(folder), file=reply)
-            # A pipe from the creator would not tell of its death: its forked children would hold it open.
-            while not stops and os.getppid() == creator:
-                time.sleep(0.05)
+            address = _start_node(folder)
+            with open(os.path.join(folder, "session", GUEST_BOOK), "w") as book:
+                with reply:
+                    print(address, file=reply)
+                # A pipe from the creator would not tell of its death: its forked children would hold it open.
+                while not stops and os.getppid() == creator:
+                    time.sleep(0.05)
+                stops.clear()
+                # Ray ends, without a word, a process that touches an object store that has gone.
+                while not stops and not _all_have_left(book):
+                    time.sleep(0.05)
         finally:
             _kill_session()
 
