@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from raydata_feed import _native, checks
 from raydata_feed.columns.buffers import (
+    allocate,
     is_list,
     items_of,
     number_dtype,
@@ -79,19 +80,26 @@ class Pack(GroupStage, ColumnStage):
         count = int(places[-1]) // self.length + 1 if len(places) else 0
         if not count:
             return visible(rows).slice(0, 0)
-        # Segments stand side by side from the start of each row, so a mask of the rows' used parts places every token.
-        firsts = np.searchsorted(places, np.arange(count) * self.length)
-        used = np.arange(self.length) < np.add.reduceat(sizes, firsts)[:, None]
-        positions = np.arange(ends[-1], dtype=np.int32) - running_total(sizes)[:-1].astype(np.int32).repeat(sizes)
-        picks = positions + starts.repeat(sizes)
-        numbers = (np.arange(len(sizes)) - firsts[places // self.length] + 1).astype(np.int32)
-        columns = {name: self._tokens(rows.column(name), name, ends, picks) for name in self.columns}
-        columns |= {"segment_ids": (numbers.repeat(sizes), 0), "positions": (positions, 0)}
-        arrays = []
-        for values, pad in columns.values():
-            grid = np.full(used.shape, pad, values.dtype)
-            grid[used] = values
-            arrays.append(tensor(wrap(grid.reshape(-1)), used.shape))
+        gaps = np.diff(places, append=count * self.length) - sizes  # the padding after each segment
+        closed = np.zeros_like(sizes)  # 1 where a segment ends with an eos
+        if self._eos is not None:
+            owners = np.searchsorted(ends, starts, "right") - 1
+            starts, closed = starts - owners, (starts + sizes == ends[owners + 1]).astype(np.int64)
+        columns = {}
+        for name in self.columns:
+            dtype = _dtype(rows.column(name).type)
+            tokens, (eos, pad) = values_of(items_of(rows.column(name))[1], dtype), self._specials(name, dtype)
+            specials = np.full(1 + self.length, pad, dtype)
+            specials[0] = pad if eos is None else eos
+            runs = (starts, sizes - closed), (len(tokens), closed), (len(tokens) + 1, gaps)
+            columns[name] = _joined([tokens, specials], runs)
+        row = places // self.length
+        numbers = np.zeros((len(sizes), 2), np.int32)
+        numbers[:, 0] = np.arange(len(sizes)) - np.searchsorted(row, row) + 1
+        columns["segment_ids"] = numbers.repeat(np.column_stack([sizes, gaps]).ravel())
+        ramp = np.arange(self.length, dtype=np.int32)
+        columns["positions"] = _joined([ramp, np.zeros_like(ramp)], ((0, sizes), (self.length, gaps)))
+        arrays = [tensor(wrap(values), (count, self.length)) for values in columns.values()]
         return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows)
 
     def _whole(self, lengths: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
@@ -131,16 +139,6 @@ class Pack(GroupStage, ColumnStage):
                 raise context.error(rows, int(np.argmax(bad)), cause)
         return lengths
 
-    def _tokens(self, column: pa.Array, name: str, ends: Ints, picks: Ints) -> tuple[NDArray[np.generic], object]:
-        """The column's tokens in the output's order, and its padding."""
-        items = items_of(column)[1]
-        dtype = _dtype(column.type)
-        values = values_of(items, dtype)
-        eos, pad = self._specials(name, dtype)
-        if eos is not None:
-            values = np.insert(values, ends[1:] - np.arange(1, len(ends)), eos)
-        return values[picks], pad
-
     def _specials(self, name: str, dtype: np.dtype[Any]) -> tuple[Any, Any]:
         """The column's `eos` and `pad`, in its dtype."""
         return self._eos and _token("eos", self._eos[name], name, dtype), _token("pad", self._pad[name], name, dtype)
@@ -152,6 +150,17 @@ class Pack(GroupStage, ColumnStage):
                 f"{option} is {token!r}; it must be a number, or a dict with one for each of {self.columns}"
             )
         return tokens
+
+
+def _joined(parts: list[NDArray[Any]], runs: Sequence[tuple[Ints | int, Ints]]) -> NDArray[Any]:
+    """For each segment in turn, its run of each kind. A run is a start and a size within `parts`, taken as one."""
+    dtype = parts[0].dtype
+    source = np.concatenate(parts, out=allocate([sum(map(len, parts))], dtype))
+    starts = np.column_stack([np.broadcast_to(start, size.shape) for start, size in runs]).ravel() * dtype.itemsize
+    sizes = np.column_stack([size for _, size in runs]).ravel() * dtype.itemsize
+    out = allocate([int(sizes.sum())])
+    _native.join_ranges(source.view(np.uint8), starts, starts + sizes, out.data)
+    return out.view(dtype)
 
 
 def _dtype(column: pa.DataType) -> np.dtype[Any]:
