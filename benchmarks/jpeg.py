@@ -117,4 +117,4 @@ def bare_loop(data: Data) -> Iterator[int]:
 
 
 SIDES = our_sides(pipeline) | tf_data_sides(tf_data) | {"ray-data": on_ray_data, "dataloader": on_data_loader}
-JPEG = Workload("jpeg", 1, 2048, write_shard, SIDES, ("dataloader",), bare_loop, exact)
+JPEG = Workload("jpeg", 1, 2048, write_shard, SIDES, ("dataloader", "tf.data-serial"), bare_loop, exact)
