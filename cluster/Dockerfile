@@ -1,5 +1,5 @@
 # One image for the head, readers and trainers. From the top of the checkout:
-#   docker build -f cluster/Dockerfile -t raydata-feed:0.1.0 .
+#   docker build -f cluster/Dockerfile -t raydata-feed:0.2.0 .
 # --build-arg EXTRAS=images,torch adds PyTorch with its CUDA libraries; the driver comes from the host.
 FROM python:3.11-bookworm AS build
 WORKDIR /source

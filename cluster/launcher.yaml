@@ -11,7 +11,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: raydata-feed:0.1.0
+  image: raydata-feed:0.2.0
   container_name: ray
   run_options:
     - --ulimit nofile=65536:65536
