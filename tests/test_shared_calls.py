@@ -7,7 +7,7 @@ from feeding import FEATURES, on_every_rank, order, run, write_shards
 from mishaps import wait_for
 
 import raydata_feed as rf
-from raydata_feed.control import coordinator, reading, waiting
+from raydata_feed.control import coordinator, reading, tasks, transforming, waiting
 from raydata_feed.control.budget import Budget
 from raydata_feed.formats import records
 
@@ -72,6 +72,24 @@ def test_calls_that_share_a_task_keep_their_rows_and_checkpoints(tmp_path, shari
     sharing()
     assert run(data.batch(37), epochs=2, trainers=2, readers=1) == expected
     assert run(data.batch(37), epochs=2, trainers=2, readers=1, resume=expected[20][2]) == expected[21:]
+
+
+def test_groups_that_share_a_task_keep_their_rows_and_checkpoints(sharing, monkeypatch):
+    monkeypatch.setattr(transforming, "TASK_SECONDS", 1e9)
+    ids = np.arange(60_000)
+    rows = rf.from_arrays({"id": ids, "t": pa.array([[1] * (id % 7) for id in ids])})
+    data = rows.shuffle(buffer_bytes=1 << 20).bucket_by_length("t", 50)
+    expected, transform, shared = run(data, epochs=2), tasks.Transform.run, []
+
+    def counting(task, reader, inputs):
+        shared.append(len(task.calls))
+        return transform(task, reader, inputs)
+
+    monkeypatch.setattr(tasks.Transform, "run", counting)
+    sharing()
+    assert run(data, epochs=2, readers=1) == expected
+    assert max(shared) > 1
+    assert run(data, epochs=2, readers=1, resume=expected[700][2]) == expected[701:]
 
 
 @pytest.mark.parametrize("place", [3000, 3100, 3200, 3300])

@@ -68,13 +68,17 @@ class Transforming:
         )
 
     async def _groups(self, run: Run, input: Chunks) -> _Jobs:
+        calls: list[_Call] = []
         group: _Call = []
         room = self._call_rows
         async with aclosing(input):
             async for chunk in input:
                 while chunk.rows >= room:
-                    yield partial(self._transform, run, [[*group, chunk.head(room)]])
+                    calls.append([*group, chunk.head(room)])
                     chunk, group, room = chunk.after(room), [], self._call_rows
+                    if chunk.rows < room or len(calls) >= self._calls_a_task():
+                        yield partial(self._transform, run, calls)
+                        calls = []
                 if chunk.rows:
                     group.append(chunk)
                     room -= chunk.rows
