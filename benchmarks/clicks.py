@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import bare, data_loader, ray_data
 from benchmarks.digest import Batch
 from benchmarks.encoding import write_examples
-from benchmarks.sides import our_sides, tf_data_epochs, tf_data_sides
+from benchmarks.sides import TF_DATA, our_sides, tf_data_epochs, tf_data_sides
 from benchmarks.workload import Data, Epochs, Workload
 
 BATCH = 1024
@@ -88,5 +88,5 @@ def on_data_loader(data: Data) -> Epochs:
 
 
 SIDES = our_sides(pipeline) | tf_data_sides(tf_data) | {"ray-data": on_ray_data, "dataloader": on_data_loader}
-CLICKS = Workload("clicks", 1, 400_000, write_shard, SIDES, ("tf.data",), partial(bare.records, source))
+CLICKS = Workload("clicks", 1, 400_000, write_shard, SIDES, TF_DATA, partial(bare.records, source))
 CLICKS_GZIP = replace(CLICKS, name="clicks-gzip", write_shard=write_gzip_shard, suffix=".gz")

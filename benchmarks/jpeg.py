@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import bare, data_loader, ray_data
 from benchmarks.digest import Batch, WrongRows
-from benchmarks.sides import our_sides, tf_data_epochs, tf_data_sides
+from benchmarks.sides import TF_DATA, our_sides, tf_data_epochs, tf_data_sides
 from benchmarks.workload import Data, Epochs, Workload
 
 BATCH = 64
@@ -117,4 +117,4 @@ def bare_loop(data: Data) -> Iterator[int]:
 
 
 SIDES = our_sides(pipeline) | tf_data_sides(tf_data) | {"ray-data": on_ray_data, "dataloader": on_data_loader}
-JPEG = Workload("jpeg", 1, 2048, write_shard, SIDES, ("dataloader", "tf.data-serial"), bare_loop, exact)
+JPEG = Workload("jpeg", 1, 2048, write_shard, SIDES, ("dataloader", *TF_DATA), bare_loop, exact)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from benchmarks.workload import Data, Epochs, Side
 
 MODES = ("local", "ray")  # the names of our sides; any other is a peer
+TF_DATA = ("tf.data", "tf.data-serial")  # so close that either may lead
 BUFFER_ROWS = 10_000  # of a peer's shuffle
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import bare, data_loader, ray_data
 from benchmarks.digest import Batch, WrongRows
-from benchmarks.sides import our_sides, tf_data_epochs, tf_data_sides
+from benchmarks.sides import TF_DATA, our_sides, tf_data_epochs, tf_data_sides
 from benchmarks.workload import Data, Epochs, Workload
 
 BATCH = 256
@@ -81,4 +81,4 @@ def on_data_loader(data: Data) -> Epochs:
 
 
 SIDES = our_sides(pipeline) | tf_data_sides(tf_data) | {"ray-data": on_ray_data, "dataloader": on_data_loader}
-TOKENS = Workload("tokens", 1, 100_000, write_shard, SIDES, ("tf.data",), partial(bare.records, source), exact)
+TOKENS = Workload("tokens", 1, 100_000, write_shard, SIDES, TF_DATA, partial(bare.records, source), exact)
