@@ -28,7 +28,8 @@ def _feed_epochs(pipeline: Callable[[Data], Any], mode: Literal["local", "ray"],
 
 def tf_data_sides(side: Callable[..., Epochs]) -> dict[str, Side]:
     """Reading shards on threads of their own can cost more than it gains where cores are few, so both ways run."""
-    return {"tf.data": partial(side, parallel_reads=True), "tf.data-serial": partial(side, parallel_reads=False)}
+    parallel, serial = TF_DATA
+    return {parallel: partial(side, parallel_reads=True), serial: partial(side, parallel_reads=False)}
 
 
 def tf_data_epochs(
