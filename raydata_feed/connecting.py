@@ -12,7 +12,8 @@ from functools import cache
 from typing import Any
 
 from raydata_feed import checks
-from raydata_feed.control.checkpoint import Checkpoint, differences, identify
+from raydata_feed.control.checkpoint import Checkpoint
+from raydata_feed.control.identity import differences, identify
 from raydata_feed.control.messages import Terms
 from raydata_feed.control.program import compile_pipeline
 from raydata_feed.dataset import Dataset

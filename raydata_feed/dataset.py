@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike
 
 from raydata_feed import checks
 from raydata_feed.columns.origin import Rows
-from raydata_feed.control.checkpoint import Checkpoint, identify
+from raydata_feed.control.checkpoint import Checkpoint
+from raydata_feed.control.identity import identify
 from raydata_feed.control.pipeline import Mixture, Pipeline
 from raydata_feed.control.program import compile_pipeline
 from raydata_feed.control.reader import Reader
@@ -33,7 +34,7 @@ from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
 from raydata_feed.stages.images import DecodeImage
 from raydata_feed.stages.images_crops import Cropping
 from raydata_feed.stages.load_files import LoadFiles
-from raydata_feed.stages.order import BUFFER_BYTES, CACHE_BYTES, Batch, Cache, Remainder, Shuffle
+from raydata_feed.stages.order import CACHE_BYTES, Batch, Cache, Remainder, Shuffle
 from raydata_feed.stages.pack import Pack, Token
 from raydata_feed.stages.padding import CheckLengths, Padding, Shapes
 from raydata_feed.stages.parse_example import ParseExample
@@ -163,11 +164,15 @@ class Dataset:
         place = os.path.abspath(os.path.expanduser(folder)) if folder else None
         return self._then(Cache(checks.whole("max_bytes", max_bytes, 0), place))
 
-    def shuffle(self, *, seed: int = 0, buffer_bytes: int = BUFFER_BYTES) -> Dataset:
-        """Gives each epoch a new order, mixing about `buffer_bytes` of decoded rows at a time."""
+    def shuffle(self, *, seed: int = 0, buffer_bytes: int | None = None) -> Dataset:
+        """Gives each epoch a new order, mixing about `buffer_bytes` of decoded rows at a time.
+
+        The default is 128 MiB. The sources of a mixture share twice that.
+        """
         if isinstance(self.pipeline.source, Mixture):
             raise ValueError("shuffle cannot follow mix: it would undo the shares. Shuffle each source before the mix")
-        return self._then(Shuffle(checks.whole("seed", seed), checks.whole("buffer_bytes", buffer_bytes, 1)))
+        size = None if buffer_bytes is None else checks.whole("buffer_bytes", buffer_bytes, 1)
+        return self._then(Shuffle(checks.whole("seed", seed), size))
 
     def batch(self, size: int, *, remainder: Remainder | None = None) -> Dataset:
         """Gives each trainer `size` rows a step.
@@ -217,7 +222,7 @@ class Dataset:
             schema = survey(reader).schema
         if schema is not None:
             return schema
-        with contextlib.closing(rows._tables()) as tables:  # no row of the sample came through
+        with contextlib.closing(rows._tables(1)) as tables:  # no row of the sample came through
             return next((table.schema for table in tables), pa.schema([]))
 
     def count(self) -> int:
@@ -240,11 +245,11 @@ class Dataset:
         steps = [self.pipeline.source.kind, *(stage.kind for stage in self.pipeline.stages)]
         return f"<Dataset {' -> '.join(steps)}>"
 
-    def _tables(self) -> Generator[Rows, None, None]:
+    def _tables(self, most_rows: int = TABLE_ROWS) -> Generator[Rows, None, None]:
         """The first epoch's rows, in runs of any size."""
         if any(isinstance(stage, Batch) for stage in self.pipeline.stages[:-1]):
             raise ValueError("this needs rows, and the dataset has functions after batch. Move them before it")
-        with Feed(self._rows().batch(TABLE_ROWS), epochs=1) as feed:
+        with Feed(self._rows().batch(most_rows), epochs=1) as feed:
             for table in feed.loader(format="arrow"):
                 yield from table.to_batches()
 

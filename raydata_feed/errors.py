@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -11,6 +12,7 @@ class FeedError(Exception):
     """Base of every error that a feed raises."""
 
     _reaches_all = False  # set where a loader raises an error that the other ranks come to by themselves
+    _guesses: Sequence[Any] = ()  # the record boundaries that a failed read had taken for granted
 
 
 class DataError(FeedError):

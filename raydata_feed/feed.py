@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from raydata_feed import checks
 from raydata_feed.control.budget import Budget
-from raydata_feed.control.checkpoint import Checkpoint, identify
+from raydata_feed.control.checkpoint import Checkpoint
 from raydata_feed.control.coordinator import Settings
+from raydata_feed.control.identity import identify
 from raydata_feed.control.messages import Terms
 from raydata_feed.control.program import Program, compile_pipeline, reads
 from raydata_feed.control.steps import Steps

@@ -32,6 +32,7 @@ def read_tfrecord(
     sequence_features: Mapping[str, Feature] | None = None,
     raw: bool = False,
     *,
+    scan: bool = True,
     on_error: OnError = "raise",
     key_column: str | None = None,
     filesystem: FileSystem | None = None,
@@ -39,10 +40,16 @@ def read_tfrecord(
     """Reads TFRecord files, plain, gzip or zlib, checking both CRCs of every record.
 
     Without `features` and `sequence_features`, they are inferred from the first records. `raw=True` gives each record's
-    bytes in the column `record`.
+    bytes in the column `record`. `scan=False` shuffles large files without first scanning them for record boundaries.
     """
     source = TFRecordSource(
-        located(paths, filesystem), features, sequence_features, raw, on_error=on_error, key_column=key_column
+        located(paths, filesystem),
+        features,
+        sequence_features,
+        raw,
+        on_error=on_error,
+        key_column=key_column,
+        scan=scan,
     )
     return Dataset(Pipeline(source))
 
@@ -69,6 +76,7 @@ def read_webdataset(
     *,
     columns: Sequence[str] | None = None,
     raw: bool = False,
+    scan: bool = True,
     on_error: OnError = "raise",
     key_column: str | None = None,
     filesystem: FileSystem | None = None,
@@ -77,7 +85,9 @@ def read_webdataset(
 
     Members are bytes, but `.cls` is an integer, `.txt` and `.json` are text, and `.gz` is unzipped, unless `raw`.
     """
-    source = WebDatasetSource(located(paths, filesystem), columns, raw, on_error=on_error, key_column=key_column)
+    source = WebDatasetSource(
+        located(paths, filesystem), columns, raw, on_error=on_error, key_column=key_column, scan=scan
+    )
     return Dataset(Pipeline(source))
 
 
@@ -185,7 +195,7 @@ def read_csv(
     skip_rows: int | None = None,
     trim: bool | None = None,
     encoding: str = "utf-8",
-    scan: bool = False,
+    scan: bool = True,
     on_error: OnError = "raise",
     key_column: str | None = None,
     filesystem: FileSystem | None = None,

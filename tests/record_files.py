@@ -49,9 +49,8 @@ def listed(batches):
 
 def disagreements(report):
     found = defaultdict(list)
-    for edge in report.edges:
-        for shard, cut, boundary in zip(*edge, strict=True):
-            found[shard, cut].append(boundary)
+    for shard, cut, boundary, _ in report.all_edges().tolist():
+        found[shard, cut].append(boundary)
     assert all(len(both) == 2 for both in found.values())
     return [cut for cut, both in found.items() if both[0] != both[1]]
 

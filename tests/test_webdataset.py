@@ -124,12 +124,11 @@ def test_a_member_may_hold_a_tar(tmp_path, place, inner, name):
     assert sorted((row["__key__"] + ".bin", row["bin"]) for row in rows) == found
 
 
-def test_a_late_inner_tar_that_looks_like_the_outer_is_never_silent(tmp_path):
+def test_a_late_inner_tar_that_looks_like_the_outer_is_read_right(tmp_path):
     path, found = nested(tmp_path, 1090, 40, "bin")
-    with pytest.raises(rf.DataError, match="blocks disagree"):
-        read(rf.read_webdataset(path).shuffle(buffer_bytes=8000))
-    rows, _ = read(rf.read_webdataset(path, columns=["__key__", "bin", "tar"]).shuffle(buffer_bytes=8000))
-    assert sorted((row["__key__"] + ".bin", row["bin"]) for row in rows) == found
+    for columns in (None, ["__key__", "bin", "tar"]):
+        rows, _ = read(rf.read_webdataset(path, columns=columns).shuffle(buffer_bytes=8000))
+        assert sorted((row["__key__"] + ".bin", row["bin"]) for row in rows) == found
 
 
 def test_a_member_far_larger_than_a_block_and_joined_archives(tmp_path):

@@ -31,7 +31,7 @@ _SUFFIXES = {
 }
 _AFTER_SUFFIX = r"(?:[-_.]\d+(?:-of-\d+)?)?(?:\.(?:gz|gzip|zlib|zz|z))?$"
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_ONLY_CSV = {"names", "header", "na_values", "delimiter", "quote", "decimal", "thousands", "skip_rows", "trim", "scan"}
+_ONLY_CSV = {"names", "header", "na_values", "delimiter", "quote", "decimal", "thousands", "skip_rows", "trim"}
 _ONLY_TEXT = {"skip_header_lines", "split_on_cr"}
 _is_tfrecord = TFRecordFraming().is_plain
 

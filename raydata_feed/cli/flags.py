@@ -148,7 +148,9 @@ OPTIONS = {
     "thousands": _one(str, "CHAR", "csv: what separates groups of digits"),
     "skip_rows": _one(whole, "N", "csv: the lines above the header"),
     "trim": _either("csv: whether spaces around a field are dropped"),
-    "scan": {"action": "store_true", "help": "csv: find where rows start by reading each file from its start"},
+    "scan": _either(
+        "csv, tfrecord, webdataset: whether large files are scanned for record boundaries before a shuffle"
+    ),
     "skip_header_lines": _one(whole, "N", "text: the lines to pass over in each file"),
     "split_on_cr": _either("text: whether a lone CR ends a line"),
     "raw": {"action": "store_true", "help": "tfrecord, webdataset: leave the bytes unparsed"},

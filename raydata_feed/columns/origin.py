@@ -50,6 +50,11 @@ def counts_from(rows: Rows, places: Sequence[tuple[int, int]]) -> list[int]:
     return [stop - start for start, stop in pairwise([*firsts, rows.num_rows])]
 
 
+def origin_sum(rows: Rows) -> int:
+    """A digest of which rows these are. It is the sum of those of their parts, modulo 2**64."""
+    return int(hashing.scramble(0, *origin(rows)).sum()) if rows.num_rows else 0
+
+
 def visible(rows: Rows) -> Rows:
     """The user's columns. The origin, where there is one, is always the last two."""
     return rows.select(range(rows.num_columns - 2)) if has_origin(rows) else rows

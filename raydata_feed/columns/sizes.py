@@ -6,7 +6,7 @@ length that is not missing costs its content too. A row costs at least 1.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,17 @@ def total_size(rows: Rows) -> int:
     for index, type in plan.varying:
         total += _content(cast(rows.column(index), type))
     return total
+
+
+def value_size(value: Any) -> int:
+    """About how many bytes a Python value takes once it is in a column."""
+    if isinstance(value, bytes | str):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(value_size, value))
+    if isinstance(value, dict):
+        return sum(map(value_size, value.values()))
+    return int(getattr(value, "nbytes", 8))
 
 
 class _Plan(NamedTuple):

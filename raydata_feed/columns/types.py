@@ -40,10 +40,11 @@ def conform(rows: Rows, schema: pa.Schema) -> Rows:
     return pa.RecordBatch.from_arrays(columns + [rows.column(name) for name in hidden], names=names + hidden)
 
 
-def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
+def unify(schemas: Iterable[pa.Schema], any_shape: bool = False) -> pa.Schema:
     """The schema to conform rows of all these normal schemas to, with the first one's column order.
 
-    The null type gives way to any other, a narrow number to a wide one, and a tensor to a ragged type.
+    The null type gives way to any other, a narrow number to a wide one, and a tensor to a ragged type. Tensors of
+    two shapes are an error, or with `any_shape`, ragged.
     """
     result = None
     for schema in schemas:
@@ -55,7 +56,7 @@ def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
             for field in result:
                 found = schema.field(field.name).type
                 try:
-                    fields.append((field.name, common_type(field.type, found)))
+                    fields.append((field.name, common_type(field.type, found, any_shape=any_shape)))
                 except Misfit as misfit:
                     raise _mismatch(field.name, found, field.type, misfit) from None
             result = pa.schema(fields)

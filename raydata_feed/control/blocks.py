@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
+
+import numpy as np
 
 from raydata_feed.columns.joining import runs_of
 from raydata_feed.columns.origin import Rows, counts_from
 from raydata_feed.control.caching import Entry
 from raydata_feed.control.plan import Lane, Mark, segment_of
-from raydata_feed.control.reader import Reader
+from raydata_feed.control.reader import Reader, in_small_calls
 from raydata_feed.control.shuffler import Epoch
-from raydata_feed.formats.source import Block
+from raydata_feed.formats.source import Block, Boundaries, Edge, Report
 
 
 class Blocks:
     """Decodes a source's blocks, and runs the stages that go with the read."""
 
-    def __init__(self, reader: Reader, source: int, chain: int, epoch: Epoch, streamed: bool):
+    def __init__(self, reader: Reader, source: int, chain: int, epoch: Epoch, streamed: bool, proved: Boundaries):
+        self._proved = proved
         self._reader, self._number, self._chain, self._epoch, self._streamed = reader, source, chain, epoch, streamed
         self._source, self._stages = reader.work.sources[source], reader.work.chains[chain].stages
         self._layout, self._call_rows = reader.survey.cuts.layouts[source], reader.survey.cuts.chain_rows[chain]
 
-    def lane(self, lane: Lane) -> Iterator[Rows]:
+    def lane(self, lane: Lane, afresh: bool = False) -> Iterator[Rows]:
+        """`afresh` says that what the cache holds of its blocks may be wrong."""
         blocks = list(map(Block._make, lane.blocks.tolist()))
         marks, size = self._layout.marks, self._layout.block
         # A stage that sees several rows at once gets the same calls in every epoch, so they never span two blocks.
@@ -37,10 +41,12 @@ class Blocks:
             for shard, start, stop in blocks
             for cut in range(start, stop, size)
         ]
+        for block in blocks if cached and afresh else ():
+            self._reader.store(self._chain).discard((self._chain, block))
         marked = {mark[1:3] for mark in marks}
         groups = (list(group) for _, group in groupby(blocks, lambda block: (apart or block[:2] in marked) and block))
         read = partial(self._cached, apart=apart) if cached else self.rows
-        return (rows for group in groups for rows in read(group, [_left(mark, group[0]) for mark in marks]))
+        return chain.from_iterable(read(group, [_left(mark, group[0]) for mark in marks]) for group in groups)
 
     def rows(self, blocks: list[Block], left: list[int] | None = None, stop: int | None = None) -> Iterator[Rows]:
         """`left` and `stop` are as for `Reader.apply`."""
@@ -51,8 +57,12 @@ class Blocks:
         batches = self._decode(blocks)
         if not self._stages:
             return batches
-        calls = runs_of(batches, self._call_rows)
-        return (self._reader.apply(self._chain, rows, self._epoch, left, 0, stop) for rows in calls)
+        return self._staged(runs_of(batches, self._call_rows), left, 0, stop)
+
+    def _staged(self, calls: Iterable[Rows], left: list[int] | None, start: int, stop: int | None) -> Iterator[Rows]:
+        apply = partial(self._reader.apply, self._chain, epoch=self._epoch, left=left, start=start, stop=stop)
+        # A generator expression would keep its latest rows alive, in each of a window's unfinished lanes.
+        return chain.from_iterable(in_small_calls(apply, rows) for rows in calls)
 
     def _cached(self, blocks: list[Block], left: list[int], apart: bool) -> Iterator[Rows]:
         """An entry is a block, with a message for each call, so that later stages get the same calls as without."""
@@ -73,40 +83,47 @@ class Blocks:
         if cached == len(self._stages):
             return batches()
         calls = batches() if apart else runs_of(batches(), self._call_rows)
-        return (reader.apply(chain, rows, self._epoch, left, cached) for rows in calls)
+        return self._staged(calls, left, cached, None)
 
     def _kept_together(self, blocks: list[Block], left: list[int], cached: int) -> Iterator[Rows]:
         """Reads many blocks in one go, which an object store needs, and sorts their rows into entries by origin."""
-        reader, store, entries, seen = self._reader, self._reader.store(self._chain), [Entry() for _ in blocks], Entry()
+        reader, store, entries, seen = (
+            self._reader,
+            self._reader.store(self._chain),
+            [Entry() for _ in blocks],
+            Report(),
+        )
         starts = [block[:2] for block in blocks]
-        calls = runs_of(self._decode(blocks), self._call_rows)
-        while True:
-            with reader.report.watched(seen.note):
-                given = next(calls, None)
-                rows = None if given is None else reader.apply(self._chain, given, self._epoch, left, 0, cached)
-            if given is None or rows is None:
-                break
+
+        def counted(batches: Iterator[Rows]) -> Iterator[Rows]:
+            for rows in batches:
+                for entry, records in zip(entries, counts_from(rows, starts), strict=True):
+                    entry.report.records += records
+                yield rows
+
+        calls = runs_of(counted(self._decode(blocks)), self._call_rows)
+        for rows in reader.reported(self._staged(calls, left, 0, cached), seen):
             with reader.timing("cache"):
-                first, kept = 0, counts_from(rows, starts)
-                for entry, records, count in zip(entries, counts_from(given, starts), kept, strict=True):
-                    entry.records += records
+                first = 0
+                for entry, count in zip(entries, counts_from(rows, starts), strict=True):
                     store.write(entry, rows.slice(first, count))
                     first += count
             yield rows
-        if seen.skipped:  # there is no telling whose they are, so from now on each block is read alone
+        if seen.skipped or seen.ignored:  # there is no telling whose they are, so from now on each block is read alone
             store.damaged = True
             return
-        found = {edge[:2]: edge for edge in seen.edges}
-        for block, entry in zip(blocks, entries, strict=True):
-            entry.edges = [found[block.shard, cut] for cut in block[1:] if (block.shard, cut) in found]
-            store.keep((self._chain, block), entry)
+        found = {(edge[0], edge[1], edge[3] == Edge.END): edge for edge in seen.all_edges().tolist()}
+        for (shard, start, stop), entry in zip(blocks, entries, strict=True):
+            if edges := [found[end] for end in ((shard, start, False), (shard, stop, True)) if end in found]:
+                entry.report.edges.append(np.array(edges, np.int64))
+            store.keep((self._chain, Block(shard, start, stop)), entry)
 
     def _decode(self, blocks: list[Block]) -> Iterator[Rows]:
         report = self._reader.report
         if self._streamed:
             batches: Iterator[Rows] = (rows for block in blocks for rows in self._stream(block))
         else:
-            batches = self._source.read(blocks, report)
+            batches = self._source.read_proved(blocks, report, self._proved)
         skipped = report.skipped
         for rows in self._reader.timed(self._source.kind, batches):
             report.undecoded += report.skipped - skipped

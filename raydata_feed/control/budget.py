@@ -43,9 +43,9 @@ class Budget:
         """
         return int(max(1, min(2 + readers // 8, self._room * 0.75 / (2 * buffers))))
 
-    def calls(self, readers: int) -> int:
-        """Calls under way at once for a stage, or for a source that is not shuffled."""
-        return int(max(1, min(3 * readers, self._room * 0.25 / CALL_BYTES)))
+    def calls(self, readers: int, share: float = 1) -> int:
+        """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""
+        return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / CALL_BYTES)))
 
     def calls_a_task(self, readers: int) -> int:
         """The most calls of a stage that share a task, and so one stored object."""

@@ -13,11 +13,10 @@ import tempfile
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.origin import Rows
-from raydata_feed.errors import DataError, FeedError
+from raydata_feed.errors import FeedError
 from raydata_feed.formats.source import Report
 from raydata_feed.stages.order import Cache
 
@@ -30,27 +29,7 @@ class Entry:
 
     messages: list[tuple[int, int, pa.Schema]] = field(default_factory=list)  # each with its place and size
     whole: bool = True  # false once a part has found no room
-    records: int = 0
-    skipped: int = 0
-    undecoded: int = 0
-    errors: list[DataError] = field(default_factory=list)
-    edges: list[tuple[int, int, int]] = field(default_factory=list)
-
-    def note(self, report: Report) -> None:
-        """Adds all that a report holds."""
-        self.records += report.records
-        self.skipped += report.skipped
-        self.undecoded += report.undecoded
-        self.errors += report.errors
-        self.edges += [edge for edges in report.edges for edge in zip(*(each.tolist() for each in edges), strict=True)]
-
-    def tell(self, report: Report) -> None:
-        report.records += self.records
-        report.skipped += self.skipped
-        report.undecoded += self.undecoded
-        report.errors += self.errors
-        if self.edges:
-            report.edge(*np.array(self.edges, np.int64).T)
+    report: Report = field(default_factory=Report)
 
 
 class Store:
@@ -74,7 +53,7 @@ class Store:
 
     def read(self, key: Hashable, report: Report) -> Iterator[Rows]:
         entry = self._entries[key]
-        entry.tell(report)
+        report.add(entry.report)
         for place, size, schema in entry.messages:
             message = pa.allocate_buffer(size)
             self._file.seek(place)
@@ -103,6 +82,9 @@ class Store:
     def keep(self, key: Hashable, entry: Entry) -> None:
         if entry.whole:
             self._entries[key] = entry
+
+    def discard(self, key: Hashable) -> None:
+        self._entries.pop(key, None)
 
     def close(self) -> None:
         self._entries.clear()

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-from raydata_feed.control.chunks import Position
-from raydata_feed.control.pipeline import Mixture, Pipeline
+from raydata_feed.control.identity import Identity, described_differences
 from raydata_feed.control.plan import Layout, Mark
-from raydata_feed.control.survey import Cuts
-from raydata_feed.stages.bucket import Bucket
-from raydata_feed.stages.order import Batch, Cache
-from raydata_feed.stages.stage import Stage
+from raydata_feed.control.positions import Position, is_digest
+from raydata_feed.control.rearranging import rearranged
+from raydata_feed.control.survey import RULES_OF_VERSION_1, Cuts, Rules
 
-VERSION = 1  # of the format, and of the order that it points into
+VERSION = 2  # of the format. The cuts say which order it points into
 EPOCH_END = "end"  # the position after an epoch's last step
-LONGEST_TEXT = 1000
-_ASPECTS = ("files", "columns, options or data", "stages or seeds")
-
-Identity: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,7 +27,12 @@ class Checkpoint:
 
     def to_dict(self, identity: Identity) -> dict[str, Any]:
         state = {"version": VERSION, "epoch": self.epoch, "step": self.step, "position": self.position}
-        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": self.cuts, "pipeline": identity}))
+        cuts = self.cuts and [
+            list(map(_numbers, self.cuts.layouts)),
+            self.cuts.chain_rows,
+            list(map(int, self.cuts.rules)),
+        ]
+        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": cuts, "pipeline": identity.saved}))
         return result
 
     @staticmethod
@@ -44,27 +42,29 @@ class Checkpoint:
             raise TypeError(f"a checkpoint is the dict that state_dict() returns, not a {type(state).__name__}")
         if missing := {"version", "epoch", "step", "position", "cuts", "pipeline"} - set(state):
             raise ValueError(f"this is not a checkpoint from state_dict(): it lacks {', '.join(sorted(missing))}")
-        if state["version"] != VERSION:
+        if state["version"] not in (1, VERSION):
             raise ValueError(
-                f"the checkpoint has version {state['version']!r}, and this release reads version {VERSION}. "
+                f"the checkpoint has version {state['version']!r}, and this release reads versions 1 to {VERSION}. "
                 "Resume with the release that wrote it, or a later one"
             )
         position = state["position"]
         try:
-            found = list(differences(state["pipeline"], identity))
-            cuts = None
-            if state["cuts"] is not None:
-                cuts = Cuts(tuple(map(_layout, state["cuts"][0])), tuple(state["cuts"][1]))
+            root = next((root for saved, root in identity.earlier if saved == state["pipeline"]), None)
+            found = [] if root else list(described_differences(state["pipeline"], identity.saved))
+            cuts = None if state["cuts"] is None else _cuts(state["version"], *state["cuts"])
             sound = _counts([state["epoch"], state["step"], state["cuts"]]) and state["epoch"] + state["step"] >= 0
             if position not in (None, EPOCH_END):
-                sound = sound and cuts is not None and len(position) == 2 and _counts(position)
+                sound = sound and cuts is not None and len(position) == 2 and _counts(position, digests=True)
+            if sound and root and cuts:
+                moved, cuts = rearranged(root, identity.root, None if position == EPOCH_END else position, cuts)
+                position = moved or position
         except (TypeError, KeyError, IndexError, ValueError):
             found, sound = [], False
         if found:
             raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}")
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
-        if identity.get("live") and (state["step"] or position is not None):
+        if identity.saved.get("live") and (state["step"] or position is not None):
             raise ValueError(
                 "a generator or a queue cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "
                 "write its rows to files with write_tfrecord and read those"
@@ -72,77 +72,22 @@ class Checkpoint:
         return Checkpoint(state["epoch"], state["step"], copy.deepcopy(position), cuts)
 
 
-def identify(pipeline: Pipeline, trainers: int = 1) -> Identity:
-    """What a checkpoint is bound to. Function bodies, `on_error`, the files' folder and the batch size are left out."""
-    source, shards = pipeline.source, pipeline.source.shards
-    listing = _digest("\0".join(shards.names), shards.sizes.astype("<i8").tobytes())
-    columns = [] if isinstance(source, Mixture) else sorted(source.schema.names)
-    step_rows = trainers * next((stage.size for stage in pipeline.stages if isinstance(stage, Batch)), 1)
-    identity: Identity = {
-        "source": source.kind,
-        "files": [len(shards.names), int(shards.sizes.sum()), listing],
-        "options": _digest(json.dumps([columns, source.arguments()], sort_keys=True)),
-        "stages": _short(
-            ".".join(_call(each, step_rows) for each in pipeline.row_stages if not isinstance(each, Cache))
-        ),
-    }
-    if isinstance(source, Mixture):  # only digests, to keep within a small size for each
-        parts = [identify(part) for part in source.pipelines]
-        identity["sources"] = [
-            " ".join(_digest(json.dumps(part[key]))[:8] for key in ("files", "options", "stages")) for part in parts
-        ]
-        identity["options"] = _digest(identity["options"], *(str(part.get("sources")) for part in parts))
-    if pipeline.live:
-        identity["live"] = True
-    return identity
+def _cuts(version: int, layouts: list[Any], chain_rows: list[int], rules: Any = None) -> Cuts:
+    """A checkpoint of version 1 lacks the rules, and some of a layout's numbers. It gets that version's."""
+    saved = (Layout(*numbers) for numbers in layouts)
+    marked = tuple(layout._replace(marks=tuple(map(Mark._make, layout.marks))) for layout in saved)
+    return Cuts(marked, tuple(chain_rows), RULES_OF_VERSION_1 if version == 1 else Rules._make(rules))
 
 
-def differences(theirs: Identity, ours: Identity) -> Iterable[str]:
-    if theirs["source"] != ours["source"]:
-        yield f"its source is {theirs['source']}, and this one is {ours['source']}"
-    elif theirs["files"][:2] != ours["files"][:2]:
-        yield "its data is {} files of total size {}, and this is {} files of total size {}".format(
-            *theirs["files"][:2], *ours["files"][:2]
-        )
-    elif theirs["files"][2] != ours["files"][2]:
-        yield "its files have other names or sizes"
-    elif "sources" in ours:
-        if len(theirs["sources"]) != len(ours["sources"]):
-            yield f"it mixes {len(theirs['sources'])} sources, and this mixes {len(ours['sources'])}"
-            return
-        for number, pair in enumerate(zip(theirs["sources"], ours["sources"], strict=True)):
-            for what, one, other in zip(_ASPECTS, *map(str.split, pair), strict=True):
-                if one != other:
-                    yield f"source {number} of its mixture had other {what}"
-        if theirs["options"] != ours["options"]:
-            yield "its mixture had other weights, another until= or other inner mixtures"
-    elif theirs["options"] != ours["options"]:
-        yield f"its {ours['source']} had other columns, options or data"
-    if theirs["stages"] != ours["stages"]:
-        yield f"its stages are {theirs['stages'] or 'none'}, and these are {ours['stages'] or 'none'}"
+def _numbers(layout: Layout) -> list[Any]:
+    numbers = list(layout)
+    while len(numbers) > 4 and Layout(*numbers[:-1]) == layout:  # type: ignore[arg-type]
+        numbers.pop()
+    return numbers
 
 
-def _layout(numbers: list[Any]) -> Layout:
-    block, window, segment, marks = numbers
-    return Layout(block, window, segment, tuple(Mark(*mark) for mark in marks))
-
-
-def _call(stage: Stage, step_rows: int) -> str:
-    arguments = stage.arguments() | ({"global_batch_size": step_rows} if isinstance(stage, Bucket) else {})
-    return f"{stage.kind}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
-
-
-def _short(text: str) -> str:
-    return text if len(json.dumps(text)) <= LONGEST_TEXT else f"{ascii(text)[1 : LONGEST_TEXT // 2]}...{_digest(text)}"
-
-
-def _digest(*parts: str | bytes) -> str:
-    data = b"\0".join(part.encode(errors="surrogateescape") if isinstance(part, str) else part for part in parts)
-    return hashlib.blake2b(data, digest_size=6).hexdigest()
-
-
-def _counts(value: object) -> bool:
-    """Whether `value` holds nothing but lists, None and integers that are not negative."""
+def _counts(value: object, digests: bool = False) -> bool:
+    """Whether `value` holds nothing but lists, None and integers that are not negative, and if allowed, digests."""
     if isinstance(value, list | tuple):
-        return all(map(_counts, value))
-    return value is None or (type(value) is int and value >= 0)
+        return all(_counts(each, digests) for each in value)
+    return value is None or (type(value) is int and value >= 0) or (digests and is_digest(value))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from raydata_feed.control.jobs import Done, Output
+from raydata_feed.control.jobs import Output
+from raydata_feed.control.positions import Position
+from raydata_feed.control.reader import Outcome
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import DataError
 
 ALLOWED_SKIPS = 10  # in an epoch, whatever their share of a small dataset, unless they are all of it
-
-# A position is JSON: `[restart, skip]` says "start this node at its restart point, and pass over `skip` rows". What a
-# restart point holds is each node's own affair; it may hold positions of the node's inputs. None is an epoch's start.
-Position: TypeAlias = Any
 
 
 class Chunk(NamedTuple):
@@ -52,18 +51,20 @@ class Tally:
     records: int = 0
     skipped: int = 0
     undecoded: int = 0  # those of the skipped that are not among `records`
-    left_over: int = 0  # of a mixture's sources, when one ran out
-    counted: bool = True  # whether that is all that was left
+    ignored: int = 0
+    left_over: int = 0  # of a mixture's sources, when one ran out, as far as that was known at once
+    counting: list[asyncio.Task[int | None]] = field(default_factory=list)  # the rest of it; None where it is not found
+    slowest: float = 0  # the most seconds that a task has spent in stages
     latest: str = ""
 
-    def note(self, done: Done) -> Done:
-        outcome = done.outcome
+    def note(self, outcome: Outcome) -> None:
+        self.slowest = max(self.slowest, outcome.staged)
+        self.ignored += outcome.ignored
         self.records += outcome.records
         self.skipped += outcome.skipped
         self.undecoded += outcome.undecoded
         for self.latest in outcome.skips:
-            self.log(self.latest)
-        return done
+            self.log(f"skipped {self.latest}")
 
     def check(self, share: float, expected: float | None) -> None:
         """Raises if too much has been skipped of an epoch of about `expected` records; None if all have been seen."""
@@ -83,3 +84,9 @@ class Run:
     epoch: Epoch
     tally: Tally
     all_read: asyncio.Event = field(default_factory=asyncio.Event)  # every read has started; the next epoch's may
+    background: bool = False  # whether its rows are only counted
+
+    @property
+    def priority(self) -> int:
+        """Of its tasks, where the lowest goes first."""
+        return sys.maxsize if self.background else self.epoch.number

@@ -259,13 +259,14 @@ class Coordinator:
         )
         over = "failed" if self._notice.error and not self._notice.closed else "finished"
         furthest = max(self._first._replace(step=0), *(state.progress.point for state in self._ranks))
-        skipped = sum(account.tally.skipped for key, account in supply.accounts.items() if key <= furthest[:2])
+        tallies = [account.tally for key, account in supply.accounts.items() if key <= furthest[:2]]
         return {
             "state": over if not self._unfinished() or self._notice.urgent else STATES[self._notice.stopping],
             "epoch": furthest.epoch,
             "rows_delivered": sum(state.progress.rows for state in self._ranks),
             "rows_dropped": supply.dropped,
-            "rows_skipped": supply.skipped + skipped,
+            "rows_skipped": supply.skipped + sum(tally.skipped for tally in tallies),
+            "rows_ignored": supply.ignored + sum(tally.ignored for tally in tallies),
             "epochs_not_counted": supply.uncounted,
             "readers": [member.host._asdict() for member in self._pool.roster.members if member.host],
             "readers_lost": self._pool.roster.lost,

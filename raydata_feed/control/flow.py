@@ -6,14 +6,15 @@ A node never waits on timing to decide anything. What it yields is fixed by the 
 from __future__ import annotations
 
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 from raydata_feed.control.budget import Budget
-from raydata_feed.control.chunks import Chunks, Position, Run
+from raydata_feed.control.chunks import Chunks, Run
 from raydata_feed.control.mixing import Mixing
 from raydata_feed.control.pool import Pool
-from raydata_feed.control.program import ChainNode, Graph, MixNode, Node, ReadNode, SliceNode, TapNode, reads
+from raydata_feed.control.positions import Position, digest_in, without_digest
+from raydata_feed.control.program import ChainNode, Graph, MixNode, Node, ReadNode, SliceNode, TapNode
+from raydata_feed.control.proving import Scanners
 from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.survey import Cuts
 from raydata_feed.control.tapping import Tapping
@@ -24,9 +25,12 @@ from raydata_feed.errors import FeedError
 
 
 class Flow:
-    def __init__(self, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink):
+    def __init__(
+        self, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink, scanners: Scanners
+    ):
         self._graph, self._cuts, self._budget, self._pool = graph, cuts, budget, pool
-        self._windows = {node.source: Windows(node, graph, cuts, budget, pool, shuffler) for node in reads(graph.root)}
+        self._shuffler, self._scanners = shuffler, scanners
+        self._windows: dict[int, Windows] = {}
         self._chains: dict[int, Transforming] = {}
         self._mixes: dict[int, Mixing] = {}
         self._taps: dict[int, Tapping] = {}
@@ -37,21 +41,37 @@ class Flow:
 
     async def _from(self, node: Node, run: Run, position: Position, may_end: bool = False) -> Chunks:
         restart, skip = position or (None, 0)
-        async with aclosing(self._chunks(node, run, restart)) as chunks:
+        expected = digest_in(restart)
+        async with aclosing(self._chunks(node, run, without_digest(restart))) as chunks:
             async for chunk in chunks:
+                # The position may lie between two chunks, and have the digest of either.
+                if expected is not None and digest_in(chunk.restart) in (expected, None):
+                    expected = None
                 if skip < chunk.rows:
+                    if expected is not None:
+                        break
                     yield chunk.after(skip) if skip else chunk
                 skip = max(0, skip - chunk.rows)
                 del chunk
+        if expected is not None:
+            raise FeedError(_moved(node))
         if skip and not may_end:
             raise FeedError(
                 "the checkpoint's position lies past the rows that the pipeline gives. Either a stage now gives fewer "
                 "rows than when it was taken, or the checkpoint is damaged"
             )
 
+    def _count(self, node: Node, run: Run, position: Position) -> Chunks:
+        """Chunks that are only counted. They come from nodes of their own, and so take no epoch's slots."""
+        apart = Flow(self._graph, self._cuts, self._budget, self._pool, self._shuffler, self._scanners)
+        return apart._from(node, run, position)
+
     def _chunks(self, node: Node, run: Run, restart: Any) -> Chunks:
         match node:
             case ReadNode():
+                if node.source not in self._windows:
+                    parts = self._graph, self._cuts, self._budget, self._pool, self._shuffler, self._scanners
+                    self._windows[node.source] = Windows(node, *parts)
                 return self._windows[node.source].chunks(run, restart)
             case TapNode():
                 return self._taps.setdefault(node.source, Tapping(node.source, self._pool)).chunks(run)
@@ -60,9 +80,8 @@ class Flow:
                 return self._chains.setdefault(node.chain, made).chunks(run, self._from(node.input, run, restart))
             case MixNode():
                 if node.source not in self._mixes:
-                    opens = [partial(self._from, input) for input in node.inputs]
-                    self._mixes[node.source] = Mixing(node, opens, self._cuts.chain_rows[node.chain], self._pool)
-                slots = Slots(lambda: self._budget.calls(self._pool.size))
+                    self._mixes[node.source] = Mixing(node, self._from, self._count, self._cuts, self._pool)
+                slots = Slots(lambda: self._budget.calls(self._pool.size, node.share))
                 return ahead(self._mixes[node.source].jobs(run, restart), slots)
             case SliceNode(take=True):
                 return self._take(node, run, restart)
@@ -80,3 +99,18 @@ class Flow:
                 yield chunk.head(node.rows - taken)._replace(restart=[chunk.position(), taken], skip=0)
                 taken += chunk.rows
                 del chunk
+
+
+def _moved(node: Node) -> str:
+    if isinstance(node, ReadNode) and node.shuffle:
+        cause = (
+            "a stage before shuffle now keeps other rows or makes them another size, so they would be mixed otherwise"
+        )
+    elif isinstance(node, ChainNode) and node.grouped:
+        cause = "other rows, or rows of other lengths, now reach pack or bucket_by_length"
+    else:
+        cause = "a filter or map_batches now keeps other rows"
+    return (
+        f"the checkpoint cannot be resumed without losing or repeating rows: at its position, {cause}. Undo that edit, "
+        "or start afresh. A checkpoint from an epoch's end allows such an edit"
+    )

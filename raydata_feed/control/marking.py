@@ -12,6 +12,7 @@ from raydata_feed.control.program import ReadNode, reads
 from raydata_feed.control.reader import Reader, Task
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.control.survey import Cuts, Survey
+from raydata_feed.formats.source import Edge
 from raydata_feed.stages.slices import Slice, Take
 
 
@@ -28,23 +29,30 @@ class FindMarks(Task):
         for node in reads(reader.work.root):
             layouts[node.source] = layouts[node.source]._replace(marks=_marks(reader, node))
         reader.forget()
-        reader.report.clear()  # damage is counted when it is read for an epoch
         return [], self.survey.cuts._replace(layouts=tuple(layouts))
 
 
 def _marks(reader: Reader, node: ReadNode) -> tuple[Mark, ...]:
     shards = reader.work.sources[node.source].shards
-    slices = [stage for stage in reader.work.chains[node.chain].stages if isinstance(stage, Slice)]
+    stages = reader.work.chains[node.chain].stages
+    slices = [stage for stage in stages if isinstance(stage, Slice)]
     marks = [Mark(int(isinstance(stage, Take)), len(shards.sizes), 0, 0) for stage in slices]  # past the end
     left = [stage.count for stage in slices]
     if not slices:
         return ()
     plan = Plan(shards.sizes, shards.streamed, reader.survey.cuts.layouts[node.source])
+    stop = 1 + max(index for index, stage in enumerate(stages) if isinstance(stage, Slice))  # later ones move no mark
+    proved: dict[tuple[int, int], int] = {}
     for streamed, block in plan.every_block():
         reader.check_open()
         before = list(left)
-        for _ in Blocks(reader, node.source, node.chain, Epoch(0), streamed).rows([block], left):
+        for _ in Blocks(reader, node.source, node.chain, Epoch(0), streamed, proved).rows([block], left, stop):
             pass
+        # Each block starts where the one before it ended, so none is guessed.
+        edges = reader.report.all_edges()
+        ends = edges[edges[:, 3] == Edge.END, 2].tolist() or [proved.get(block[:2], 0)]
+        proved = {(block.shard, block.stop): ends[-1]}
+        reader.report.clear()  # damage is counted when it is read for an epoch
         for index, mark in enumerate(marks):
             if mark.shard == len(shards.sizes) and not left[index]:
                 marks[index] = Mark(mark.ends, block.shard, block.start, before[index])

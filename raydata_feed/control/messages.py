@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from raydata_feed.control.checkpoint import Checkpoint, Identity
-from raydata_feed.control.chunks import Position
+from raydata_feed.control.checkpoint import Checkpoint
+from raydata_feed.control.identity import Identity
+from raydata_feed.control.positions import Position
 from raydata_feed.control.program import Batching
 from raydata_feed.control.steps import Cut, Steps
 from raydata_feed.control.survey import Cuts

@@ -6,28 +6,42 @@ position within that turn, and the rows that it has given. The rows are all the 
 
 from __future__ import annotations
 
+import asyncio
+import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raydata_feed import _native
+from raydata_feed import _native, hashing
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.origin import Rows
-from raydata_feed.control.chunks import Chunk, Chunks, Position, Run
+from raydata_feed.control.chunks import Chunk, Chunks, Run, Tally
 from raydata_feed.control.pipeline import Mixture
 from raydata_feed.control.pool import Pool
-from raydata_feed.control.program import MixNode
+from raydata_feed.control.positions import Position, digests_within, with_digest
+from raydata_feed.control.program import MixNode, Node
 from raydata_feed.control.reader import Reader, Task
-from raydata_feed.control.waiting import all_of
+from raydata_feed.control.survey import Cuts
+from raydata_feed.control.waiting import all_of, spawn
 from raydata_feed.errors import FeedError
 
 COUNTED_BYTES = 256 << 20  # of what is left of an input when the epoch ends, this much is read just to count it
+SLOW_SECONDS = 0.25  # nothing is read to count it where a task's stages take this long: a trainer might wait behind one
+MOST_COUNTS = 8  # epochs whose counts may be under way
+
+Open: TypeAlias = Callable[[Node, Run, Position], Chunks]
+
+
+class _Taken(NamedTuple):
+    input: int
+    turn: int
+    chunk: Chunk
 
 
 def schedule(weights: Sequence[int], counts: Sequence[int], rows: int) -> NDArray[np.int32]:
@@ -42,7 +56,7 @@ class Blend(Task):
     source: int
     chain: int
     counts: list[int]
-    spans: list[tuple[int, int, int]]  # for each of the task's inputs, the mixture's input, first row and rows
+    spans: list[tuple[int, int, int, int]]  # for each of the task's inputs: the mixture's input, turn, first row, rows
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
         mixture = reader.work.sources[self.source]
@@ -50,8 +64,8 @@ class Blend(Task):
         with reader.timing("mix"):
             schema = reader.survey.inlets[self.source]
             parts = [
-                mixture.labelled(number, reader.finish(self.chain, rows.slice(start, count)), schema)
-                for rows, (number, start, count) in zip(inputs, self.spans, strict=True)
+                mixture.labelled(number, reader.finish(self.chain, rows.slice(start, count)), schema, turn)
+                for rows, (number, turn, start, count) in zip(inputs, self.spans, strict=True)
             ]
             picks = schedule(mixture.weights, self.counts, sum(rows.num_rows for rows in parts))
             order = np.empty(len(picks), np.uint32)
@@ -62,57 +76,65 @@ class Blend(Task):
 class _Input:
     """Reads one input ahead of the schedule."""
 
-    def __init__(self, open: Callable[[Run, Position], Chunks], run: Run, restart: list[Any] | None):
-        self._open, self._run = open, run
+    def __init__(self, open: Callable[[Run, Position], Chunks], run: Run, restart: list[Any] | None, limit: int):
+        """It reads no further ahead than `limit` bytes and a chunk."""
+        self._open, self._run, self._limit = open, run, limit
         restart = restart or [0, None, 0]
         self._turn: int = restart[0]
-        self._position: Position = restart[1]
+        self.position: Position = restart[1]  # after the rows that it has read
         self.count: int = restart[2]
         self._chunks: Chunks | None = None
         self._held: deque[tuple[int, Chunk]] = deque()  # each with its turn
         self.rows = 0  # held
-        self._ended = False  # whether the turn has no more than what is held
+        self._size = 0  # of those
+        self.ended = False  # whether the turn has no more than what is held
 
     @property
     def unseen(self) -> int | None:
         """The rows left of its first turn, where that is known."""
-        if self._turn == 0 and not self._ended:
+        if self._turn == 0 and not self.ended:
             return None
         return sum(chunk.rows for turn, chunk in self._held if turn == 0)
+
+    @property
+    def most(self) -> int:
+        """The rows that it gives to one call. Only rows far larger than the sample's come to this limit."""
+        rows = size = 0
+        for _, chunk in self._held if self._size > self._limit else ():
+            rows, size = rows + chunk.rows, size + chunk.size
+            if size > self._limit:
+                return rows
+        return sys.maxsize
 
     def restart(self) -> list[Any]:
         if self._held:
             return [self._held[0][0], self._held[0][1].position(), self.count]
-        return [self._turn, self._position, self.count]
+        return [self._turn, self.position, self.count]
 
     async def fill(self, rows: int, repeat: bool) -> None:
-        """Reads until it holds `rows` rows, and knows whether the turn has more."""
-        while self.rows <= rows:
-            if self._ended:
-                if self.rows == rows or not repeat or self._position is None:
+        """Reads until it holds `rows` rows, or `most`, and knows whether the turn has more."""
+        while self.rows <= (rows := min(rows, self.most)):
+            if self.ended:
+                if self.rows == rows or not repeat or self.position is None:
                     return
-                self._turn, self._position, self._chunks, self._ended = self._turn + 1, None, None, False
+                self._turn, self.position, self._chunks, self.ended = self._turn + 1, None, None, False
             if (chunk := await self._next()) is not None:
                 self._held.append((self._turn, chunk))
-                self.rows += chunk.rows
+                self.rows, self._size = self.rows + chunk.rows, self._size + chunk.size
 
-    def take(self, rows: int) -> list[Chunk]:
+    def take(self, rows: int) -> list[tuple[int, Chunk]]:
+        """The next rows, in chunks, each with its turn."""
         taken = []
         self.rows, self.count = self.rows - rows, self.count + rows
         while rows:
             turn, chunk = self._held.popleft()
+            self._size -= chunk.size
             if chunk.rows > rows:
                 self._held.appendleft((turn, chunk.after(rows)))
-            taken.append(chunk.head(rows))
-            rows -= taken[-1].rows
+                self._size += self._held[0][1].size
+            taken.append((turn, chunk.head(rows)))
+            rows -= min(rows, chunk.rows)
         return taken
-
-    async def rest(self, most_bytes: int) -> tuple[int, bool]:
-        """The rows that it has not given, as far as they lie within `most_bytes`, and whether those are all."""
-        self._held.clear()
-        while not self._ended and most_bytes > 0 and (chunk := await self._next()):
-            self.rows, most_bytes = self.rows + chunk.rows, most_bytes - chunk.size
-        return self.rows, self._ended
 
     async def close(self) -> None:
         if self._chunks is not None:
@@ -123,25 +145,30 @@ class _Input:
             # With an `all_read` of its own: if one input let the next epoch begin, that would take the others' slots.
             epoch = self._run.epoch
             turn = epoch._replace(turn=(epoch.turn << 32) + self._turn)
-            self._chunks = self._open(Run(turn, self._run.tally), self._position)
+            self._chunks = self._open(replace(self._run, epoch=turn, all_read=asyncio.Event()), self.position)
         chunk = await anext(self._chunks, None)
         if chunk is None:
-            self._ended = True
+            self.ended = True
         else:
-            self._position = chunk.position(chunk.rows)
+            self.position = chunk.position(chunk.rows)
         return chunk
 
 
 class Mixing:
-    def __init__(self, node: MixNode, opens: Sequence[Callable[[Run, Position], Chunks]], call_rows: int, pool: Pool):
-        self._node, self._opens, self._call_rows, self._pool = node, opens, call_rows, pool
+    def __init__(self, node: MixNode, open: Open, open_apart: Open, cuts: Cuts, pool: Pool):
+        """`open_apart` gives an input's chunks with no effect on those of `open`."""
+        self._node, self._open, self._open_apart, self._pool = node, open, open_apart, pool
+        self._call_rows, self._rules = cuts.chain_rows[node.chain], cuts.rules
         self._totals = list(node.totals)
-        self._too_large: set[int] = set()
+        self._too_large = {number for number, live in enumerate(node.live) if live}
+        self._counts: set[asyncio.Task[int | None]] = set()
+        self._counting = asyncio.Lock()
 
     async def jobs(self, run: Run, restart: Any) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, Chunk]], None]:
         node = self._node
-        starts = restart or [None] * len(self._opens)
-        inputs = [_Input(open, run, start) for open, start in zip(self._opens, starts, strict=True)]
+        starts, limit = restart or [None] * len(node.inputs), self._rules.call_limit // 4 or sys.maxsize
+        opens = (partial(self._open, input) for input in node.inputs)
+        inputs = [_Input(open, run, start, limit) for open, start in zip(opens, starts, strict=True)]
         async with AsyncExitStack() as stack:
             for each in inputs:
                 stack.push_async_callback(each.close)
@@ -150,16 +177,18 @@ class Mixing:
                 picks = schedule(node.weights, counts, self._call_rows)
                 needs = np.bincount(picks, minlength=len(inputs)).tolist()
                 await all_of(each.fill(need, node.until_all) for each, need in zip(inputs, needs, strict=True))
+                picks = picks[: _first_past(picks, needs, [each.most for each in inputs])]
+                needs = np.bincount(picks, minlength=len(inputs)).tolist()
                 end = self._last_seen(inputs, picks, needs) if node.until_all else _first_out(inputs, picks, needs)
                 if end != 0:
                     point, needs = [each.restart() for each in inputs], np.bincount(picks[:end]).tolist()
-                    chunks = [(n, chunk) for n, need in enumerate(needs) for chunk in inputs[n].take(need)]
+                    chunks = [_Taken(n, *taken) for n, need in enumerate(needs) for taken in inputs[n].take(need)]
                     yield partial(self._blend, run, counts, chunks, point)
                     del chunks
                 if end is not None:
                     break
             if not node.until_all:
-                await self._count_rest(run, inputs)
+                self._count_rest(run, inputs)
 
     def _last_seen(self, inputs: list[_Input], picks: NDArray[np.int32], needs: list[int]) -> int | None:
         """How many of the picks it takes to have seen every row of every input; None if more."""
@@ -173,29 +202,71 @@ class Mixing:
             raise FeedError(f"source {picks[out]} of the mixture has no rows to repeat. Leave it out, or mend it")
         return end
 
-    async def _count_rest(self, run: Run, inputs: list[_Input]) -> None:
+    def _count_rest(self, run: Run, inputs: list[_Input]) -> None:
+        """Counts the rows that the inputs have left. What needs reading goes on after the epoch has ended."""
+        unknown = []
         for number, each in enumerate(inputs):
             if (total := self._totals[number]) is not None:
                 run.tally.left_over += total - each.count
                 continue
-            endless = self._node.live[number] or number in self._too_large
-            rows, whole = await each.rest(0 if endless else COUNTED_BYTES)
-            run.tally.left_over += rows
-            run.tally.counted &= whole
-            if not whole:
-                self._too_large.add(number)
-            elif self._node.steady[number]:
-                self._totals[number] = each.count + rows
+            run.tally.left_over += each.rows
+            if not each.ended:
+                unknown.append((number, each.position, each.count + each.rows))
+        if unknown:
+            count = spawn(self._count_all(run, unknown, len(self._counts) < MOST_COUNTS))
+            count.add_done_callback(self._counts.discard)
+            self._counts.add(count)
+            run.tally.counting.append(count)
 
-    async def _blend(self, run: Run, counts: list[int], chunks: list[tuple[int, Chunk]], restart: list[Any]) -> Chunk:
-        spans = [(number, chunk.start, chunk.rows) for number, chunk in chunks]
+    async def _count_all(self, run: Run, unknown: list[tuple[int, Position, int]], may_read: bool) -> int | None:
+        """The rows of these inputs past a position, before which each has so many. None if that would cost too much."""
+        if not may_read or run.tally.slowest > SLOW_SECONDS or any(each[0] in self._too_large for each in unknown):
+            return None
+        left = 0
+        async with self._counting:
+            for number, position, before in unknown:
+                total = self._totals[number]
+                rows = await self._count(run, number, position, before) if total is None else total - before
+                if rows is None:
+                    self._too_large.add(number)
+                    return None
+                left += rows
+        return left
+
+    async def _count(self, run: Run, number: int, position: Position, before: int) -> int | None:
+        tally, rows, size = Tally(lambda skip: None), 0, 0
+        apart = Run(run.epoch._replace(turn=run.epoch.turn << 32), tally, background=True)
+        try:
+            async with aclosing(self._open_apart(self._node.inputs[number], apart, position)) as chunks:
+                async for chunk in chunks:
+                    rows, size = rows + chunk.rows, size + chunk.size
+                    if size > COUNTED_BYTES or tally.slowest > SLOW_SECONDS:
+                        return None
+        except FeedError:  # in rows that no one asked for
+            return None
+        inner = [tally.left_over, *await asyncio.gather(*tally.counting)]  # what a mixture within it left
+        if self._node.steady[number] and inner == [0]:
+            self._totals[number] = before + rows
+        return None if None in inner else rows + sum(filter(None, inner))
+
+    async def _blend(self, run: Run, counts: list[int], chunks: list[_Taken], restart: list[Any]) -> Chunk:
+        fresh = self._rules.fresh_turns
+        spans = [(number, turn if fresh else 0, chunk.start, chunk.rows) for number, turn, chunk in chunks]
         task = Blend(self._node.source, self._node.chain, counts, spans)
-        inputs = [chunk.output for _, chunk in chunks]
-        done = await self._pool.run(task, inputs, priority=(run.epoch.number, -self._node.chain))
+        # A resume checks only the first chunk of each input, and the position may lie past it.
+        digests = sorted(digests_within([each.chunk.restart for each in chunks]))
+        restart = with_digest(restart, hashing.key(*digests) if digests else None)
+        inputs = [each.chunk.output for each in chunks]
+        done = await self._pool.run(task, inputs, priority=(run.priority, -self._node.chain))
         return Chunk(done.outputs[0], 0, done.outcome.counts[0], done.outcome.sizes[0], restart, 0)
 
 
 def _first_out(inputs: list[_Input], picks: NDArray[np.int32], needs: list[int]) -> int | None:
     """How many of the picks come before one for which its input has no row; None if all do."""
-    short = [number for number, need in enumerate(needs) if inputs[number].rows < need]
-    return min((int(np.flatnonzero(picks == number)[inputs[number].rows]) for number in short), default=None)
+    return _first_past(picks, needs, [each.rows for each in inputs])
+
+
+def _first_past(picks: NDArray[np.int32], needs: list[int], limits: list[int]) -> int | None:
+    """How many of the picks come before one that takes an input past its limit; None if all do."""
+    short = [number for number, need in enumerate(needs) if limits[number] < need]
+    return min((int(np.flatnonzero(picks == number)[limits[number]]) for number in short), default=None)

@@ -11,6 +11,7 @@ from itertools import accumulate, product, takewhile
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed import hashing
 from raydata_feed.columns.buffers import wrap
 from raydata_feed.columns.origin import MADE, Rows, has_origin, origin, visible, with_origin
 from raydata_feed.columns.padding import dimensions
@@ -23,6 +24,7 @@ from raydata_feed.stages.slices import Skip, Slice, Take
 from raydata_feed.stages.stage import RowStage, Stage
 
 WHOLE = 1 << 62  # the sum of a mixture's weights
+_SPREAD = 0x9E3779B1  # keeps the turns of a mixture within a mixture apart from the outer one's
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,11 @@ class Pipeline:
 
 
 class Mixture(Unread):
-    """Pipelines that take turns. A row's origin counts the shards of all of them, one pipeline after the other."""
+    """Pipelines that take turns.
+
+    A row's origin counts the shards of all of them, one pipeline after the other, and then counts them all again for
+    each repeat of its pipeline. So a row that comes again draws other random numbers.
+    """
 
     kind = "mix"
 
@@ -113,10 +119,11 @@ class Mixture(Unread):
         return {"weights": self.weights, "until": self.until}
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
+        shard %= self.firsts[-1]
         index = bisect_right(self.firsts, shard) - 1
         return self.pipelines[index].source.error(shard - self.firsts[index], offset, cause)
 
-    def labelled(self, number: int, rows: Rows, schema: pa.Schema | None) -> Rows:
+    def labelled(self, number: int, rows: Rows, schema: pa.Schema | None, turn: int = 0) -> Rows:
         """Rows of one pipeline as the mixture gives them. `schema` is that of them all, without the source column."""
         made = visible(rows if schema is None else conform(rows, schema))
         if self.column is not None:
@@ -126,8 +133,12 @@ class Mixture(Unread):
         if not has_origin(rows):
             return made
         shards, offsets = origin(rows)
-        built = shards == MADE
-        return with_origin(made, np.where(built, MADE, shards + self.firsts[number]), offsets ^ (built * number))
+        built, total = shards == MADE, self.firsts[-1]
+        inner_turns, shards = np.divmod(shards.astype(np.int64), self.firsts[number + 1] - self.firsts[number])
+        turns = (turn + inner_turns * _SPREAD) % (np.iinfo(np.int32).max // total)
+        salt = number ^ (hashing.key(turn) >> 1 if turn else 0)
+        shards = np.where(built, MADE, turns * total + self.firsts[number] + shards)
+        return with_origin(made, shards, offsets ^ (built * salt))
 
 
 def shared_schema(schemas: Sequence[pa.Schema | None]) -> pa.Schema | None:

@@ -25,6 +25,10 @@ CALL_BYTES = 4 << 20  # decoded bytes that a reader call aims for
 SMALL_CALL_BYTES = 256 << 10  # below this, a call that runs no stage costs more than it does
 EPOCH_CALLS = 64  # a small dataset is still cut into this many calls, since its stages may be slow
 MOST_STREAMS = 1024  # beyond this, neighbouring row groups share a stream
+LEAST_CALL_SHARE = 1 / 32  # of CALL_BYTES, for a source in a large mixture
+# Data that needs proof of its boundaries is read in each file's own order, which proves them with no scan, if it has
+# this many bytes and is this many times its largest file. Fewer files would not mix well that way.
+TRACKED_BYTES, TRACKED_FILES = 1 << 30, 200
 
 
 class Mark(NamedTuple):
@@ -43,6 +47,10 @@ class Layout(NamedTuple):
     window: int  # 0 without a shuffle
     segment: int  # if not 0, every shard is read as streams of this size
     marks: tuple[Mark, ...] = ()
+    # A checkpoint leaves out the last of these that are at their defaults, which are the values of its version 1.
+    buffer: int = 0  # the decoded bytes that a window aims for; 0 for the shuffle's own
+    streams: int = LANES  # open side by side
+    tracks: int = 0  # if not 0, this many files are under way, and each is read from its start to its end
 
 
 class Estimate(NamedTuple):
@@ -53,6 +61,13 @@ class Estimate(NamedTuple):
     grain: int
     stage_rows: int  # the rows in one call of those stages; 0 if there are none
     grouped: bool = False  # whether such a call should be full, which takes a block of its size
+    guessed: bool = False  # whether a block's first boundary needs proof
+    share: float = 1  # of the usual memory
+
+
+def call_share(share: float) -> float:
+    """The share of the usual call, for a source with this share of the usual memory. Small calls are slow."""
+    return min(1, max(8 * share, LEAST_CALL_SHARE))
 
 
 def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None) -> Layout:
@@ -65,16 +80,23 @@ def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None) -> Lay
         call = window / LANES
         block = max(window / WINDOW_BLOCKS, min(BLOCK_RECORDS * record, call), record)
     else:
-        call = CALL_BYTES / density
+        call = CALL_BYTES * call_share(estimate.share) / density
         least = min(BLOCK_RECORDS, estimate.stage_rows) * record or SMALL_CALL_BYTES / density
         most = min(call, estimate.stage_rows * record or call)
         block = max(min(max(total / EPOCH_CALLS, least), most), record)
     if estimate.grouped:
         block = max(block, 0.9 * estimate.stage_rows * record)
     if estimate.grain <= call:
-        return Layout(max(1, math.ceil(block), estimate.grain), window, 0)
-    size = max(1, math.ceil(block))
-    return Layout(size, window, size * math.ceil(max(estimate.grain, total / MOST_STREAMS) / size))
+        layout = Layout(max(1, math.ceil(block), estimate.grain), window, 0)
+    else:
+        size = max(1, math.ceil(block))
+        layout = Layout(size, window, size * math.ceil(max(estimate.grain, total / MOST_STREAMS) / size))
+    if window and (layout.segment or shards.streamed.any()):
+        layout = layout._replace(streams=max(1, min(round(2 * LANES * estimate.share), LANES)))
+    plain = shards.sizes[~shards.streamed]
+    if window and estimate.guessed and plain.sum() > max(window, TRACKED_BYTES, TRACKED_FILES * plain.max(initial=0)):
+        layout = layout._replace(tracks=WINDOW_BLOCKS)
+    return layout
 
 
 class Lane(NamedTuple):
@@ -150,13 +172,26 @@ class Plan:
         self._all = _Blocks(runs, layout.block)
         self._plain = _Blocks(runs[~is_stream], layout.block)
         total = int((runs[:, 2] - runs[:, 1]).sum())
+        self._tracked: tuple[int, _Blocks, Ints] | None = None  # the latest epoch's
         if layout.window:
             self.windows = -(-total // layout.window)
-            self._stream_lanes = self._deal(runs[is_stream])
+            streams = runs[is_stream]
+            edges = np.flatnonzero(np.diff(_dealt(streams, layout.streams))) + 1
+            self._stream_lanes = np.split(streams, edges) if len(streams) else []
         else:
             # In file order, a window is one block, or several where the shards are smaller than a block.
             self._stride = 1 if is_stream.any() else max(1, layout.block * self._all.count // max(total, 1))
             self.windows = -(-self._all.count // self._stride)
+
+    @property
+    def scattered(self) -> bool:
+        """Whether a block may be read in an earlier window than the block before it."""
+        return bool(self.layout.window and self.windows > 1 and not self.layout.tracks)
+
+    def stop_of(self, shard: int) -> int:
+        """Where the last block of a shard ends."""
+        runs = self._all.runs
+        return int(runs[np.searchsorted(runs[:, 0], shard, "right") - 1, 2])
 
     def every_block(self) -> Iterator[tuple[bool, Block]]:
         """The blocks in file order, each with whether it is streamed."""
@@ -175,7 +210,41 @@ class Plan:
 
     def shuffled(self, key: int, window: int) -> list[Lane]:
         """A window of the epoch that `key` stands for."""
-        return self._draw(key, window) + self._advance(key, window)
+        return (self._follow if self.layout.tracks else self._draw)(key, window) + self._advance(key, window)
+
+    def open_cuts(self, key: int, window: int) -> Ints:
+        """Rows of (shard, cut) where the windows before this one stopped within a plain file. Not if `scattered`."""
+        if self.layout.tracks:
+            line, numbers = self._reached(key, window)
+            cuts = line.at(numbers[numbers < line.count])[:, :2]
+        else:
+            cuts = self._all.at(np.array([window * self._stride if window else 0]))[:, :2]
+        runs = self._all.runs
+        inner = cuts[:, 1] > runs[np.searchsorted(runs[:, 0], cuts[:, 0]), 1]
+        return np.unique(cuts[inner & ~self._streamed[cuts[:, 0]]], axis=0)
+
+    def _follow(self, key: int, window: int) -> list[Lane]:
+        """Takes the next blocks of each track. A track is a few neighbouring files, one after the other."""
+        (line, firsts), (_, stops) = self._reached(key, window), self._reached(key, window + 1)
+        counts = stops - firsts
+        track = np.arange(len(counts)).repeat(counts)
+        blocks = line.at(np.arange(len(track)) + (stops - np.cumsum(counts))[track])
+        order = np.lexsort((blocks[:, 1], blocks[:, 0]))
+        parts = np.split(blocks[order], np.searchsorted(track * LANES // len(counts), np.arange(1, LANES)))
+        return [Lane.of(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
+
+    def _reached(self, key: int, window: int) -> tuple[_Blocks, Ints]:
+        """The epoch's blocks, track after track, and the number of each track's first block in this window."""
+        if self._tracked is None or self._tracked[0] != key:
+            runs = self._plain.runs
+            track = _dealt(runs, self.layout.tracks)
+            line = _Blocks(runs[np.lexsort((hashing.scramble(key, runs[:, 0]), track))], self.layout.block)
+            starts = np.flatnonzero(np.diff(track, prepend=-1))
+            self._tracked = key, line, np.append((np.cumsum(line.counts) - line.counts)[starts], line.count)
+        _, line, edges = self._tracked
+        # Each track rounds its pace at other windows, so that all windows are of about one size.
+        phases = (hashing.scramble(key, np.arange(len(edges) - 1)) % np.uint64(self.windows)).astype(np.int64)
+        return line, edges[:-1] + (np.diff(edges) * window + phases) // self.windows
 
     def _draw(self, key: int, window: int) -> list[Lane]:
         """Cuts the blocks into strata of one block a window, and takes this window's from each."""
@@ -200,11 +269,11 @@ class Plan:
                 lanes.append(Lane.of(number, True, line.between(first, stop - 1)))
         return lanes
 
-    @staticmethod
-    def _deal(streams: Ints) -> list[Ints]:
-        """Shares streams among the lanes, neighbours together and balanced by size."""
-        if len(streams) <= LANES:
-            return [streams[index : index + 1] for index in range(len(streams))]
-        sizes = streams[:, 2] - streams[:, 1]
-        lane = (np.cumsum(sizes) - sizes // 2 - 1) * LANES // sizes.sum()
-        return np.split(streams, np.flatnonzero(np.diff(lane)) + 1)
+
+def _dealt(runs: Ints, count: int) -> Ints:
+    """Which of `count` lanes or tracks each run goes to: neighbours together, and balanced by size."""
+    if len(runs) <= count:
+        return np.arange(len(runs))
+    sizes = runs[:, 2] - runs[:, 1]
+    lanes: Ints = (np.cumsum(sizes) - sizes // 2 - 1) * count // sizes.sum()
+    return lanes

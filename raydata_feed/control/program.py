@@ -11,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
-from raydata_feed.control.pipeline import Mixture, Pipeline
+from raydata_feed.control.pipeline import WHOLE, Mixture, Pipeline
 from raydata_feed.control.plan import Ints
 from raydata_feed.formats.live import LiveSource
-from raydata_feed.formats.source import Source
+from raydata_feed.formats.source import Proof, Source
 from raydata_feed.stages.groups import GroupStage, ShuffleGroups
 from raydata_feed.stages.order import Batch, Cache, Shuffle
 from raydata_feed.stages.slices import Slice, Take
 from raydata_feed.stages.stage import RowStage, Stage
+
+MIXTURE_MEMORY = 2  # a mixture of any number of sources takes the buffers of this many. It shapes the order
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,14 @@ class Chain:
     stages: tuple[RowStage, ...]
     keys: tuple[int, ...]  # each stage's seed, hashed with its place among the random stages
     keep_origin: bool  # whether a later stage needs it
+    share: float = 1  # of the usual memory; less in a mixture of many sources
     cache: Cache | None = None
     cached: int = 0  # the stages whose result it holds
+
+    @property
+    def selects(self) -> bool:
+        """Whether the stages decide which rows come out or in what order, so that an edit can move rows."""
+        return any(not (stage.keeps_count and stage.row_by_row) for stage in self.stages)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,9 @@ class ReadNode:
     next_chain: int | None  # the chain that takes its chunks, if one does
     cached: bool = False
     bare: bool = True  # whether no stage runs with the read
+    selects: bool = False  # as for its chain
+    share: float = 1  # as for its chain
+    proof: Proof = Proof.NOT_NEEDED
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,7 @@ class ChainNode:
     chain: int
     grouped: bool  # its one stage takes fixed groups of rows
     cached: bool
+    share: float  # as for its chain
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,7 @@ class MixNode:
     chain: int  # it has no stages, and stands for the size of a call
     weights: tuple[int, ...]
     until_all: bool
+    share: float  # as for its chain
     totals: tuple[int | None, ...]  # by input, its rows, where known without reading
     steady: tuple[bool, ...]
     live: tuple[bool, ...]
@@ -94,7 +107,7 @@ class Graph:
 
     root: Node
     shards: tuple[tuple[Ints, NDArray[np.bool_]], ...]  # for each source, its shards' sizes and which are streamed
-    buffers: int  # the sum of its shuffles' `buffer_bytes`
+    buffers: int  # the sum of its shuffles' buffers
     marked: bool  # whether a `take` or `skip` comes before a shuffle
     live: bool
     rows: int | None  # in an epoch, where that is known without reading
@@ -131,12 +144,12 @@ def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
     batch = next((stage for stage in pipeline.stages if isinstance(stage, Batch)), None)
     after = tuple((stage, key) for stage, key in keyed[count + 1 :] if isinstance(stage, RowStage))
     compiler = _Compiler(batch.size * trainers if batch else 1)
-    root = compiler.node(pipeline.source, keyed[:count], origin=False)
+    root = compiler.node(pipeline.source, keyed[:count], origin=False, part=1)
     sources = tuple(compiler.sources)
     graph = Graph(
         root,
         tuple((source.shards.sizes, source.shards.streamed) for source in sources),
-        buffers=sum(node.shuffle.buffer_bytes for node in reads(root) if node.shuffle),
+        buffers=sum(node.shuffle.buffer(node.share) for node in reads(root) if node.shuffle),
         marked=any(isinstance(stage, Slice) for chain in compiler.chains for stage in chain.stages),
         live=pipeline.live,
         rows=pipeline.known_rows(compiler.step_rows),
@@ -156,7 +169,7 @@ def _keyed(pipeline: Pipeline) -> _Keyed:
     for stage in pipeline.stages:
         key = 0
         if isinstance(stage, Shuffle) and pipeline.live:
-            stage = ShuffleGroups(stage.buffer_bytes)
+            stage = ShuffleGroups(stage)
         if isinstance(stage, RowStage) and stage.random:
             key = hashing.key("stage", (pipeline.seed or 0) if stage.own_seed is None else stage.own_seed, randoms)
             randoms += 1
@@ -170,9 +183,9 @@ class _Compiler:
         self.sources: list[Source] = []
         self.chains: list[Chain] = []
 
-    def node(self, source: Source, written: _Keyed, origin: bool) -> Node:
-        """`origin` says whether what takes the node's rows needs theirs."""
-        index = len(self.sources)
+    def node(self, source: Source, written: _Keyed, origin: bool, part: float) -> Node:
+        """`origin` says whether what takes the node's rows needs theirs. `part` is its part of the whole mixture."""
+        index, share = len(self.sources), min(1, part * MIXTURE_MEMORY)
         self.sources.append(source)
         # The nodes are the same with a cache as without, so that a checkpoint fits both.
         stages = [pair for pair in written if not isinstance(pair[0], Cache)]
@@ -181,9 +194,8 @@ class _Compiler:
 
         def chain(start: int, stop: int, first: bool = False) -> int:
             rows = tuple(stage for stage, _ in stages[start:stop] if isinstance(stage, RowStage))
-            made = Chain(
-                index, rows, tuple(key for _, key in stages[start:stop]), origin or _needs_origin(stages[stop:])
-            )
+            keys = tuple(key for _, key in stages[start:stop])
+            made = Chain(index, rows, keys, origin or _needs_origin(stages[stop:]), share)
             if cache is not None and (first or start < cached):
                 made = replace(made, cache=cache, cached=min(cached, stop) - start)
             self.chains.append(made)
@@ -195,9 +207,15 @@ class _Compiler:
             node = TapNode(index)
         elif isinstance(source, Mixture):
             parts, keep = source.pipelines, origin or _needs_origin(stages)
-            inputs = tuple(self.node(part.source, _keyed(part), keep) for part in parts)
-            facts = zip(*((part.known_rows(), part.steady, part.live) for part in parts), strict=True)
-            node = MixNode(inputs, index, chain(0, 0), source.weights, source.until == "all", *facts)
+            # Half by weight, so that the sources that give most rows mix best, and half equally, so that none starves.
+            sizes = [(weight / WHOLE + 1 / len(parts)) / 2 for weight in source.weights]
+            if len(parts) <= MIXTURE_MEMORY:
+                sizes = [1 / len(parts)] * len(parts)
+            inputs = tuple(
+                self.node(each.source, _keyed(each), keep, part * size) for each, size in zip(parts, sizes, strict=True)
+            )
+            facts = zip(*((each.known_rows(), each.steady, each.live) for each in parts), strict=True)
+            node = MixNode(inputs, index, chain(0, 0), source.weights, source.until == "all", share, *facts)
         else:
             shuffle = next((stage for stage, _ in stages if isinstance(stage, Shuffle)), None)
             if shuffle is not None:
@@ -208,14 +226,16 @@ class _Compiler:
             first = chain(0, done, first=True)
             done += shuffle is not None
             following = first + 1 if _plain(stages[done:]) else None
-            node = ReadNode(index, first, shuffle, following, cache is not None, not self.chains[first].stages)
+            bare, selects = not self.chains[first].stages, self.chains[first].selects
+            node = ReadNode(index, first, shuffle, following, cache is not None, bare, selects, share, source.proof)
         while done < len(stages):
             stage, stop = stages[done][0], done + max(1, _plain(stages[done:]))
             if isinstance(stage, Slice):
                 node = SliceNode(node, isinstance(stage, Take), stage.rows(self.step_rows))
             else:
                 number = chain(done, stop)
-                node = ChainNode(node, number, isinstance(stage, GroupStage), self.chains[number].cache is not None)
+                grouped = isinstance(stage, GroupStage)
+                node = ChainNode(node, number, grouped, self.chains[number].cache is not None, share)
             done = stop
         return node
 

@@ -6,35 +6,40 @@ between tasks (open streams, unfinished reads, a held window) only saves time.
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import pyarrow as pa
 
 from raydata_feed import hashing
+from raydata_feed.columns.joining import runs_of
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.caching import Entry, Store
 from raydata_feed.control.program import Work
 from raydata_feed.control.shuffler import Epoch
+from raydata_feed.control.watchdog import Watchdog
 from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.remote_requests import Caller, reading_for
 from raydata_feed.formats.source import Block, Report, Stream
 from raydata_feed.stages.slices import Slice
-from raydata_feed.stages.stage import Context
+from raydata_feed.stages.stage import Context, Meter, TooLarge
 
 if TYPE_CHECKING:
     from raydata_feed.control.survey import Survey
 
+T = TypeVar("T")
 Runs: TypeAlias = list[Rows]  # rows on their way to a gather, which has no need for them to be joined
 
 LOGGED_SKIPS = 1000  # a call reports the place of this many; a file that is all damage must not flood the coordinator
+SPLIT_MARGIN = 8  # a call that came out too large is split into ones this much below the limit. It shapes the order
 
 
 @dataclass
@@ -47,8 +52,10 @@ class Outcome:
     records: int = 0  # that it decoded
     skipped: int = 0
     undecoded: int = 0  # skipped by the source, and not by a stage
+    ignored: int = 0
     skips: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    staged: float = 0  # those of the seconds that were not spent on reading or mixing
 
 
 class Task(ABC):
@@ -79,11 +86,14 @@ class Reader:
         self._stores: dict[int, Store] = {}  # by source
         self._states: dict[tuple[int, int], dict[str, object]] = {}
         self._seconds: Counter[str] = Counter()
+        self._staged = 0.0
+        self._watchdog = Watchdog(lambda: self.interrupted)
 
     def run(self, task: Task, inputs: Sequence[Rows | Runs]) -> tuple[Outcome | FeedError, Sequence[Rows | Runs]]:
         """Never raises: a failure is returned, in a form that any process can unpickle."""
         self.report.clear()
         self._seconds.clear()
+        self._staged = 0.0
         try:
             with reading_for(Caller(self.check_open, self._began)):
                 outputs, value = task.run(self, inputs)
@@ -93,8 +103,8 @@ class Reader:
         counts = [sum(rows.num_rows for rows in part) for part in parts]
         sizes = [sum(map(total_size, part)) for part in parts]
         skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
-        tally = self.report.records, self.report.skipped, self.report.undecoded
-        return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds)), outputs
+        tally = self.report.records, self.report.skipped, self.report.undecoded, self.report.ignored
+        return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds), self._staged), outputs
 
     def apply(
         self,
@@ -108,19 +118,31 @@ class Reader:
         """Runs a chain's stages, or those from `start` to `stop`, over rows that have their origin.
 
         `left` has, for each `take` or `skip` among them, the rows still to come before its cut. It is counted down.
+        Raises TooLarge, having changed neither that nor the report, if the rows must be split into smaller calls.
         """
-        stages = self.work.chains[chain].stages
+        stages, limit = self.work.chains[chain].stages, self.survey.cuts.rules.call_limit
+        limit = limit if limit and rows.num_rows > 1 else 0
         slices = sum(isinstance(stage, Slice) for stage in stages[:start])
-        for index, stage in enumerate(stages[start:stop], start):
-            if isinstance(stage, Slice) and left is not None:
-                before = min(left[slices], rows.num_rows)
-                left[slices] -= before
-                rows, slices = stage.cut(rows, before), slices + 1
-            elif rows.num_rows:
-                rows = self.apply_stage(chain, index, rows, epoch, self.survey.schemas[chain][index])
+        report, counts = self.report.copy(), list(left or ())
+        try:
+            for index, stage in enumerate(stages[start:stop], start):
+                if isinstance(stage, Slice) and left is not None:
+                    before = min(counts[slices], rows.num_rows)
+                    counts[slices] -= before
+                    rows, slices = stage.cut(rows, before), slices + 1
+                elif rows.num_rows:
+                    rows = self.apply_stage(chain, index, rows, epoch, self.survey.schemas[chain][index], limit)
+        except TooLarge:
+            self.report.restore(report)
+            raise
+        if left is not None:
+            left[:] = counts
         return rows
 
-    def apply_stage(self, chain: int, index: int, rows: Rows, epoch: Epoch, schema: pa.Schema | None) -> Rows:
+    def apply_stage(
+        self, chain: int, index: int, rows: Rows, epoch: Epoch, schema: pa.Schema | None, limit: int
+    ) -> Rows:
+        """`limit` is on the bytes that the stage makes; 0 for none."""
         self.check_open()
         stages = self.work.chains[chain]
         state = self._states.setdefault((chain, index), {})
@@ -133,16 +155,20 @@ class Reader:
             state,
             self.check_open,
             self.work.step_rows,
+            Meter(rows.num_rows, limit or math.inf),
         )
         stage = stages.stages[index]
         if self.tracing:
             for row in range(rows.num_rows):
                 self.tell(context.error(rows, row, f"{stage.label} had this row"))
                 with suppress(Exception):  # a function may refuse a call of one row
-                    stage.apply(rows.slice(row, 1), context)
+                    stage.apply(rows.slice(row, 1), replace(context, meter=Meter()))
             self.tell(context.error(rows, 0, f"{stage.label} had {rows.num_rows} rows, of which this is the first"))
-        with self.timing(stage.label):
-            return stage.apply(rows, context)
+        began = time.perf_counter()
+        with self.timing(stage.label), self._watchdog.watching(stage.label, rows, context):
+            made = stage.apply(rows, context)
+        self._staged += time.perf_counter() - began
+        return made
 
     def store(self, chain: int) -> Store:
         stages = self.work.chains[chain]
@@ -157,15 +183,20 @@ class Reader:
         if key in store:
             yield from self.timed("cache", store.read(key, self.report))
             return
-        while True:
-            with self.report.watched(entry.note):
-                rows = next(make, None)
-            if rows is None:
-                break
+        for rows in self.reported(make, entry.report):
             with self.timing("cache"):
                 store.write(entry, rows)
             yield rows
         store.keep(key, entry)
+
+    def reported(self, batches: Iterator[Rows], copy: Report) -> Iterator[Rows]:
+        """Adds to `copy` what is reported while the batches are made, which may take several tasks."""
+        while True:
+            with self.report.watched(copy.add):
+                rows = next(batches, None)
+            if rows is None:
+                return
+            yield rows
 
     def timed(self, label: str, batches: Iterator[Rows]) -> Iterator[Rows]:
         while True:
@@ -208,6 +239,7 @@ class Reader:
 
     def close(self) -> None:
         self.forget()
+        self._watchdog.close()
         for tap in self.taps.values():
             tap.close()
         for store in self._stores.values():
@@ -220,3 +252,19 @@ class Reader:
         self.held = {source: held for source, held in self.held.items() if held[0][0].number >= before}
         for stream in [key for key in self.streams if key[0].number < before]:
             self.streams.pop(stream)[1].close()
+
+
+def smaller_call(rows: int, error: TooLarge) -> int:
+    """The rows in each of the calls that replace one of `rows` rows."""
+    return max(1, int(rows * error.share / SPLIT_MARGIN))
+
+
+def in_small_calls(call: Callable[[Rows], T], rows: Rows) -> Iterator[T]:
+    """The result of `call(rows)`, or, if that is too large, the results for smaller runs of the rows."""
+    try:
+        yield call(rows)
+        return
+    except TooLarge as error:
+        count = smaller_call(rows.num_rows, error)
+    for run in runs_of([rows], count):
+        yield from in_small_calls(call, run)

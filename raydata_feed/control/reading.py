@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,15 @@ from raydata_feed import hashing
 from raydata_feed.columns.buffers import running_total
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import join, rows_between
-from raydata_feed.columns.origin import Rows, counts_from
+from raydata_feed.columns.origin import Rows, counts_from, origin_sum
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.control.blocks import Blocks
-from raydata_feed.control.plan import CALL_BYTES, SMALL_CALL_BYTES, Lane, Layout
+from raydata_feed.control.plan import CALL_BYTES, SMALL_CALL_BYTES, Lane
+from raydata_feed.control.proving import Boundary, hash_edges, loose_edges
 from raydata_feed.control.reader import Reader, Runs, Task
 from raydata_feed.control.shuffler import Epoch
-from raydata_feed.formats.source import Report
+from raydata_feed.errors import portable
+from raydata_feed.formats.source import Boundaries
 
 TOGETHER_BYTES = 16 << 20  # of lanes that are decoded in one go; more would not stay in the processor's cache
 
@@ -26,7 +28,8 @@ TOGETHER_BYTES = 16 << 20  # of lanes that are decoded in one go; more would not
 class Piece(NamedTuple):
     rows: int
     size: int
-    more: bool  # whether the lane has another piece
+    more: bool  # whether the lane may have another piece
+    digest: int = 0  # of which rows it has, where stages decide that
 
 
 class Share(NamedTuple):
@@ -38,8 +41,9 @@ class Share(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    pieces: list[Piece]  # one for each share
+    pieces: list[Piece]  # one for each share, unless the first ones came out too large
     edges: dict[int, int]  # by shard, a hash of the boundaries found; each is found twice an epoch, and so cancels
+    loose: Sequence[Boundary] = ()  # the boundaries that did not meet their match within the read
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class Read(Task):
     window: int
     shares: list[Share]
     gathered: bool
+    proved: Boundaries = field(default_factory=dict)
+    chained: bool = False  # whether the coordinator is to match its boundaries with those of other reads
+    attempt: int = 0  # rises when the window is read again, since a guess could not be confirmed
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows | Runs], Pieces]:
         runs, pieces = self.read(reader)
@@ -59,22 +66,40 @@ class Read(Task):
 
     def read(self, reader: Reader) -> tuple[Runs, Pieces]:
         reader.forget(before=self.epoch.number - 1)
+        try:
+            runs, pieces = self._shares(reader)
+        except Exception as failure:
+            error = portable(failure, "A reader")
+            error._guesses = self._loose(reader)  # a stage may have failed on a row that a wrong guess made up
+            raise error from None
+        edges = hash_edges(reader.report.all_edges(), reader.survey.cuts.layouts[self.source])
+        return runs, Pieces(pieces, edges, self._loose(reader))
+
+    def _loose(self, reader: Reader) -> list[Boundary]:
+        return loose_edges(reader.report.all_edges()) if self.chained else []
+
+    def _shares(self, reader: Reader) -> tuple[Runs, list[Piece]]:
         runs, pieces = [], []
+        # Only a row that is larger than its lane's share can pass this. Stages may make one for every lane.
+        room = sum(share.limit for share in self.shares) + CALL_BYTES
         for shares in self._neighbours(reader):
             together = self._together(reader, shares) if len(shares) > 1 else None
             for rows, found in [together] if together else (self._alone(reader, share) for share in shares):
                 runs += [reader.finish(self.chain, run) for run in rows]
                 pieces += found
-        return runs, Pieces(pieces, _hash_edges(reader.report, reader.survey.cuts.layouts[self.source]))
+            if reader.work.chains[self.chain].stages and sum(piece.size for piece in pieces) > room:
+                break
+        return runs, pieces
 
     def _alone(self, reader: Reader, share: Share) -> tuple[Runs, list[Piece]]:
-        name = (self.source, self.window, share.lane.number, share.lane.streamed)
+        name = (self.source, self.window, self.attempt, share.lane.number, share.lane.streamed)
+        staged = bool(reader.work.chains[self.chain].stages)
         pieces = reader.unfinished.pop((self.epoch, (name, share.piece)), None)
         if pieces is None:
-            blocks = Blocks(reader, self.source, self.chain, self.epoch, share.lane.streamed)
+            blocks = Blocks(reader, self.source, self.chain, self.epoch, share.lane.streamed, self.proved)
             # Joining gives a type, and so a size, to a column that a stage left empty. There it shapes the order.
-            run_bytes = CALL_BYTES if reader.work.chains[self.chain].stages else SMALL_CALL_BYTES
-            pieces = _pieces(blocks.lane(share.lane), share.limit, run_bytes)
+            run_bytes = CALL_BYTES if staged else SMALL_CALL_BYTES
+            pieces = _pieces(blocks.lane(share.lane, afresh=self.attempt > 0), share.limit, run_bytes)
             for _ in range(share.piece):  # such a share has its call to itself
                 next(pieces)
                 reader.report.clear()
@@ -82,7 +107,8 @@ class Read(Task):
         if more:
             reader.unfinished[self.epoch, (name, share.piece + 1)] = pieces
         runs = [rows for rows in runs if rows.num_rows]
-        return runs, [Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more)]
+        digest = sum(map(origin_sum, runs)) % 2**64 if staged else 0
+        return runs, [Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more, digest)]
 
     def _neighbours(self, reader: Reader) -> Iterator[list[Share]]:
         """Groups the lanes that are worth decoding in one go. A call to a source costs as much as a megabyte does."""
@@ -105,7 +131,9 @@ class Read(Task):
         limits, runs = [share.limit for share in shares], []
         counts, sizes = np.zeros((2, len(shares)), np.int64)
         before = reader.report.copy()
-        for rows in Blocks(reader, self.source, self.chain, self.epoch, False).lane(lane):
+        for rows in Blocks(reader, self.source, self.chain, self.epoch, False, self.proved).lane(
+            lane, self.attempt > 0
+        ):
             runs.append(rows)
             counts += (found := counts_from(rows, starts))
             sizes += np.diff(running_total(row_sizes(rows))[running_total(found)])
@@ -170,12 +198,19 @@ class Gather(Task):
 
 
 def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tuple[Runs, bool], None, None]:
-    """Cuts rows by their decoded size alone, and says with each piece whether another follows.
+    """Cuts rows by their decoded size alone, and says with each piece whether another may follow.
 
     Batches are joined into runs of `run_bytes` or more, since each has a cost in all that follows.
     """
     runs: Runs = []
     small: Runs = []
+
+    def piece() -> Runs:
+        """Hands the rows over, so that a lane that waits for its next turn does not hold them."""
+        made = [*runs, join(small)]
+        del runs[:], small[:]
+        return made
+
     room = joined_at = limit
     for rows in batches:
         if not rows.num_rows:
@@ -188,25 +223,17 @@ def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tu
                 stop = max(int(np.searchsorted(ends, used + room, "right")) - 1, start + (not small and not runs))
                 if stop >= rows.num_rows:
                     break
-                yield [*runs, join([*small, rows.slice(start, stop - start)])], True
-                start, used, runs, small = stop, int(ends[stop]), [], []
+                small.append(rows.slice(start, stop - start))
+                yield piece(), True
+                start, used = stop, int(ends[stop])
                 room = joined_at = limit
         small.append(rows.slice(start))
         room -= size - used
-        if joined_at - room >= run_bytes:
+        del rows
+        if room < -SMALL_CALL_BYTES:  # the next row may be as large, so it is not made just to see if there is one
+            yield piece(), True
+            room = joined_at = limit
+        elif joined_at - room >= run_bytes:
             runs.append(join(small))
             small, joined_at = [], room
-    yield [*runs, join(small)], False
-
-
-def _hash_edges(report: Report, layout: Layout) -> dict[int, int]:
-    if not report.edges:
-        return {}
-    shards, cuts, found = (np.concatenate(column) for column in zip(*report.edges, strict=True))
-    for mark in layout.marks:  # the block beyond a mark is never read, so its edge is found only once
-        inner = (shards != mark.shard) | (cuts != mark.start + mark.ends * layout.block)
-        shards, cuts, found = shards[inner], cuts[inner], found[inner]
-    hashes: dict[int, int] = {}
-    for shard, value in zip(shards.tolist(), hashing.scramble(0, shards, cuts, found).tolist(), strict=True):
-        hashes[shard] = hashes.get(shard, 0) ^ (value >> 32)
-    return hashes
+    yield piece(), False

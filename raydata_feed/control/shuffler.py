@@ -37,9 +37,16 @@ class Shuffler:
 
     def window(self, source: int, layout: Layout, seed: int, epoch: Epoch, window: int) -> list[Lane]:
         """The blocks that are mixed together."""
+        return self._plan(source, layout).shuffled(hashing.key("blocks", seed, *epoch), window)
+
+    def open_cuts(self, source: int, layout: Layout, seed: int, epoch: Epoch, window: int) -> Ints:
+        """Where the windows before this one stopped within a file."""
+        return self._plan(source, layout).open_cuts(hashing.key("blocks", seed, *epoch), window)
+
+    def _plan(self, source: int, layout: Layout) -> Plan:
         if source not in self._plans or self._plans[source].layout != layout:
             self._plans[source] = Plan(*self._shards[source], layout)
-        return self._plans[source].shuffled(hashing.key("blocks", seed, *epoch), window)
+        return self._plans[source]
 
     def mix(self, seed: int, epoch: Epoch, window: int, part: int, rows: int, size: int, stage_rows: int) -> Mix:
         """How to mix `rows` rows of `size` bytes, for stages that take `stage_rows` a call (0 if none follow)."""

@@ -11,19 +11,21 @@ from functools import partial
 
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
-from raydata_feed.control.chunks import Position, Run, Tally
+from raydata_feed.control.chunks import Run, Tally
 from raydata_feed.control.flow import Flow
 from raydata_feed.control.ledger import Ledger
 from raydata_feed.control.marking import FindMarks
 from raydata_feed.control.messages import Point, Terms
 from raydata_feed.control.pool import Pool
+from raydata_feed.control.positions import Position
 from raydata_feed.control.program import Graph
+from raydata_feed.control.proving import Scanners
 from raydata_feed.control.shuffler import Epoch, ShufflerLink
 from raydata_feed.control.survey import MakeSurvey, Survey
 from raydata_feed.control.waiting import Signal, spawn
 from raydata_feed.errors import FeedError, portable
 
-UNLOGGED_SKIPS = 100_000  # that may wait for rank 0, which logs them
+UNLOGGED_LINES = 100_000  # that may wait for rank 0, which logs them
 COUNTING_SECONDS = 1.0  # an epoch that all ranks have left runs on for this long, in case its end is near
 
 
@@ -57,9 +59,11 @@ class Supply:
         self._changed = Signal()
         self._repeated = False  # whether a rank has been through more than one epoch
         self._running = spawn(self._run(0, terms.start))
-        self.skips: deque[str] = deque(maxlen=UNLOGGED_SKIPS)
+        self.skips: deque[str] = deque(maxlen=UNLOGGED_LINES)
+        self._scanners = Scanners(pool, self.skips.append)
+        self._counting: set[asyncio.Task[int | None]] = set()  # of what the mixtures of settled epochs left
         self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.skips.append)))
-        self.dropped = self.skipped = self.uncounted = 0
+        self.dropped = self.skipped = self.ignored = self.uncounted = 0
         self.epoch_rows = graph.rows  # as known beforehand, or of the latest epoch read from its start to its end
 
     @property
@@ -82,6 +86,9 @@ class Supply:
             for key in [key for key in self.accounts if key[0] < slowest.generation]:
                 account = self.accounts.pop(key)
                 self.skipped += account.tally.skipped
+                self.ignored += account.tally.ignored
+                for count in account.tally.counting:
+                    count.cancel()
                 self.uncounted += account.ranks == self._terms.steps.trainers
         for key in [key for key in self._ledgers if key < slowest[:2]]:
             self._ledgers.pop(key).abandon()
@@ -102,12 +109,16 @@ class Supply:
         """Waits, briefly, for the totals of the epochs that all ranks have left."""
         trainers = self._terms.steps.trainers
         await self._changed.until(
-            lambda: all(account.ranks < trainers for account in self.accounts.values()), 2 * COUNTING_SECONDS
+            lambda: not self._counting and all(account.ranks < trainers for account in self.accounts.values()),
+            2 * COUNTING_SECONDS,
         )
 
     def close(self) -> None:
         self._survey.cancel()
         self._running.cancel()
+        self._scanners.close()
+        for count in [*self._counting, *(count for each in self.accounts.values() for count in each.tally.counting)]:
+            count.cancel()
         for ledger in self._ledgers.values():
             ledger.abandon()
 
@@ -123,12 +134,12 @@ class Supply:
         fills: set[asyncio.Task[None]] = set()
         try:
             survey = await asyncio.shield(self._survey)
-            cuts = start.cuts or survey.cuts
+            cuts = survey.cuts if start.cuts is None else start.cuts.completed(survey.cuts)
             if self._graph.marked and start.cuts is None:
                 cuts = (await self._pool.run(FindMarks(survey))).outcome.value
             self._pool.survey = survey = replace(survey, cuts=cuts)
             self._records = survey.records
-            flow = Flow(self._graph, survey.cuts, self._budget, self._pool, self._shuffler)
+            flow = Flow(self._graph, survey.cuts, self._budget, self._pool, self._shuffler, self._scanners)
             epoch, position, previous = start.epoch, start.position, None
             while self._terms.epochs is None or epoch < self._terms.epochs:
                 key = (generation, epoch)
@@ -214,7 +225,20 @@ class Supply:
         account = self.accounts[key]
         if account.total is not None and account.ranks == self._terms.steps.trainers:
             self.dropped += account.total - account.taken + account.tally.left_over
-            self.uncounted += not account.tally.counted
             self.skipped += account.tally.skipped
+            self.ignored += account.tally.ignored
+            if counts := account.tally.counting:
+                self.uncounted += 1
+                self._counting.update(counts)
+                spawn(self._add_counts(counts))
             del self.accounts[key]
+            self._changed.notify()
+
+    async def _add_counts(self, counts: list[asyncio.Task[int | None]]) -> None:
+        try:
+            found = await asyncio.gather(*counts)
+            self.dropped += sum(filter(None, found))
+            self.uncounted -= None not in found
+        finally:
+            self._counting.difference_update(counts)
             self._changed.notify()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +17,34 @@ from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, origin, visible, with_origin
 from raydata_feed.columns.sizes import total_size
+from raydata_feed.columns.types import conform, unify
 from raydata_feed.control.pipeline import WHOLE, Mixture, shared_schema
-from raydata_feed.control.plan import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, lay_out
+from raydata_feed.control.plan import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, call_share, lay_out
 from raydata_feed.control.program import ChainNode, MixNode, Node, ReadNode, SliceNode, TapNode, reads
-from raydata_feed.control.reader import Reader, Task
+from raydata_feed.control.reader import Reader, Task, in_small_calls
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import FeedError
 from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
-from raydata_feed.stages.groups import GroupStage
+from raydata_feed.formats.source import Proof
+from raydata_feed.stages.groups import GroupStage, ShuffleGroups
 from raydata_feed.stages.slices import Skip, Slice, Take
 from raydata_feed.stages.stage import RowStage
 
 STAGE_SAMPLE = 64  # rows; stages may be slow, and the first batch waits for them
+SAMPLE_BYTES = 64 << 20  # that a stage makes of the sample at once, and that later chains are given of it
 LEAST_CALL_ROWS = 16
+
+
+class Rules(NamedTuple):
+    """What shapes the order besides a source's own numbers. A checkpoint carries them."""
+
+    call_limit: int = 8 * CALL_BYTES  # a call that makes more bytes than this is split; 0 for no limit
+    part_limit: bool = True  # whether a window's part may end before each lane has added a piece
+    whole_windows: bool = True  # whether, without a shuffle, a position counts rows from its window's start
+    fresh_turns: bool = True  # whether a row that a mixture repeats draws other random numbers each time
+
+
+RULES_OF_VERSION_1 = Rules(0, False, False, False)
 
 
 class Cuts(NamedTuple):
@@ -36,6 +52,12 @@ class Cuts(NamedTuple):
 
     layouts: tuple[Layout, ...]  # by source
     chain_rows: tuple[int, ...]  # by chain, the rows in one call
+    rules: Rules = Rules()
+
+    def completed(self, surveyed: Cuts) -> Cuts:
+        """With the survey's rows in a call for each chain that a checkpoint's pipeline did not have."""
+        rows = zip(self.chain_rows, surveyed.chain_rows, strict=True)
+        return self._replace(chain_rows=tuple(saved or found for saved, found in rows))
 
 
 @dataclass(frozen=True)
@@ -96,6 +118,7 @@ class _Flow(NamedTuple):
     schema: pa.Schema | None
     row_bytes: float
     total: float  # an estimate of an epoch's rows; filters do not lower it, as they may favour the sample
+    group: int = 0  # the rows in a group, after a stage that takes groups
 
 
 class _Surveyor:
@@ -184,38 +207,75 @@ class _Surveyor:
         flow = self._chain(node.chain, _Flow(rows, source.schema, row_bytes, records))
         stage_rows = self.chain_rows[node.chain] if stages else 0
         grouped = any(isinstance(stage, GroupStage) for stage in stages)
-        estimate = Estimate(record, flow.row_bytes * flow.total / records, sample.grain, stage_rows, grouped)
-        self.layouts[node.source] = lay_out(
-            source.shards, estimate, node.shuffle.buffer_bytes if node.shuffle else None
-        )
+        decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
+        estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share)
+        buffer = node.shuffle.buffer(node.share) if node.shuffle else None
+        layout = lay_out(source.shards, estimate, buffer)
+        shared = node.shuffle and buffer != node.shuffle.buffer()
+        self.layouts[node.source] = layout._replace(buffer=buffer or 0) if shared else layout
         return flow
 
     def _chain(self, chain: int, start: _Flow) -> _Flow:
-        stages = self._reader.work.chains[chain].stages
-        flow, widest, schemas = start, start.row_bytes, []
-        group = 0
-        for index, stage in enumerate(stages):
-            given = flow
-            flow = self._slice(flow, stage) if isinstance(stage, Slice) else self._stage(chain, index, flow)
-            if isinstance(stage, GroupStage):
-                group = stage.group_rows(given.rows, given.row_bytes, self._reader.work.step_rows)
-            widest = max(widest, flow.row_bytes * flow.total / start.total)
-            schemas.append(flow.schema)
-        self.schemas[chain] = tuple(schemas)
+        stages, share = self._reader.work.chains[chain].stages, self._reader.work.chains[chain].share
+        left = {index: stage.count for index, stage in enumerate(stages) if isinstance(stage, Slice)}
+        kept: list[Rows] = []
+        calls = []
+        # The sample is one call, unless a stage makes it too large for that.
+        for rows, found in in_small_calls(lambda rows: self._call(chain, start._replace(rows=rows), left), start.rows):
+            calls.append(found)
+            if rows.num_rows and sum(map(total_size, kept)) < SAMPLE_BYTES:
+                kept.append(rows)
+        flows = [_merged(found) for found in zip(*calls, strict=True)]
+        self.unsettled |= any(
+            flow.schema is None or any(map(pa.types.is_null, flow.schema.types))
+            for stage, flow in zip(stages, flows, strict=True)
+            if not isinstance(stage, Slice)
+        )
+        self.schemas[chain] = tuple(flow.schema for flow in flows)
+        widest = max([start.row_bytes, *(flow.row_bytes * flow.total / start.total for flow in flows)])
         spread = max(start.total / EPOCH_CALLS, LEAST_CALL_ROWS)
         most = min((stage.most_rows for stage in stages), default=RowStage.most_rows)
-        self.chain_rows[chain] = group or max(1, int(min(CALL_BYTES / widest, spread, most)))
-        return flow
+        group = next((flow.group for flow in reversed(flows) if flow.group), 0)
+        self.chain_rows[chain] = group or max(1, int(min(CALL_BYTES * call_share(share) / widest, spread, most)))
+        if not flows:
+            return start
+        return flows[-1]._replace(rows=join([conform(rows, flows[-1].schema) for rows in kept]), group=0)
 
-    def _stage(self, chain: int, index: int, flow: _Flow) -> _Flow:
+    def _call(self, chain: int, flow: _Flow, left: dict[int, int]) -> tuple[Rows, list[_Flow]]:
+        """What a chain makes of some of the sample, and the flow after each stage, without its rows."""
+        work, flows, counts = self._reader.work, [], dict(left)
+        limit = SAMPLE_BYTES if flow.rows.num_rows > 1 else 0
+        for index, stage in enumerate(work.chains[chain].stages):
+            given, group = flow, 0
+            if isinstance(stage, Slice):
+                flow = self._slice(flow, replace(stage, count=counts[index]))
+                counts[index] = max(0, counts[index] - given.rows.num_rows)
+            else:
+                flow = self._stage(chain, index, flow, limit)
+            if isinstance(stage, GroupStage):
+                share = work.chains[chain].share
+                share = share if isinstance(stage, ShuffleGroups) else call_share(share)
+                group = stage.group_rows(given.rows, given.row_bytes, work.step_rows, share)
+            flows.append(flow._replace(rows=join([]), group=group))
+        left.update(counts)
+        return flow.rows, flows
+
+    def _stage(self, chain: int, index: int, flow: _Flow, limit: int) -> _Flow:
         given = flow.rows.num_rows
-        rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None)] if given else [])
+        rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None, limit)] if given else [])
         if not rows.num_rows:
-            self.unsettled = True
             return flow._replace(rows=rows, schema=None)
-        schema = visible(rows).schema
-        self.unsettled |= any(pa.types.is_null(type) for type in schema.types)
         growth = rows.num_rows / given
         if not isinstance(self._reader.work.chains[chain].stages[index], GroupStage):
             growth = max(1, growth)
-        return _Flow(rows, schema, total_size(rows) / rows.num_rows, flow.total * growth)
+        return _Flow(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
+
+
+def _merged(flows: Sequence[_Flow]) -> _Flow:
+    """One stage's flow, from those of the calls that the sample was split into."""
+    filled = [flow for flow in flows if flow.schema is not None]
+    if len(filled) < 2:
+        return (filled or flows)[0]
+    schema = unify((flow.schema for flow in filled), any_shape=True)
+    row_bytes, total = fmean(flow.row_bytes for flow in filled), fmean(flow.total for flow in filled)
+    return filled[0]._replace(schema=schema, row_bytes=row_bytes, total=total)

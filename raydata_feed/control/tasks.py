@@ -5,28 +5,36 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from raydata_feed import hashing
 from raydata_feed.columns.joining import join
-from raydata_feed.columns.origin import Rows
+from raydata_feed.columns.origin import Rows, origin
 from raydata_feed.columns.sizes import total_size
-from raydata_feed.control.reader import Reader, Task
+from raydata_feed.control.plan import CALL_BYTES
+from raydata_feed.control.reader import Reader, Task, smaller_call
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import DataError, FeedError, portable
+from raydata_feed.stages.groups import GroupStage
+from raydata_feed.stages.stage import TooLarge
 
 
 class Made(NamedTuple):
     """What a Transform's calls gave."""
 
-    calls: list[tuple[int, int]]  # the rows and bytes of each that is in the output
+    calls: list[tuple[int, int, int | None]]  # for each that is in the output: its rows, its bytes and its digest
     error: FeedError | None  # of the call after those
+    split: int = 0  # if not 0, the call after those came out too large, and is to be made in calls of this many rows
 
 
 @dataclass(frozen=True)
 class Transform(Task):
     """Runs a chain over the next rows, a call at a time, and joins the results.
 
-    It ends before a later call that fails or gives other types, so that sharing a task changes nothing for a call.
+    It ends before a later call that fails, is too large or gives other types, so that sharing a task changes
+    nothing for a call.
     """
 
     chain: int
@@ -36,20 +44,45 @@ class Transform(Task):
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Made]:
         made: list[Rows] = []
-        error = None
+        calls: list[tuple[int, int, int | None]] = []
+        error, split = None, 0
         for spans in self.calls:
             before = reader.report.copy()
+            given = join([inputs[input].slice(first, count) for input, first, count in spans])
             try:
-                rows = self._call(reader, join([inputs[input].slice(first, count) for input, first, count in spans]))
+                rows = self._call(reader, given)
+            except TooLarge as too_large:
+                split = smaller_call(given.num_rows, too_large)
             except BaseException as failure:
                 if not made:
                     raise
                 error = portable(failure, "A reader")
-            if error or (made and not rows.schema.equals(made[0].schema)):
+            if error or split:
+                reader.report.restore(before)
+                break
+            digest, rows = self._digest(reader, given, rows), reader.finish(self.chain, rows)
+            if made and not rows.schema.equals(made[0].schema):
                 reader.report.restore(before)
                 break
             made.append(rows)
-        return [join(made)], Made([(rows.num_rows, total_size(rows)) for rows in made], error)
+            calls.append((rows.num_rows, total_size(rows), digest))
+            if sum(size for _, size, _ in calls) > len(self.calls) * CALL_BYTES:
+                break
+        return [join(made)], Made(calls, error, split)
+
+    def _digest(self, reader: Reader, given: Rows, made: Rows) -> int | None:
+        """Of which rows a call gave, and in what order. None where no edit of a function can change that."""
+        chain = reader.work.chains[self.chain]
+        if not chain.selects:
+            return None
+        columns: list[Any]
+        if isinstance(stage := chain.stages[0], GroupStage):
+            columns = [*origin(given), stage.lengths(given)]
+        elif made.num_rows:
+            columns = list(origin(made))
+        else:
+            return 0
+        return int(hashing.scramble(0, np.arange(len(columns[0])), *columns).sum())
 
     def _call(self, reader: Reader, rows: Rows) -> Rows:
         cached = reader.work.chains[self.chain].cached
@@ -59,7 +92,7 @@ class Transform(Task):
                 yield reader.apply(self.chain, given, self.epoch, stop=cached)
 
             rows = join(list(reader.remembered(self.chain, (self.name, rows.num_rows), make(rows))))
-        return reader.finish(self.chain, reader.apply(self.chain, rows, self.epoch, start=cached))
+        return reader.apply(self.chain, rows, self.epoch, start=cached)
 
 
 @dataclass(frozen=True)

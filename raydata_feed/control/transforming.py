@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from raydata_feed import hashing
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.chunks import Chunk, Chunks, Run
 from raydata_feed.control.pool import Pool
+from raydata_feed.control.positions import digest_in, with_digest
 from raydata_feed.control.program import ChainNode, ReadNode
 from raydata_feed.control.survey import LEAST_CALL_ROWS
 from raydata_feed.control.tasks import Transform
@@ -20,7 +21,16 @@ from raydata_feed.errors import FeedError
 TASK_SECONDS = 0.25  # quicker calls may share a task
 
 _Call: TypeAlias = list[Chunk]
-_Result: TypeAlias = tuple[list[Chunk], FeedError | None]  # a chunk for each call, up to one that failed
+
+
+class _Split(NamedTuple):
+    """A call that came out too large."""
+
+    call: _Call
+    rows: int  # in each of the calls that replace it
+
+
+_Result: TypeAlias = tuple[list[Chunk | _Split], FeedError | None]  # for each call, up to one that failed
 _Jobs: TypeAlias = AsyncGenerator[Callable[[], Coroutine[Any, Any, _Result]], None]
 
 
@@ -29,17 +39,44 @@ class Transforming:
         self._node, self._call_rows, self._budget, self._pool = node, call_rows, budget, pool
         self._row_seconds = float("inf")  # in the latest task
 
-    async def chunks(self, run: Run, input: Chunks) -> Chunks:
-        if self._node.grouped:
-            results = ahead(self._groups(run, input), Slots(lambda: 1 + self._pool.size))
-        else:
-            results = ahead(self._calls(run, input), Slots(lambda: self._budget.calls(self._pool.size)))
-        async with aclosing(results):
-            async for chunks, error in results:
-                while chunks:
-                    yield chunks.pop(0)
+    def chunks(self, run: Run, input: Chunks) -> Chunks:
+        return self._results(run, self._groups(run, input) if self._node.grouped else self._calls(run, input))
+
+    def _slots(self) -> int:
+        calls = self._budget.calls(self._pool.size, self._node.share)
+        return min(calls, 1 + self._pool.size) if self._node.grouped else calls
+
+    async def _results(self, run: Run, jobs: _Jobs) -> Chunks:
+        async with aclosing(ahead(jobs, Slots(self._slots))) as results:
+            async for made, error in results:
+                while made:
+                    if isinstance(made[0], _Split):
+                        async with aclosing(self._in_smaller_calls(run, made[0])) as chunks:
+                            async for chunk in chunks:
+                                yield chunk
+                                del chunk
+                    else:
+                        yield made[0]
+                    del made[0]
                 if error is not None:
                     raise error
+
+    async def _in_smaller_calls(self, run: Run, split: _Split) -> Chunks:
+        """Their positions count from the start of the whole call, since only that says how it is split."""
+
+        async def jobs() -> _Jobs:
+            for chunk in split.call:
+                for first in range(0, chunk.rows, split.rows):
+                    yield partial(self._transform, run, [[chunk.after(first).head(split.rows)]])
+
+        start, skip, digest = split.call[0].position(), 0, None
+        async with aclosing(self._results(run, jobs())) as chunks:
+            async for chunk in chunks:
+                if (own := digest_in(chunk.restart)) is not None:
+                    digest = hashing.key(str(digest), own)
+                yield chunk._replace(restart=with_digest(start, digest), skip=skip)
+                skip += chunk.rows
+                del chunk
 
     async def _calls(self, run: Run, input: Chunks) -> _Jobs:
         ramp = isinstance(self._node.input, ReadNode) and self._node.input.shuffle is not None
@@ -87,22 +124,26 @@ class Transforming:
             yield partial(self._transform, run, [group])
 
     async def _transform(self, run: Run, calls: list[_Call]) -> _Result:
-        node, chunks, error = self._node, list[Chunk](), None
+        node, chunks, error = self._node, list[Chunk | _Split](), None
         # Before a cache nothing is random, so a position holds the same rows in every epoch.
         name = str(calls[0][0].position()) if node.cached else None
         while calls and error is None:
             inputs = list(dict.fromkeys(chunk.output for call in calls for chunk in call))
             spans = [[(inputs.index(chunk.output), chunk.start, chunk.rows) for chunk in call] for call in calls]
             task, lane = Transform(node.chain, run.epoch, spans, name), None if name is None else hashing.key(name)
-            priority = (run.epoch.number, -node.chain)
+            priority = (run.priority, -node.chain)
             try:
                 done = await self._pool.run(task, inputs, priority=priority, lane=lane, pinned=node.cached)
             except FeedError as failure:
                 return chunks, failure
-            (made, error), start = run.tally.note(done).outcome.value, 0
-            for call, (rows, size) in zip(calls, made, strict=False):
-                chunks.append(Chunk(done.outputs[0], start, rows, size, call[0].position(), 0))
+            run.tally.note(done.outcome)
+            (made, error, split), start = done.outcome.value, 0
+            for call, (rows, size, digest) in zip(calls, made, strict=False):
+                chunks.append(Chunk(done.outputs[0], start, rows, size, with_digest(call[0].position(), digest), 0))
                 start += rows
-            given = sum(chunk.rows for call in calls[: len(made)] for chunk in call)
-            self._row_seconds, calls = max(sum(done.outcome.seconds.values()), 1e-6) / given, calls[len(made) :]
+            if given := sum(chunk.rows for call in calls[: len(made)] for chunk in call):
+                self._row_seconds = max(sum(done.outcome.seconds.values()), 1e-6) / given
+            calls = calls[len(made) :]
+            if split:
+                chunks.append(_Split(calls.pop(0), split))
         return chunks, error

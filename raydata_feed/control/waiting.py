@@ -45,6 +45,9 @@ class Slots:
         self._taken -= 1
         self._freed.notify()
 
+    def resized(self) -> None:
+        self._freed.notify()
+
 
 _running: set[asyncio.Task[Any]] = set()  # an event loop holds its tasks only weakly
 

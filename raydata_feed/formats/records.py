@@ -12,11 +12,12 @@ Blocks, streams, the sample and skipping are done here, by these rules.
 
 1. A file's records are those that a `Scan` from its start gives. A record belongs to the block in which it starts,
    and a break to the block of the record before it, or else the first.
-2. A block's first boundary is guessed, unless the data is small or guesses are known to mislead.
+2. A block's first boundary is guessed, unless it is given, the data is small or guesses are known to mislead.
 3. A block is in doubt if its framing breaks, a record in it is damaged or does not decode, a guess finds no record,
    or it disagrees with a neighbour in the same call. It is then read again by a scan from a boundary that
    `BoundaryIndex` vouches for. Only that scan raises or skips, so a wrong guess is never reported as damage.
-4. Both ends of every block go to `Report.edge`, which catches a wrong guess that raised no doubt.
+4. A wrong guess may raise no doubt. So both ends of every block go to `Report.edges`, and the feed delivers no row
+   until it has proved them.
 """
 
 from __future__ import annotations
@@ -39,11 +40,23 @@ from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import FAR, Break, Framing, Records, binary_column
 from raydata_feed.formats.scanning import BoundaryIndex, Scan, StreamScan
-from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Stream, block_table
+from raydata_feed.formats.source import (
+    BATCH_BYTES,
+    Block,
+    Boundaries,
+    Edge,
+    Proof,
+    Report,
+    Sample,
+    Shards,
+    Stream,
+    block_table,
+)
 from raydata_feed.formats.storage import Ints
 
 ALWAYS_SCAN_BYTES = 64 << 20
 _KEPT_FILE_BYTES = 64 << 10  # a smaller file is seldom cut, and so seldom scanned
+_GUESS_BYTES = 64 << 10  # in which a lone guess looks for a boundary, unless records are longer
 # The sample shapes the order, so a change to any of these four breaks checkpoints.
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_STREAM_STEP = 8, 1024, 4 << 20, 4096
 
@@ -54,6 +67,14 @@ class Decoded(NamedTuple):
     rows: Rows
     errors: Sequence[tuple[int, str]] = ()  # a record's index, and the cause
     omitted: Ints | None = None  # the indices of records that are no rows
+    ignored: Ints | None = None  # those of them that a user might take for rows, and that are therefore counted
+
+
+class _Parsed(NamedTuple):
+    rows: Rows  # finished
+    kept: Ints | slice  # the records that gave them
+    errors: list[tuple[int, str]]  # the index and cause of each record at fault
+    ignored: Ints
 
 
 class Heads(NamedTuple):
@@ -67,7 +88,17 @@ class Heads(NamedTuple):
 class RecordSource(FileSource):
     placed = True
 
-    def __init__(self, paths: Paths, framing: Framing, *, on_error: OnError = "raise", key_column: str | None = None):
+    def __init__(
+        self,
+        paths: Paths,
+        framing: Framing,
+        *,
+        on_error: OnError = "raise",
+        key_column: str | None = None,
+        scan: bool = True,
+    ):
+        if not isinstance(scan, bool):
+            raise TypeError(f"scan is {scan!r}; it must be True or False")
         super().__init__(paths, on_error=on_error, key_column=key_column)
         self.framing = framing
         self.compressions = Compressions(self.storage, framing.is_plain)
@@ -80,10 +111,23 @@ class RecordSource(FileSource):
         small = sizes.sum() <= ALWAYS_SCAN_BYTES
         if small and not self.framing.exact:  # or each reader's scans would download the files again
             self.storage.keep(np.flatnonzero(sizes >= _KEPT_FILE_BYTES))
-        self._always_scan = not self.framing.exact and (bool(small) or self.framing.misleads(records))
+        if self.framing.exact:
+            self.proof = Proof.NOT_NEEDED
+        elif small or self.framing.misleads(records):
+            self.proof = Proof.SCAN
+        else:
+            self.proof = Proof.CONFIRM if scan else Proof.TRUST
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "heads"}
+
+    def set_columns(self, columns: pa.Schema) -> None:
+        super().set_columns(columns)
+        vars(self).pop("heads", None)  # megabytes, which add up in a mixture of many sources
+
+    def move_cuts(self, shards: Ints, cuts: Ints) -> Ints:
+        """Where the blocks that meet at these cuts are really divided. A format may move a cut to help its guess."""
+        return cuts
 
     def prepare(self) -> None:
         """Called before anything is framed. A format whose files decide its `framing` or its streams sets them here."""
@@ -98,6 +142,10 @@ class RecordSource(FileSource):
 
     @cached_property
     def heads(self) -> Heads:
+        """For a subclass's constructor."""
+        return self._heads()
+
+    def _heads(self) -> Heads:
         filled = np.flatnonzero(self.storage.sizes)
         chosen = spread(filled, _SAMPLE_FILES).tolist()
         heads = [self._head(shard, len(chosen)) for shard in chosen]
@@ -119,24 +167,43 @@ class RecordSource(FileSource):
             yield from scan.advance(FAR)
 
     def sample(self) -> Sample:
-        rows, kept, _ = self._rows(self.heads.records)
-        return Sample(rows, float(self.heads.stored[kept].sum()))
+        heads = self._heads()
+        parsed = self._rows(heads.records)
+        return Sample(parsed.rows, float(heads.stored[parsed.kept].sum()))
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
-        table = block_table(blocks)
+        return self.read_proved(blocks, report, {})
+
+    def read_proved(self, blocks: Sequence[Block], report: Report, proved: Boundaries) -> Iterator[Rows]:
+        table = np.column_stack([block_table(blocks), [proved.get(block[:2], GUESS) for block in blocks]])
+        table[:, 1:3] = self.move_cuts(table[:, 0].repeat(2), table[:, 1:3].ravel()).reshape(-1, 2)
+        table[table[:, 1] == 0, 3] = 0
         before = (-1, 0, 0)  # the shard, cut and boundary at which the last batch ended
         for batch in _batches(table[table[:, 1] < table[:, 2]]):
-            shards, starts, stops = batch.T.copy()
+            shards, starts, stops, firsts = batch.T.copy()
             self.compressions.check(shards[starts == 0])
-            firsts = np.where(starts == 0, 0, GUESS)
-            if (shards[0], starts[0]) == before[:2]:
+            sure = (firsts != GUESS) | (self.proof in (Proof.NOT_NEEDED, Proof.SCAN))
+            sides = np.where(sure, Edge.PROVED_START, Edge.GUESSED_START)
+            if (shards[0], starts[0]) == before[:2] and firsts[0] == GUESS:
                 firsts[0] = before[2]
-            firsts, nexts = yield from self._read_batch(shards, starts, stops, firsts, report)
+            nexts = yield from self._read_batch(shards, starts, stops, firsts, sides, report)
             before = (shards[-1], stops[-1], nexts[-1])
-            shards, cuts = np.concatenate([shards, shards]), np.concatenate([starts, stops])
-            inner = (cuts > 0) & (cuts < self.storage.sizes[shards])
-            if inner.any():
-                report.edge(shards[inner], cuts[inner], np.concatenate([firsts, nexts])[inner])
+            self._report_edges(report, shards, stops, nexts, np.full_like(shards, Edge.END))
+
+    def guess_boundaries(self, shards: Ints, cuts: Ints) -> Ints:
+        cuts, sizes = self.move_cuts(shards, cuts), self.storage.sizes[shards]
+        found, inner = sizes.copy(), cuts < sizes
+        if inner.any():
+            stops = np.minimum(cuts + max(_GUESS_BYTES, 4 * self._record_bytes), sizes)
+            blocks = shards[inner], cuts[inner], stops[inner], np.where(cuts[inner], GUESS, 0)
+            found[inner] = frame_blocks(self.storage, self.framing, *blocks, self._record_bytes).first
+        failed = found == GUESS
+        found[failed] = self._boundaries(shards[failed], cuts[failed])
+        return np.column_stack([shards, cuts, found])
+
+    def scan_boundaries(self, shard: int, cuts: Ints, first: int) -> Ints:
+        moved = np.maximum.accumulate(self.move_cuts(np.full_like(cuts, shard), cuts))
+        return BoundaryIndex(self.storage, self.framing, first).boundaries(shard, moved)
 
     def stream(self, segment: Block) -> Stream:
         self.compressions.check(np.array([segment.shard]))
@@ -153,41 +220,46 @@ class RecordSource(FileSource):
                     cause += "; the rest of this compressed file is lost"
                 self.reject(shard, found.offset, cause, report)
                 continue
-            rows, _, errors = self._rows(found)
+            rows, _, errors, ignored = self._rows(found)
+            report.ignored += len(ignored)
             for index, cause in errors:
                 self.reject(shard, int(found.offsets[index]), cause, report)
             if rows.num_rows:
                 yield rows
 
     def _read_batch(
-        self, shards: Ints, starts: Ints, stops: Ints, firsts: Ints, report: Report
-    ) -> Generator[Rows, None, tuple[Ints, Ints]]:
-        """Yields the blocks' rows, and returns the boundaries at their starts and stops."""
+        self, shards: Ints, starts: Ints, stops: Ints, firsts: Ints, sides: Ints, report: Report
+    ) -> Generator[Rows, None, Ints]:
+        """Reports the boundaries at the blocks' starts, yields their rows, and returns those at their stops."""
         misleading = self._index.misleading
         settle = firsts == GUESS
-        if not self._always_scan:
+        if self.proof != Proof.SCAN:
             settle &= np.isin(shards, list(misleading)) if misleading else False
         firsts[settle] = self._boundaries(shards[settle], starts[settle])
         framed = frame_blocks(self.storage, self.framing, shards, starts, stops, firsts, self._record_bytes)
-        rows, kept, errors = self._rows(framed.records)
+        rows, kept, errors, ignored = self._rows(framed.records)
 
         guessed, nexts, ends = firsts == GUESS, framed.next, np.cumsum(framed.counts)
         doubt = ~framed.done | (guessed & (framed.counts == 0))
         doubt[np.searchsorted(ends, [index for index, _ in errors], side="right")] = True
         doubt[1:] |= (shards[1:] == shards[:-1]) & (starts[1:] == stops[:-1]) & (framed.first[1:] != nexts[:-1])
+        settled = framed.first.copy()
+        if doubt.any():
+            self.compressions.check(shards[doubt])
+            unproved = doubt & (guessed | (sides == Edge.GUESSED_START))
+            settled[unproved] = self._boundaries(shards[unproved], starts[unproved])
+            wrong = guessed & (framed.first != GUESS) & (framed.first != settled)
+            if wrong.any():  # so the guesses that raised no doubt in these files are worth nothing either
+                misleading.update(shards[wrong].tolist())
+                del rows, framed
+                return (yield from self._read_batch(shards, starts, stops, firsts, sides, report))
+
+        self._report_edges(report, shards, starts, settled, sides)
+        report.ignored += int((~doubt[np.searchsorted(ends, ignored, side="right")]).sum())
         if not doubt.any():
             if rows.num_rows:
                 yield rows
-            return framed.first, nexts
-
-        self.compressions.check(shards[doubt])
-        settled = framed.first.copy()
-        settled[doubt] = self._boundaries(shards[doubt], starts[doubt])
-        wrong = guessed & (framed.first != GUESS) & (framed.first != settled)
-        if wrong.any():  # so the guesses that raised no doubt in these files are worth nothing either
-            misleading.update(shards[wrong].tolist())
-            del rows, framed
-            return (yield from self._read_batch(shards, starts, stops, firsts, report))
+            return nexts
 
         bounds = np.searchsorted(np.arange(ends[-1])[kept], [0, *ends]).tolist()  # where each block's rows start
         given = 0
@@ -200,7 +272,12 @@ class RecordSource(FileSource):
             nexts[block] = scan.offset
         if rows.num_rows > given:
             yield rows.slice(given)
-        return settled, nexts
+        return nexts
+
+    def _report_edges(self, report: Report, shards: Ints, cuts: Ints, found: Ints, sides: Ints) -> None:
+        inner = (cuts > 0) & (cuts < self.storage.sizes[shards])
+        if inner.any():
+            report.edges.append(np.column_stack([shards, cuts, found, sides])[inner])
 
     def _boundaries(self, shards: Ints, cuts: Ints) -> Ints:
         found = np.zeros_like(cuts)
@@ -209,17 +286,18 @@ class RecordSource(FileSource):
             found[which] = self._index.boundaries(shard, cuts[which])
         return found
 
-    def _rows(self, records: Records) -> tuple[Rows, Ints | slice, list[tuple[int, str]]]:
-        """Finished rows, the records that gave them, and the index and cause of each record at fault."""
+    def _rows(self, records: Records) -> _Parsed:
         kept: Ints | slice = slice(None)
         errors = [(index, self.framing.damage) for index in np.flatnonzero(records.damaged).tolist()]
         decoded = self.decode(records.select(~records.damaged) if errors else records)
+        ignored = np.zeros(0, np.int64)
         if errors or decoded.errors or decoded.omitted is not None:
             sound = np.flatnonzero(~records.damaged)
+            ignored = ignored if decoded.ignored is None else sound[decoded.ignored]
             errors = sorted(errors + [(int(sound[index]), cause) for index, cause in decoded.errors])
             omitted = [] if decoded.omitted is None else decoded.omitted.tolist()
             kept = np.delete(sound, [index for index, _ in decoded.errors] + omitted)
-        return self.finish(decoded.rows, records.shards[kept], records.offsets[kept]), kept, errors
+        return _Parsed(self.finish(decoded.rows, records.shards[kept], records.offsets[kept]), kept, errors, ignored)
 
     def _open(self, shard: int) -> StreamScan:
         return StreamScan(self.contents(shard), int(self.storage.sizes[shard]), self.framing, shard)
@@ -273,16 +351,16 @@ class _RecordStream(Stream):
 
 
 def _batches(blocks: Ints) -> Iterator[Ints]:
-    """Runs of (shard, start, stop) with at most BATCH_BYTES in each. A larger block is cut."""
+    """Runs of (shard, start, stop, first boundary) with at most BATCH_BYTES in each. A larger block is cut."""
     totals, index = np.cumsum(blocks[:, 2] - blocks[:, 1]), 0
     while index < len(blocks):
-        shard, start, stop = blocks[index].tolist()
+        shard, start, stop, first = blocks[index].tolist()
         end = int(np.searchsorted(totals, totals[index] - (stop - start) + BATCH_BYTES, side="right"))
         if end > index:
             yield blocks[index:end]
         else:
             for cut in range(start, stop, BATCH_BYTES):
-                yield np.array([[shard, cut, min(cut + BATCH_BYTES, stop)]])
+                yield np.array([[shard, cut, min(cut + BATCH_BYTES, stop), first if cut == start else GUESS]])
         index = max(end, index + 1)
 
 

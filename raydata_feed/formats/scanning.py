@@ -131,8 +131,9 @@ class BoundaryIndex:
     a file. A pickled copy starts empty.
     """
 
-    def __init__(self, storage: Storage, framing: Framing):
-        self._storage, self._framing = storage, framing
+    def __init__(self, storage: Storage, framing: Framing, first: int = 0):
+        """Scans begin at the boundary `first`."""
+        self._storage, self._framing, self._first = storage, framing, first
         self._marks: dict[int, Ints] = {}  # a shard's last mark is as far as it has been scanned
         self._count, self._cell = 0, 1
         self._lock = threading.Lock()
@@ -156,7 +157,7 @@ class BoundaryIndex:
         return found
 
     def _extend(self, shard: int, cut: int) -> None:
-        parts = [self._marks.get(shard, np.zeros(1, np.int64))]
+        parts = [self._marks.get(shard, np.array([self._first], np.int64))]
         others = self._count - len(self._marks.get(shard, ()))
         count, start = len(parts[0]), int(parts[0][-1])
         scan = Scan(self._storage, self._framing, shard, start, max(cut, start + SCAN_STEP))

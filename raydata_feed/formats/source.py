@@ -9,11 +9,12 @@ depend on the shard's content alone: not on storage, timing, or the blocks that 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum, auto
 from itertools import chain
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,25 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 
 BATCH_BYTES = 32 << 20  # about the most that `Source.read` yields at a time
+
+Boundaries: TypeAlias = Mapping[tuple[int, int], int]  # by shard and cut, the offset of the first record after the cut
+
+
+class Proof(Enum):
+    """How a feed makes sure of the first record boundary in each of a source's blocks."""
+
+    NOT_NEEDED = auto()  # a boundary can be told from any offset
+    SCAN = auto()  # the data is small, or guesses are known to mislead, so files are scanned before they are read
+    CONFIRM = auto()  # a guess is confirmed by the block before it if that has been read, and otherwise by a scan
+    TRUST = auto()  # scan=False: a guess is used at once, and a wrong one is an error at the epoch's end
+
+
+class Edge(IntEnum):
+    """What a reported boundary is to its block."""
+
+    PROVED_START = 0
+    GUESSED_START = 1
+    END = 2
 
 
 class Block(NamedTuple):
@@ -62,13 +82,17 @@ class Report:
 
     skipped: int = 0
     errors: list[DataError] = field(default_factory=list)
-    edges: list[tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]] = field(default_factory=list)
+    edges: list[NDArray[np.int64]] = field(default_factory=list)  # rows of (shard, cut, boundary, Edge)
     records: int = 0  # that the source gave; the reader counts these two
     undecoded: int = 0  # that the source skipped
+    ignored: int = 0  # records that hold no data, such as a CSV file's repeated header
 
     def clear(self) -> None:
-        self.skipped, self.errors, self.edges = 0, [], []
-        self.records = self.undecoded = 0
+        self.restore(Report())
+
+    def add(self, other: Report) -> None:
+        for name, value in vars(other).items():
+            vars(self)[name] += value
 
     def copy(self) -> Report:
         return replace(self, errors=list(self.errors), edges=list(self.edges))
@@ -80,9 +104,9 @@ class Report:
     def watched(self, note: Callable[[Report], object]) -> Iterator[None]:
         """Afterwards gives `note` what was reported within."""
         skipped, errors, edges = self.skipped, len(self.errors), len(self.edges)
-        records, undecoded = self.records, self.undecoded
+        records, undecoded, ignored = self.records, self.undecoded, self.ignored
         yield
-        counts = self.records - records, self.undecoded - undecoded
+        counts = self.records - records, self.undecoded - undecoded, self.ignored - ignored
         note(Report(self.skipped - skipped, self.errors[errors:], self.edges[edges:], *counts))
 
     def skip(self, error: DataError, rows: int = 1) -> None:
@@ -90,13 +114,9 @@ class Report:
         self.skipped += rows
         self.errors.append(error)
 
-    def edge(self, shards: NDArray[np.int64], cuts: NDArray[np.int64], found: NDArray[np.int64]) -> None:
-        """Notes that the record boundary for the cut at `cuts[i]` of `shards[i]` was taken to be `found[i]`.
-
-        A format that guesses boundaries reports both ends of each block it reads, except a shard's own ends. Each cut
-        is then reported twice an epoch, and the feed fails if the two blocks that meet there disagree.
-        """
-        self.edges.append((shards, cuts, found))
+    def all_edges(self) -> NDArray[np.int64]:
+        """The boundaries found at both ends of each block that was read, except at a shard's own ends."""
+        return np.concatenate([np.zeros((0, 4), np.int64), *self.edges])
 
 
 class Stream(ABC):
@@ -121,6 +141,7 @@ class Source(ABC):
     schema: pa.Schema  # without the origin
     shards: Shards
     placed = False  # whether, outside streams, each row's offset lies within the block that it belongs to
+    proof = Proof.NOT_NEEDED
 
     def arguments(self) -> dict[str, object]:
         """The arguments, beyond files and schema, that shape the order, as JSON. A checkpoint is bound to them."""
@@ -141,6 +162,18 @@ class Source(ABC):
         There may be a thousand blocks of ten records each. Yields as few batches as it can, but none that is much
         larger than BATCH_BYTES unless one record is.
         """
+
+    def read_proved(self, blocks: Sequence[Block], report: Report, proved: Boundaries) -> Iterator[Rows]:
+        """As `read`, but it guesses no boundary that is in `proved`. A block's start is reported before its rows."""
+        return self.read(blocks, report)
+
+    def guess_boundaries(self, shards: NDArray[np.int64], cuts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A row of (shard, cut, boundary) for each of these ascending cuts, as a block's start would be reported."""
+        raise NotImplementedError(f"{self.kind} guesses no boundaries")
+
+    def scan_boundaries(self, shard: int, cuts: NDArray[np.int64], first: int) -> NDArray[np.int64]:
+        """The boundary of each of these ascending cuts, given that `first` is that of the first."""
+        raise NotImplementedError(f"{self.kind} guesses no boundaries")
 
     def stream(self, segment: Block) -> Stream:
         """Opens a streamed shard, or, where the sample has a grain, the grains that start within part of a shard."""

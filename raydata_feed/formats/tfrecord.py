@@ -32,6 +32,7 @@ class TFRecordSource(RecordSource):
         *,
         on_error: OnError = "raise",
         key_column: str | None = None,
+        scan: bool = True,
     ):
         declared = features is not None or sequence_features is not None
         if not isinstance(raw, bool):
@@ -41,7 +42,7 @@ class TFRecordSource(RecordSource):
         self.parser = ExampleParser(features, sequence_features) if declared else None
         if self.parser and not len(self.parser.schema):
             raise ValueError("no feature is given; name at least one, or pass features=None to infer them")
-        super().__init__(paths, TFRecordFraming(), on_error=on_error, key_column=key_column)
+        super().__init__(paths, TFRecordFraming(), on_error=on_error, key_column=key_column, scan=scan)
         if not raw and not declared:
             self.parser = self._infer()
         self.set_columns(self.parser.schema if self.parser else _RAW)

@@ -14,7 +14,7 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import Records, binary_column
 from raydata_feed.formats.records import Decoded, RecordSource
-from raydata_feed.formats.source import Block, Report, Sample, Stream, block_table
+from raydata_feed.formats.source import Block, Boundaries, Report, Sample, Stream
 from raydata_feed.formats.storage import Bytes, Ints
 from raydata_feed.formats.tar import PROBLEMS, Kind, Members, TarFraming, move_cuts
 from raydata_feed.formats.webdataset_values import KEY, Values
@@ -35,12 +35,13 @@ class WebDatasetSource(RecordSource):
         *,
         on_error: OnError = "raise",
         key_column: str | None = None,
+        scan: bool = True,
     ):
         chosen = None if columns is None else column_names("columns", columns)
         if not isinstance(raw, bool):
             raise TypeError(f"raw is {raw!r}; it must be True or False")
         framing = TarFraming(holds_tars=any(name.lower().endswith("tar") for name in chosen or ()))
-        super().__init__(paths, framing, on_error=on_error, key_column=key_column)
+        super().__init__(paths, framing, on_error=on_error, key_column=key_column, scan=scan)
         records, damage = self.heads.records, self.heads.damage
         if damage and not len(records.starts):
             raise damage
@@ -102,16 +103,16 @@ class WebDatasetSource(RecordSource):
                 return Sample(rows, stored.size * rows.num_rows / stored.rows.num_rows)
         return Sample(self.finish(empty(self._values.schema), none, none), 0)
 
-    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+    def move_cuts(self, shards: Ints, cuts: Ints) -> Ints:
         # A cut inside an inner tar would move less far than one before it, and the blocks would overlap.
         if self._holds_tars:
-            return self.convert(super().read(blocks, report), report)
-        table = block_table(blocks)
-        shards, cuts = np.repeat(table[:, 0], 2), table[:, 1:].ravel()
+            return cuts
         fresh = (np.diff(shards, prepend=-1) != 0) | (np.diff(cuts, prepend=-1) != 0)
-        moved = move_cuts(self.storage, shards[fresh], cuts[fresh], self._sample_bytes)
-        table[:, 1:] = moved[np.cumsum(fresh) - 1].reshape(-1, 2)
-        return self.convert(super().read(list(map(Block._make, table.tolist())), report), report)
+        moved: Ints = move_cuts(self.storage, shards[fresh], cuts[fresh], self._sample_bytes)[np.cumsum(fresh) - 1]
+        return moved
+
+    def read_proved(self, blocks: Sequence[Block], report: Report, proved: Boundaries) -> Iterator[Rows]:
+        return self.convert(super().read_proved(blocks, report, proved), report)
 
     def stream(self, segment: Block) -> Stream:
         return _Converted(self, super().stream(segment))

@@ -24,6 +24,7 @@ from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
 from raydata_feed.columns.types import conform
 from raydata_feed.control.budget import DELIVERY_BYTES
 from raydata_feed.control.messages import Lease, Span, Terms
+from raydata_feed.control.positions import bare
 from raydata_feed.control.steps import Cut
 from raydata_feed.errors import FeedError
 from raydata_feed.stages.functions import FunctionStage, MapBatches
@@ -153,7 +154,7 @@ class Batcher:
             batch = _as_table(batch) if _takes_arrow(stage) else _as_arrays(batch)
             began = time.perf_counter()
             if stage.random:
-                rng = np.random.default_rng(hashing.key(key, epoch, str(position), self._rank))
+                rng = np.random.default_rng(hashing.key(key, epoch, str(bare(position)), self._rank))
                 batch = stage.function(state)(batch, rng)
             else:
                 batch = stage.function(state)(batch)

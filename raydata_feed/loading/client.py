@@ -334,7 +334,7 @@ class Client:
 
 def _log_skips(future: Future[Reply]) -> None:
     for skip in () if future.exception() else future.result().skips:
-        logging.getLogger("raydata_feed").warning("skipped %s", skip)
+        logging.getLogger("raydata_feed").warning("%s", skip)
 
 
 def _following(delivery: Delivery) -> Point | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -14,10 +15,12 @@ from raydata_feed import checks, hashing
 from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
 from raydata_feed.columns.from_python import from_columns, from_rows, from_table, snapshot
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
+from raydata_feed.columns.sizes import value_size
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
 from raydata_feed.stages.stage import Context, RowStage
 
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})  # spared a call to `snapshot`
+_NUMBERS = frozenset({int, float, bool, type(None)})  # spared a call to `snapshot`
+_PROBED_ROWS = 16  # a call of map_batches with more rows than this is not made blindly
 
 
 class FunctionStage(RowStage):
@@ -55,16 +58,18 @@ class FunctionStage(RowStage):
             error.add_note(f"{when} {self.label}")
             raise
 
-    def _each(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> list[Any]:
-        results = []
-        inputs = to_rows(rows)
-        try:
-            for row in inputs:
+    def _each(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], tuple[Any, int]]) -> list[Any]:
+        """`call` returns a row's result and its size."""
+        results: list[Any] = []
+        for row in to_rows(rows):
+            try:
                 context.check_open()
-                results.append(call(row))
-        except Exception as error:
-            error.add_note(str(context.error(rows, len(results), f"raised in {self.label}")))
-            raise
+                result, size = call(row)
+            except Exception as error:
+                error.add_note(str(context.error(rows, len(results), f"raised in {self.label}")))
+                raise
+            results.append(result)
+            context.meter.add(size)
         return results
 
     def _mapped(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> Rows:
@@ -73,13 +78,18 @@ class FunctionStage(RowStage):
             made = from_rows(results, _like(context), hints=_hints(rows, results, context))
         return with_origin(made, *origin(rows))
 
-    def _kept(self, result: object) -> dict[str, Any]:
+    def _kept(self, result: object) -> tuple[dict[str, Any], int]:
         if not isinstance(result, dict | Mapping):
             raise TypeError(
                 f"{self.label} returned {_described(result)}, but a row is a dict of column names to values. "
                 "End the function with `return row`, or with a new dict"
             )
-        return {name: value if type(value) in _IMMUTABLE else snapshot(value) for name, value in result.items()}
+        row, size = dict(result), 0
+        for name, value in row.items():
+            if type(value) not in _NUMBERS:
+                value = row[name] = snapshot(value)
+                size += value.nbytes if type(value) is np.ndarray else value_size(value)
+        return row, size
 
 
 class Map(FunctionStage):
@@ -127,7 +137,7 @@ class Filter(FunctionStage):
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         fn = self.function(context.state)
-        keep = self._each(rows, context, lambda row: bool(fn(row)))
+        keep = self._each(rows, context, lambda row: (bool(fn(row)), 0))
         return rows if all(keep) else unsliced(rows).filter(wrap(np.array(keep, np.bool_)))
 
 
@@ -153,12 +163,13 @@ class MapBatches(FunctionStage):
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         fn = self.function(context.state)
-        # A table is copied too: numpy and torch can write through one.
-        batch = (
-            to_numpy(rows) if self.format == "numpy" else pa.Table.from_batches([pa.concat_batches([visible(rows)])])
-        )
+        if context.schema is None and context.meter.limit < math.inf and rows.num_rows > _PROBED_ROWS:
+            size = 0  # the sample did not show how large its rows become, so one row is tried first
+            with suppress(Exception):  # a function may refuse a call of one row
+                size = value_size(fn(self._batch(rows.slice(0, 1))))
+            context.meter.expect(size * rows.num_rows)
         with self._noted("raised in"):
-            result = fn(batch)
+            result = fn(self._batch(rows))
         if not isinstance(result, Mapping | pa.Table | pa.RecordBatch):
             raise TypeError(
                 f"{self.label} returned {_described(result)}, but a batch is a dict of column names to arrays, "
@@ -170,6 +181,10 @@ class MapBatches(FunctionStage):
             else:
                 made = from_table(result, _like(context))
         return with_origin(made, *origin(rows)) if made.num_rows == rows.num_rows else with_made_origin(made, rows)
+
+    def _batch(self, rows: Rows) -> Any:
+        # A table is copied too: numpy and torch can write through one.
+        return to_numpy(rows) if self.format == "numpy" else pa.Table.from_batches([pa.concat_batches([visible(rows)])])
 
 
 def _like(context: Context) -> pa.Schema | None:

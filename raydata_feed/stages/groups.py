@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
+import numpy as np
+from numpy.typing import NDArray
+
 from raydata_feed import hashing
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.origin import Rows
+from raydata_feed.stages.order import Shuffle
 from raydata_feed.stages.stage import Context, RowStage
 
 
@@ -18,8 +22,12 @@ class GroupStage(RowStage):
         return False
 
     @abstractmethod
-    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int) -> int:
-        """It shapes the order, and a checkpoint carries it."""
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float) -> int:
+        """It shapes the order, and a checkpoint carries it. `share` is the source's share of the usual memory."""
+
+    def lengths(self, rows: Rows) -> NDArray[np.int64]:
+        """What decides where each row of a group goes, besides its place there."""
+        return np.zeros(rows.num_rows, np.int64)
 
 
 class ShuffleGroups(GroupStage):
@@ -27,16 +35,16 @@ class ShuffleGroups(GroupStage):
 
     kind = "shuffle"
 
-    def __init__(self, buffer_bytes: int):
-        self._buffer_bytes = buffer_bytes
+    def __init__(self, shuffle: Shuffle):
+        self._shuffle = shuffle
 
     @property
     def random(self) -> bool:
         return True
 
-    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int) -> int:
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float) -> int:
         # Python makes small rows too slowly for the first batch to wait for a whole buffer of them.
-        return max(1, min(int(self._buffer_bytes / row_bytes), self.most_rows))
+        return max(1, min(int(self._shuffle.buffer(share) / row_bytes), self.most_rows))
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         key = int(context.row_keys(rows.slice(0, 1))[0])

@@ -61,8 +61,8 @@ class DecodeImage(ColumnStage):
         }
 
     @property
-    def keeps_count(self) -> bool:
-        return self.on_error == "raise"
+    def skips(self) -> bool:
+        return self.on_error == "skip"
 
     @property
     def random(self) -> bool:
@@ -83,6 +83,8 @@ class DecodeImage(ColumnStage):
         from raydata_feed.stages.images_pixels import finish, render
 
         size = self.cropping.size
+        if size:
+            context.meter.expect(rows.num_rows * size[0] * size[1] * self.channels * self.dtype.itemsize)
         whole = allocate((rows.num_rows, *size, self.channels), self.dtype) if size else None
         kept = np.ones(rows.num_rows, np.bool_)
         images: list[Pixels] = []
@@ -98,9 +100,11 @@ class DecodeImage(ColumnStage):
                     fix = "Replace the image, or pass on_error='skip' to decode_image"
                     raise context.error(rows, index, f"{cause}. {fix}") from None
                 context.report.skip(context.error(rows, index, cause))
+                context.meter.add(0)
                 continue
             images.append(np.empty(pixels.shape, self.dtype) if out is None else out)
             finish(pixels, self.flip and draws[DRAWS] < 0.5, images[-1])
+            context.meter.add(images[-1].nbytes)
         if whole is None:
             column = self._ragged(images)
         else:

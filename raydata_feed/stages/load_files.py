@@ -23,7 +23,7 @@ from raydata_feed.formats.remote_requests import current_caller, side_by_side
 from raydata_feed.formats.remote_store import Store, Stores
 from raydata_feed.formats.storage import LocalStorage, Storage
 from raydata_feed.stages.column_stage import ColumnStage, column_name
-from raydata_feed.stages.stage import Context
+from raydata_feed.stages.stage import Context, TooLarge
 
 
 class LoadFiles(ColumnStage):
@@ -93,7 +93,16 @@ def _load(places: list[str | tuple[Store, str]], context: Context) -> pa.Array:
     """Raises a DataError whose path is that of one of `places`."""
     plain = [place for place in places if isinstance(place, str) and not URI.fullmatch(place)]
     if len(plain) == len(places):
-        return _contents(_local(plain))
+        storage = _local(plain)
+        context.meter.expect(int(storage.sizes.sum()))
+        return _contents(storage)
+    sizes: list[int] = []
+
+    def measured(place: str | tuple[Store, str]) -> pa.Array:
+        sizes.append((loaded := load(place)).nbytes)
+        if sum(sizes) > context.meter.limit:
+            raise TooLarge(1 / 2)  # which files have arrived by now depends on timing, and the share must not
+        return loaded
 
     def load(place: str | tuple[Store, str]) -> pa.Array:
         if not isinstance(place, str):
@@ -104,7 +113,7 @@ def _load(places: list[str | tuple[Store, str]], context: Context) -> pa.Array:
         except (DataError, ValueError) as error:
             raise DataError(error.cause if isinstance(error, DataError) else str(error), place) from None
 
-    return pa.concat_arrays(side_by_side(load, places))
+    return pa.concat_arrays(side_by_side(measured, places))
 
 
 def _download(store: Store, path: str) -> pa.Array:

@@ -11,6 +11,7 @@ from raydata_feed.stages.stage import Stage
 Remainder = Literal["keep", "drop", "pad"]
 
 BUFFER_BYTES = 128 << 20
+LEAST_BUFFER_BYTES = 64 << 10
 CACHE_BYTES = 16 << 30
 
 
@@ -18,10 +19,14 @@ CACHE_BYTES = 16 << 30
 class Shuffle(Stage):
     kind = "shuffle"
     seed: int
-    buffer_bytes: int
+    buffer_bytes: int | None  # None is the default, which the sources of a mixture share
 
     def arguments(self) -> dict[str, object]:
-        return {"seed": self.seed, "buffer_bytes": self.buffer_bytes}
+        return {"seed": self.seed, "buffer_bytes": self.buffer()}
+
+    def buffer(self, share: float = 1) -> int:
+        """The bytes that it mixes at a time, in a source that has this share of the default."""
+        return self.buffer_bytes or max(int(BUFFER_BYTES * share), LEAST_BUFFER_BYTES)
 
 
 @dataclass(frozen=True)

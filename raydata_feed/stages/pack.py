@@ -61,10 +61,13 @@ class Pack(GroupStage, ColumnStage):
     def keeps_count(self) -> bool:
         return False
 
-    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int) -> int:
-        tokens = min(max(GROUP_ROWS * self.length, LEAST_GROUP_TOKENS), MOST_GROUP_TOKENS)
-        usual = np.diff(offsets_of(sample.column(self.columns[0]))).mean() if sample.num_rows else 256
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float) -> int:
+        tokens = min(max(GROUP_ROWS * self.length, LEAST_GROUP_TOKENS), MOST_GROUP_TOKENS) * share
+        usual = self.lengths(sample).mean() if sample.num_rows else 256
         return int(min(max(tokens, LEAST_GROUP_ROWS * self.length) / max(usual, 1), MOST_GROUP_SEQUENCES)) + 1
+
+    def lengths(self, rows: Rows) -> Ints:
+        return np.diff(offsets_of(rows.column(self.columns[0])))
 
     def check(self, schema: pa.Schema) -> None:
         for name in self.columns:
@@ -74,7 +77,7 @@ class Pack(GroupStage, ColumnStage):
             self._specials(name, _dtype(type))
 
     def transform(self, rows: Rows, context: Context) -> Rows:
-        lengths = self._lengths(rows, context) + (self._eos is not None)
+        lengths = self._checked_lengths(rows, context) + (self._eos is not None)
         ends = running_total(lengths)
         starts, sizes, places = self._whole(lengths, ends) if self.mode == "whole" else self._concat(ends)
         count = int(places[-1]) // self.length + 1 if len(places) else 0
@@ -122,8 +125,8 @@ class Pack(GroupStage, ColumnStage):
         cuts = np.union1d(ends, np.arange(0, ends[-1], self.length))
         return cuts[:-1], np.diff(cuts), cuts[:-1]
 
-    def _lengths(self, rows: Rows, context: Context) -> Ints:
-        lengths = np.diff(offsets_of(rows.column(self.columns[0])))
+    def _checked_lengths(self, rows: Rows, context: Context) -> Ints:
+        lengths = self.lengths(rows)
         for name in self.columns:
             offsets, items = items_of(rows.column(name))
             bad = np.diff(offsets) != lengths

@@ -38,8 +38,8 @@ class ParseExample(ColumnStage):
             raise ValueError('no feature is given; name at least one, such as {"label": FixedLen("int64")}')
 
     @property
-    def keeps_count(self) -> bool:
-        return self.on_error == "raise"
+    def skips(self) -> bool:
+        return self.on_error == "skip"
 
     def check(self, schema: pa.Schema) -> None:
         self._check_bytes(schema, self.column)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from raydata_feed.stages.bucket import Bucket
@@ -49,10 +50,18 @@ def extended(before: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
     return (*before[:batch], stage, *before[batch:])
 
 
-def _sliced(before: tuple[Stage, ...], stage: Slice) -> tuple[Stage, ...]:
+def without_skipping(stages: tuple[Stage, ...], raising: Collection[Stage]) -> tuple[Stage, ...]:
+    """The order in which the stages ran while those in `raising` did not have on_error="skip" yet."""
+    result: tuple[Stage, ...] = ()
+    for stage in stages:
+        result = _sliced(result, stage, raising) if isinstance(stage, Slice) else (*result, stage)
+    return result
+
+
+def _sliced(before: tuple[Stage, ...], stage: Slice, raising: Collection[Stage] = ()) -> tuple[Stage, ...]:
     """The cut goes ahead of stages that give one row for each, so that they never see the rows that it leaves out."""
     place = len(before)
-    while place and _one_for_one(before[place - 1]):
+    while place and (_one_for_one(before[place - 1]) or before[place - 1] in raising):
         place -= 1
     return (*before[:place], stage, *before[place:])
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -22,9 +23,43 @@ class Stage:
 
     kind: ClassVar[str]  # the Dataset method's name
 
+    @property
+    def skips(self) -> bool:
+        """Whether it would give one row for each, but for on_error="skip"."""
+        return False
+
     def arguments(self) -> dict[str, object]:
         """The arguments that shape the order, as JSON. A checkpoint is bound to them."""
         return {}
+
+
+class TooLarge(Exception):
+    """A call's rows became too large to hold at once. The reader then runs the stages again, in smaller calls."""
+
+    def __init__(self, share: float):
+        self.share = share  # about how much of the call would have fitted
+
+
+@dataclass
+class Meter:
+    """How far one call of a stage has come. A stage that may enlarge rows tells it of them, and it raises TooLarge."""
+
+    rows: int = 1  # in the call
+    limit: float = math.inf  # on the bytes that the call makes
+    done: int = 0
+    size: int = 0
+
+    def add(self, size: int) -> None:
+        """Takes note that the next row is done, and became `size` bytes."""
+        self.done += 1
+        self.size += size
+        if self.size > self.limit:
+            raise TooLarge(self.done / self.rows)
+
+    def expect(self, size: int) -> None:
+        """Takes note that the whole call is about to make `size` bytes."""
+        if size > self.limit:
+            raise TooLarge(self.limit / size)
 
 
 @dataclass(frozen=True)
@@ -38,6 +73,7 @@ class Context:
     state: dict[str, object]  # the stage's own, kept for the life of the reader
     check_open: Callable[[], None] = lambda: None  # raises once the feed has closed; a slow stage calls it between rows
     step_rows: int = 1  # the batch size times the trainers
+    meter: Meter = field(default_factory=Meter)
 
     def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
         """One random key a row. It does not depend on where the row stands in the order."""
@@ -64,7 +100,7 @@ class RowStage(Stage, ABC):
     @property
     def keeps_count(self) -> bool:
         """Whether each row gives exactly one."""
-        return True
+        return not self.skips
 
     @property
     def row_by_row(self) -> bool:

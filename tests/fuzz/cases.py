@@ -65,8 +65,8 @@ class Case(random.Random):
         size = int(source.shards.sizes[0])
         whole, report = _read_blocks(source, [0, size], Report()), Report()
         parts = _read_blocks(source, sorted({0, size, *(self.randint(0, size) for _ in range(3))}), report)
-        # A feed raises unless each boundary is reported by both blocks that meet there.
-        edges = Counter(edge for _, cuts, found in report.edges for edge in zip(cuts, found, strict=True))
+        # A feed scans the file unless each boundary is reported by both blocks that meet there.
+        edges = Counter((cut, found) for _, cut, found, _ in report.all_edges().tolist())
         assert repr(parts) == repr(whole) or any(count % 2 for count in edges.values())
         return whole
 

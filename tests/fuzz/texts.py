@@ -142,7 +142,7 @@ def check_csv(case):
         lines, expected = pieces(records), csv_rows(data, delimiter)
         assert done and b"".join(lines) == data
         assert expected in (list(map(dialect.split, lines)), None)
-        rows, errors, omitted = decoder.decode(records, [layout], np.zeros(len(lines), np.int64))
+        rows, errors, omitted, _ = decoder.decode(records, [layout], np.zeros(len(lines), np.int64))
         rows.validate(full=True)
         plain = [column.cast(pa.int64()) if column.type == TIME else column for column in rows.columns]
         kept = np.delete(

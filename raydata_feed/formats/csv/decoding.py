@@ -83,7 +83,13 @@ class Decoder:
                 errors += [(index, cause) for index in indices[lost].tolist()]
                 keep &= ~lost
             batch = batch.filter(wrap(keep))
-        return Decoded(batch, errors, np.flatnonzero(outcomes == Outcome.NO_ROW) if rows < count else None)
+        if rows == count:
+            return Decoded(batch, errors)
+        omitted = np.flatnonzero(outcomes == Outcome.NO_ROW)
+        bodies, widths = np.array([(layout.body, len(layout.names)) for layout in layouts])[which[omitted]].T
+        # An empty line is no row, unless the file has one column: there it may stand for a missing value.
+        empty = np.isin(records.data[records.starts[omitted]], list(b"\r\n\x1a")) & (widths > 1)
+        return Decoded(batch, errors, omitted, omitted[(records.offsets[omitted] >= bodies) & ~empty])
 
     def _layout_plan(self, layout: Layout) -> tuple[bytes, int, int, int, bool, bytes]:
         if (plan := self._layout_plans.get(layout)) is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.formats.framing import FAR, Frames, Framing, Records, Spans
+from raydata_feed.formats.framing import FAR, Frames, Framing, Spans
 from raydata_feed.formats.storage import Bytes, Ints
 
 RECORD_LIMIT = 64 << 20
@@ -43,13 +43,13 @@ class Head(NamedTuple):
 
 
 class CsvFraming(Framing):
-    """`multiline` says that quoted line ends were seen, and `scan` that no boundary may be guessed."""
+    """`multiline` says that quoted line ends were seen."""
 
     lookbehind = 1
     limit = RECORD_LIMIT
 
-    def __init__(self, dialect: Dialect, multiline: bool = False, scan: bool = False):
-        self.dialect, self._multiline, self._scan = dialect, multiline, scan
+    def __init__(self, dialect: Dialect, multiline: bool = False):
+        self.dialect, self._multiline = dialect, multiline
 
     def frame(self, data: Bytes, spans: Spans) -> Frames:
         table, outcomes = spans.tables()
@@ -67,9 +67,6 @@ class CsvFraming(Framing):
             return b""
         ends, _ = Head(start + b"\n", False).frame(self.dialect)
         return b"\r\n" if len(ends) else bytes([self.dialect.quote])
-
-    def misleads(self, records: Records) -> bool:
-        return self._scan
 
     def explain(self, head: bytes, offset: int, remaining: int) -> str:
         return (

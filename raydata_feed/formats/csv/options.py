@@ -33,10 +33,10 @@ class Options:
     skip_rows: int | None = None
     trim: bool | None = None
     encoding: str = "utf-8"
-    scan: bool = False
+    scan: bool = True
 
     def rules(self) -> Rules:
-        for name in ("header", "trim", "scan"):
+        for name in ("header", "trim"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise TypeError(f"{name} is {value!r}; it must be True or False")
         for name in ("delimiter", "quote"):

@@ -44,7 +44,7 @@ class CsvSource(RecordSource):
         self._options, self._rules = options, options.rules()
         self._dialect = Dialect(ord(options.delimiter or ","), self._rules.quote)
         self._layouts: dict[int, Layout] = {}
-        super().__init__(paths, CsvFraming(self._dialect), on_error=on_error, key_column=key_column)
+        super().__init__(paths, CsvFraming(self._dialect), on_error=on_error, key_column=key_column, scan=options.scan)
         self.set_columns(self._decoder.schema)
 
     def prepare(self) -> None:
@@ -65,7 +65,7 @@ class CsvSource(RecordSource):
         self._decoder = Decoder(self._dialect, self._infer(sample))
         ended = np.isin(sample.data[sample.stops - 1], list(b"\r\n"))
         multiline = _line_ends(sample.data.tobytes()) > int(ended.sum())
-        self.framing = CsvFraming(self._dialect, multiline, bool(self._options.scan))
+        self.framing = CsvFraming(self._dialect, multiline)
 
     def arguments(self) -> dict[str, object]:
         encoding = codecs.lookup(self._options.encoding).name
@@ -230,7 +230,7 @@ class CsvSource(RecordSource):
             Column(name, pa.null(), encoding, na_values=markers) for name in self._model.names if name not in chosen
         ]
         raw = Decoder(self._dialect, [Column(column.name, BYTES, encoding) for column in chain(self._selected, others)])
-        rows, errors, omitted = raw.decode(sample, *self._layouts_of(sample.shards))
+        rows, errors, omitted, _ = raw.decode(sample, *self._layouts_of(sample.shards))
         texts = dict(zip(rows.schema.names, rows.columns, strict=True))
         inference = Inference(texts, chr(self._dialect.delimiter), options.decimal, options.thousands)
         try:
