@@ -18,6 +18,7 @@ from raydata_feed.control.program import compile_pipeline
 from raydata_feed.dataset import Dataset
 from raydata_feed.errors import FeedError
 from raydata_feed.feed import CONNECT_TIMEOUT, Feed, check_dataset, owning_loader
+from raydata_feed.loading import sending
 from raydata_feed.loading.batches import Format
 from raydata_feed.loading.loader import Loader, Taste, connected
 from raydata_feed.runtimes import launchers
@@ -51,7 +52,8 @@ def connect(
         link = find(name, address, min((each for each in (wait, taste.timeout) if each is not None), default=None))
         undo.callback(link.close)
         terms: Terms = link.call("terms").result()
-        loader = Loader(link, _checked_rank(name, terms, rank, trainers), taste, terms=terms)
+        rank = _checked_rank(name, terms, rank, trainers)
+        loader = Loader(link, rank, taste, sending.requested(link, terms, wait), terms=terms)
         undo.pop_all()
     return connected(loader)
 
@@ -184,6 +186,6 @@ def _follow(dataset: Dataset, rank: int, taste: Taste, options: dict[str, Any]) 
                 link.call("request_stop", FeedError(message), True).result()
             raise ValueError(message)
         # Functions after `batch` are this rank's own, since they may hold its device or its model.
-        loader = Loader(link, rank, taste, terms=replace(terms, batching=batching))
+        loader = Loader(link, rank, taste, batching.stages, terms=replace(terms, batching=replace(batching, stages=())))
         undo.pop_all()
     return connected(loader)

@@ -6,6 +6,7 @@ import contextlib
 import numbers
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -17,6 +18,7 @@ from raydata_feed.control.messages import Terms
 from raydata_feed.control.program import Program, compile_pipeline, reads
 from raydata_feed.control.steps import Steps
 from raydata_feed.errors import FeedError, afresh, portable
+from raydata_feed.loading import sending
 from raydata_feed.loading.batches import Format
 from raydata_feed.loading.client import Client
 from raydata_feed.loading.loader import Loader, Taste, client_of, dismiss
@@ -81,8 +83,10 @@ class Feed:
         # A gather's result is new memory, and in local mode nothing else holds it.
         private = mode == "local" and all(node.shuffle for node in reads(program.graph.root)) and not program.graph.live
         steps = _steps(program, self.trainers)
+        self._functions, batching = program.batching.stages, replace(program.batching, stages=())
+        steady = dataset.pipeline.steady
         terms = Terms(
-            steps, epochs, program.batching, identity, start, program.graph.rows, private, dataset.pipeline.steady
+            steps, epochs, batching, identity, start, program.graph.rows, private, steady, bool(self._functions)
         )
 
         budget = Budget(self.trainers, prefetch, local=mode == "local")
@@ -94,6 +98,8 @@ class Feed:
         else:
             self._runtime = runtime = RayRuntime(settings, program.work, name, address, readers, resources)
             self.name = runtime.name
+            if self._functions:
+                sending.send_on_request(runtime.link, self._functions)
         self._closer = Closer(self, self._runtime.close)
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._ranks: set[int] = set()
@@ -179,7 +185,8 @@ class Feed:
             )
         if rank in self._ranks:
             raise FeedError(f"rank {rank} has its loader already. Each rank takes one loader, once")
-        loader = Loader(self._runtime.new_link(), int(rank), taste, terms=self._terms, owner=self, after_close=after)
+        link = self._runtime.new_link()
+        loader = Loader(link, int(rank), taste, self._functions, terms=self._terms, owner=self, after_close=after)
         self._ranks.add(rank)
         self._loaders.add(loader)
         return loader

@@ -252,7 +252,7 @@ def test_written_shards_give_the_rows_back(tmp_path):
     assert order(rf.read_tfrecord(tmp_path)) == list(range(10))
 
 
-def test_a_stage_after_batch_runs_just_ahead_and_fails_at_its_own_step():
+def test_a_stage_after_batch_runs_at_its_step_and_fails_at_its_own_step():
     calls, reused = [], np.zeros(2)
 
     def fill(batch):
@@ -262,7 +262,7 @@ def test_a_stage_after_batch_runs_just_ahead_and_fails_at_its_own_step():
 
     with rf.load(rf.range(10_000).batch(2).map(fill)) as loader:
         batches = list(loader.steps(20))
-        assert len(calls) <= 23
+        assert len(calls) == 20
         assert ids(batches) == list(range(40))
         assert batches[0]["back"].flags.c_contiguous
         with pytest.raises(rf.FeedError, match="ZeroDivisionError"):

@@ -69,6 +69,8 @@ class Coordinator:
         self._halting: set[int] = set()  # ranks that have yet to answer the request to halt
         self._noticed, self._progressed = Signal(), Signal()
         self._roll_call: asyncio.Task[None] | None = None
+        self._functions: bytes | FeedError = b""  # those after `batch`, pickled, once a rank has asked for them
+        self._functions_wanted, self._functions_provided = asyncio.Event(), asyncio.Event()
         self._pool = Pool(crew, settings.readers, self.fail, settings.connect_timeout)
         self._history = History(self._snapshot())
         self._supply = Supply(
@@ -77,6 +79,21 @@ class Coordinator:
 
     async def terms(self) -> Terms:
         return self._settings.terms
+
+    async def functions(self) -> bytes:
+        """The pickled functions after `batch`. The feed's creator waits in `functions_wanted` to provide them."""
+        self._functions_wanted.set()
+        await self._functions_provided.wait()
+        if isinstance(self._functions, FeedError):
+            raise self._functions
+        return self._functions
+
+    async def functions_wanted(self) -> None:
+        await self._functions_wanted.wait()
+
+    async def provide_functions(self, functions: bytes | FeedError) -> None:
+        self._functions = functions
+        self._functions_provided.set()
 
     async def connect(self, rank: int) -> Notice:
         if self._ranks[rank].connected:

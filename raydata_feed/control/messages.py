@@ -30,12 +30,13 @@ class Terms:
 
     steps: Steps
     epochs: int | None
-    batching: Batching
+    batching: Batching  # without the functions after `batch`, which stay in the trainers' processes
     identity: Identity
     start: Checkpoint
     epoch_rows: int | None  # where known without reading
     private: bool  # whether a chunk's rows are in memory that only the rank which takes them will touch
     steady: bool  # whether all epochs have the same number of rows
+    has_functions: bool = False  # after `batch`
 
 
 class Part(NamedTuple):
@@ -109,7 +110,7 @@ class Progress(NamedTuple):
     halted: bool  # it will go no further until the stop is settled
     done: bool  # it has reached the epoch limit or the stop
     rows: int
-    waited: float  # seconds spent waiting for data, since its first batch
+    waited: float  # seconds spent waiting for data or in functions after `batch`, since its first batch
     elapsed: float  # seconds since its first batch
     seconds: dict[str, float]  # by stage, of those that run in the loader
     left: list[tuple[int, int, int]]  # (generation, epoch, rows it took) for the epochs it has left since last time

@@ -7,9 +7,8 @@ import sys
 import time
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import chain, starmap
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -26,51 +25,65 @@ from raydata_feed.control.budget import DELIVERY_BYTES
 from raydata_feed.control.messages import Lease, Span, Terms
 from raydata_feed.control.steps import Cut
 from raydata_feed.errors import FeedError
+from raydata_feed.loading.sending import Functions
 from raydata_feed.stages.functions import FunctionStage, MapBatches
 from raydata_feed.stages.padding import Padding, padded, padded_arrays
+
+if TYPE_CHECKING:
+    from raydata_feed.loading.tensors import Mover
 
 Format = Literal["numpy", "arrow", "torch"]
 VALID = "_valid"
 
 
 class Batcher:
-    def __init__(self, terms: Terms, format: Format, device: Any, rank: int):
-        self._batching, self._steps, self._format, self._rank = terms.batching, terms.steps, format, rank
-        self._private = terms.private
-        self._schema: pa.Schema | None = None
-        self._states: list[dict[str, object]] = [{} for _ in terms.batching.stages]
-        self.seconds: dict[str, float] = {}  # by stage
-        self.receive: Callable[[Any], Any] | None = None  # for the trainer's thread to call on each batch
-        self._send: Callable[[Any], Any] | None = None
-        if format == "torch":
-            from raydata_feed.loading.tensors import Mover, to_tensors
+    """`deliver` runs ahead, on the fetcher's thread. `finish` runs on the trainer's, as it takes each batch."""
 
-            self._to_tensors = to_tensors
-            if device is not None:
-                mover = Mover(device)
-                self._send, self.receive = mover.send, mover.receive
+    def __init__(self, terms: Terms, functions: Functions, format: Format, device: Any, rank: int):
+        self._batch, self._steps, self._format, self._rank = terms.batching.batch, terms.steps, format, rank
+        self._private, self._functions = terms.private, functions
+        self._schema: pa.Schema | None = None
+        self._states: list[dict[str, object]] = [{} for _ in functions]
+        self.seconds: dict[str, float] = {}  # by stage
+        self.needs_finish = bool(functions) or device is not None
+        self._mover: Mover | None = None
+        if format == "torch":
+            from raydata_feed.loading import tensors
+
+            self._to_tensors = tensors.to_tensors
+            self._mover = None if device is None else tensors.Mover(device)
 
     def spans(self, lease: Lease) -> list[Span]:
         return lease.spans(least=self._steps.remainder == "pad")
 
-    def deliver(self, lease: Lease, own: Sequence[Rows], epoch: int) -> Iterator[tuple[Lease, list[Any]]]:
+    def deliver(self, lease: Lease, own: Sequence[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         """The lease's batches, in runs, each with its part of the lease. `own` are the rows of its spans."""
         lease = lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
         if lease.cut is None:
             return iter([(lease, [])])
         self._schema = self._schema or lease.schema
         portions = _portions(lease, lease.cut, deque(own))
-        return chain.from_iterable(starmap(partial(self._deliver, epoch), portions))
+        return chain.from_iterable(starmap(self._deliver, portions))
 
-    def _deliver(self, epoch: int, lease: Lease, cut: Cut, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
-        slices, batch = [self._typed(visible(rows)) for rows in own], self._batching.batch
+    def finish(self, batch: Any, epoch: int, lease: Lease, index: int) -> Any:
+        """Completes the batch of a lease's step. The user's functions run here, to see the trainer's thread's state."""
+        if self._functions:
+            batch = self._staged(batch, epoch, lease.position(index))
+            if self._format == "torch":
+                batch = self._to_tensors(batch)
+            if self._mover is not None:
+                batch = self._mover.send(batch)
+        return batch if self._mover is None else self._mover.receive(batch)
+
+    def _deliver(self, lease: Lease, cut: Cut, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
+        slices, batch = [self._typed(visible(rows)) for rows in own], self._batch
         if batch is None:
             rows = pa.concat_batches(alike(slices))
             runs = iter([to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count)])
             return _with_leases(lease, self._for_torch(runs))
         if batch.remainder == "pad":
             slices = self._filled(slices, cut)
-        stages = self._batching.stages
+        stages = self._functions
         split = _tables if (_takes_arrow(stages[0][0]) if stages else self._format == "arrow") else _arrays
         if batch.padding is None and self._private and len(slices) < cut.count:
             wholes = _whole(slices, cut.size)
@@ -80,18 +93,16 @@ class Batcher:
         else:
             runs = self._padded(slices, cut.count, batch.padding, split)
         if stages:
-            # A function may be slow, fail, or make its batch far larger, so it runs only just ahead of the trainer.
-            batches = enumerate(batch for run in runs for batch in run)
-            runs = ([self._staged(batch, epoch, lease.position(index))] for index, batch in batches)
-        if stages or self._send is not None:
+            return _with_leases(lease, runs)
+        if self._mover is not None:
             lease = lease._replace(at_once=1)
         return _with_leases(lease, self._for_torch(runs))
 
     def _for_torch(self, runs: Iterator[list[Any]]) -> Iterator[list[Any]]:
         if self._format != "torch":
             yield from runs
-        elif self._send is not None:  # a step at a time, since a device has little memory to spare
-            yield from ([self._send(self._to_tensors(batch))] for run in runs for batch in run)
+        elif self._mover is not None:  # a step at a time, since a device has little memory to spare
+            yield from ([self._mover.send(self._to_tensors(batch))] for run in runs for batch in run)
         else:
             for run in runs:
                 made = []
@@ -148,7 +159,7 @@ class Batcher:
 
     def _staged(self, batch: Any, epoch: int, position: object) -> Any:
         """Runs the stages written after `batch`. Their last result may be anything."""
-        for (stage, key), state in zip(self._batching.stages, self._states, strict=True):
+        for (stage, key), state in zip(self._functions, self._states, strict=True):
             assert isinstance(stage, FunctionStage)
             batch = _as_table(batch) if _takes_arrow(stage) else _as_arrays(batch)
             began = time.perf_counter()

@@ -1,7 +1,8 @@
 """A rank's connection to its coordinator.
 
 Two threads serve it. The fetcher asks for leases and turns them into batches, a little ahead of the trainer. The
-watcher waits for notices, and tells the coordinator where the trainer is. The trainer only takes what is ready.
+watcher waits for notices, and tells the coordinator where the trainer is. The trainer takes what is ready, and
+runs the functions after `batch` on it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from raydata_feed.control.checkpoint import Checkpoint
 from raydata_feed.control.members import InputLost
@@ -56,6 +57,7 @@ class Stopped(Exception):
 class Client:
     def __init__(self, link: Link, terms: Terms, rank: int, batcher: Batcher):
         self._link, self._epochs, self._rank, self._batcher = link, terms.epochs, rank, batcher
+        self._steps = terms.steps
         self._lock = threading.RLock()  # quicker to enter than its condition
         self._changed = threading.Condition(self._lock)
         self._telling = threading.RLock()  # progress is sent in the order in which it was taken
@@ -72,9 +74,13 @@ class Client:
         self.point = Point(0, terms.start.epoch, -1)
         self.rows = 0
         self.failed = False
-        self.receive = batcher.receive
         self._fetcher = start_thread("fetcher", self._fetch_all)
         self._watcher = start_thread("watcher", self._watch)
+
+    @property
+    def holds_up_others(self) -> bool:
+        """Whether there are other ranks, and this one has not had its last step."""
+        return self._steps.trainers > 1 and not self._done
 
     def begin(self, point: Point) -> None:
         """Passes the start of an epoch, and lets go of all that is before it. Raises Stopped."""
@@ -90,19 +96,23 @@ class Client:
                 self._wait_for_data(point, timeout)
             delivery = self._deliveries[0]
             if delivery.error is not None:
-                self.halt()
-                self._link.call("request_stop", delivery.error, False)
-                self._raise(delivery.error)
-            batch = None
-            if delivery.lease.cut is not None:
+                self._stop_for(delivery.error)
+            batch, cut = None, delivery.lease.cut
+            if cut is not None:
                 batch, self.point = delivery.batches.popleft(), point
-                self.rows += delivery.lease.cut.size
             if not delivery.batches:
                 self._deliveries.popleft()
                 self._changed.notify_all()
             if self._began is None:
                 self._began = time.perf_counter()
-            return delivery, batch
+            if cut is None:
+                return delivery, None
+            if not self._batcher.needs_finish:
+                self.rows += cut.size
+                return delivery, batch
+        batch = self._finished(batch, delivery, point)
+        self.rows += cut.size
+        return delivery, batch
 
     def leave_epoch(self, epoch: Point, rows: int) -> None:
         """The watcher tells the coordinator, since a call would keep the trainer waiting."""
@@ -180,7 +190,30 @@ class Client:
             raise Stopped
         return notice.stop is not None
 
-    def _raise(self, error: FeedError) -> None:
+    def _finished(self, batch: Any, delivery: Delivery, point: Point) -> Any:
+        """Runs the user's functions, without the lock, so that a stop is settled meanwhile. It counts as waiting."""
+        self._waiting_since = time.perf_counter()
+        try:
+            return self._batcher.finish(batch, point.epoch, delivery.lease, point.step - delivery.point.step - 1)
+        except BaseException as error:
+            # The step was not taken, and it cannot be tried again: the function may have changed its batch.
+            failure = portable(error, "The loader")
+            with self._lock:
+                self.point = point._replace(step=point.step - 1)
+                self._deliveries.appendleft(Delivery(self.point, Lease(None, False, []), deque(), failure))
+            if not isinstance(error, Exception):
+                raise  # Ctrl-C, or an exit, is the trainer's own
+            self._stop_for(failure)
+        finally:
+            self._stop_waiting()
+
+    def _stop_for(self, error: FeedError) -> NoReturn:
+        """Raises an error that belongs to the next step, and has the other ranks raise it at the stop."""
+        self.halt()
+        self._link.call("request_stop", error, False)
+        self._raise(error)
+
+    def _raise(self, error: FeedError) -> NoReturn:
         error = afresh(error)
         error._reaches_all = self.failed = True
         raise error
@@ -190,7 +223,7 @@ class Client:
         try:
             ready = self._changed.wait_for(lambda: self._open_to(point) and self._deliveries, timeout)
         finally:
-            self._waited, self._waiting_since = self._seconds_waited(), None
+            self._stop_waiting()
         if not ready:
             raise FeedTimeout(
                 f"rank {self._rank} got no batch within timeout={timeout:g} s, at epoch {point.epoch}. Either the "
@@ -204,6 +237,10 @@ class Client:
         if not self._deliveries and (self._wanted is None or self._wanted < point):
             self._wanted = point
         self._changed.notify_all()
+
+    def _stop_waiting(self) -> None:
+        with self._lock:
+            self._waited, self._waiting_since = self._seconds_waited(), None
 
     def _seconds_waited(self) -> float:
         return self._waited + (0 if self._waiting_since is None else time.perf_counter() - self._waiting_since)
@@ -324,7 +361,7 @@ class Client:
             if chunks is None:
                 lost = []
                 continue
-            pieces = self._batcher.deliver(lease, chunks, point.epoch)
+            pieces = self._batcher.deliver(lease, chunks)
             del lease, chunks  # so that the stored rows can go
             for piece, batches in pieces:
                 yield (delivery := Delivery(point, piece, deque(batches)))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import enum
 import importlib.util
-import sys
+import pickle
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,11 +17,14 @@ from raydata_feed import checks
 from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.control.messages import Point, Terms
 from raydata_feed.errors import EpochLimitReached, FeedError, portable
+from raydata_feed.loading import sending
 from raydata_feed.loading.batches import Batcher, Format
 from raydata_feed.loading.client import Client, Delivery, Stopped
 from raydata_feed.runtimes import launchers
-from raydata_feed.runtimes.cleanup import Closer
+from raydata_feed.runtimes.cleanup import Closer, fatal_error
 from raydata_feed.runtimes.link import Link
+
+UNWINDING_SECONDS = 0.5  # for an exception that has dropped a loader to end the script
 
 
 class _Phase(enum.Enum):
@@ -53,15 +57,16 @@ class Taste:
 class _Ending:
     """Closes what a loader holds. It stands apart so that it can run after the loader has been dropped."""
 
-    def __init__(self, link: Link, rank: int, after: Callable[[bool], None] | None):
+    def __init__(self, loader: Loader, link: Link, after: Callable[[bool], None] | None):
         """`after` is told whether the trainer has seen an error."""
-        self._link, self._rank, self._after = link, rank, after
+        self._loader, self._link, self._rank, self._after = weakref.ref(loader), link, loader.rank, after
         self.client: Client | None = None
         self.error: BaseException | None = None
 
     def __call__(self) -> None:
-        # At exit, `last_value` is the exception that ended a script which had no `with`.
-        error = self.error or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        # An exception in `for batch in load(...)` drops the loader first, and ends the script a moment later.
+        dropped_early = self._loader() is None and self.client is not None and self.client.holds_up_others
+        error = self.error or fatal_error(UNWINDING_SECONDS if dropped_early else 0.0)
         try:
             if self.client is not None:
                 if error is None:
@@ -84,6 +89,7 @@ class Loader:
         link: Link,
         rank: int,
         taste: Taste,
+        functions: sending.Functions | bytes,
         *,
         terms: Terms | None = None,
         owner: object = None,
@@ -92,10 +98,11 @@ class Loader:
         launchers.allow_in_data_loader(Loader)
         self.rank = rank
         self._link, self._taste = link, taste
+        self._functions = functions  # those after `batch`; pickled, if this loader came from another process
         if terms is not None:
             self._terms = terms
         self._owner = owner  # the feed runs for as long as one of its loaders is in use
-        self._ending = _Ending(link, rank, after_close)
+        self._ending = _Ending(self, link, after_close)
         self._closer = Closer(self, self._ending)
         self._sent_away = self._stop_requested = False
         self._phase = _Phase.AHEAD
@@ -120,8 +127,10 @@ class Loader:
         if self._ending.client is None:
             if self._closer.closed:
                 raise FeedError("this loader is closed")
-            batcher = Batcher(self._terms, self._taste.format, self._taste.device, self.rank)
-            self._ending.client = Client(self._link, self._terms, self.rank, batcher)
+            terms = self._terms  # first, since it joins the cluster, whose objects the functions may hold
+            functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
+            batcher = Batcher(terms, functions, self._taste.format, self._taste.device, self.rank)
+            self._ending.client = Client(self._link, terms, self.rank, batcher)
             if self._stop_requested:
                 self._ending.client.halt()
         return self._ending.client
@@ -248,8 +257,12 @@ class Loader:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._ending.client is not None:
             raise TypeError(f"the loader of rank {self.rank} is in use here. Send a loader away before its first use")
+        pickle.dumps(self._link)  # a local feed's refuses, before any work is spent on the functions
+        functions = self._functions
+        if functions and not isinstance(functions, bytes):
+            functions = sending.pickled(functions)  # the caller's pickler may not know lambdas
         self._sent_away = True
-        return Loader, (self._link, self.rank, self._taste)
+        return Loader, (self._link, self.rank, self._taste, functions)
 
     def _check_open(self) -> None:
         launchers.refuse_in_data_loader()
@@ -314,7 +327,7 @@ class Loader:
     def _batches(self, until: int | None) -> Any:
         """Yields the open epoch's batches, up to step `until`. Returns whether the epoch ended."""
         client, passes, generation, epoch = self._client, self._passes, self._generation, self.epoch
-        take, receive, timeout = client.take, client.receive, self._taste.timeout
+        take, timeout = client.take, self._taste.timeout
         while passes == self._passes:
             taken, delivery = self._taken
             if delivery is not None and delivery.lease.last and taken == delivery.end:
@@ -333,7 +346,7 @@ class Loader:
                 self._start = replace(self._start, cuts=delivery.lease.cuts)
             self._taken = taken + (batch is not None), delivery
             if batch is not None:
-                yield batch if receive is None else receive(batch)
+                yield batch
                 del batch
         return False
 

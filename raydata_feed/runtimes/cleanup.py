@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dis
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -62,6 +64,21 @@ class Closer:
                     close()
             finally:
                 _open.pop(self._number, None)
+
+
+def fatal_error(wait: float = 0.0) -> BaseException | None:
+    """The uncaught exception that ended the script, if it has ended, or does so within `wait` seconds."""
+    main = threading.main_thread()
+    if main is not threading.current_thread():
+        main.join(wait)
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if main.is_alive() or hasattr(sys, "ps1") or error is None or error.__traceback__ is None:
+        return None
+    # Consoles, debuggers and test runners also leave errors there, which they caught. An uncaught one has come up to
+    # the outermost frame, and that frame's last instruction either met it or raised it again.
+    frame, met_at = error.__traceback__.tb_frame, error.__traceback__.tb_lasti
+    stopped_by_it = frame.f_lasti == met_at or "RAISE" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return error if frame.f_back is None and stopped_by_it else None
 
 
 def _close_all() -> None:
