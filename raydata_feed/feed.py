@@ -14,6 +14,7 @@ from raydata_feed import checks
 from raydata_feed.control.budget import Budget
 from raydata_feed.control.checkpoint import Checkpoint, identify
 from raydata_feed.control.coordinator import Settings
+from raydata_feed.control.loans import borrow
 from raydata_feed.control.messages import Terms
 from raydata_feed.control.program import Program, compile_pipeline, reads
 from raydata_feed.control.steps import Steps
@@ -90,17 +91,22 @@ class Feed:
         )
 
         budget = Budget(self.trainers, prefetch, local=mode == "local")
-        settings = Settings(program.graph, terms, readers or default_readers(), budget, max_skipped_share, timeout)
         self.name, self._terms = name, terms
         self._runtime: Runtime
-        if mode == "local":
-            self._runtime = LocalRuntime(settings, program.work)
-        else:
-            self._runtime = runtime = RayRuntime(settings, program.work, name, address, readers, resources)
-            self.name = runtime.name
-            if self._functions:
-                sending.send_on_request(runtime.link, self._functions)
-        self._closer = Closer(self, self._runtime.close)
+        with contextlib.ExitStack() as undo:
+            work, borrowing = borrow(program.work)
+            undo.callback(borrowing.end)  # the coordinator does this, unless it dies or never starts
+            count = readers or default_readers()
+            settings = Settings(program.graph, terms, count, budget, max_skipped_share, timeout, borrowing)
+            if mode == "local":
+                self._runtime = LocalRuntime(settings, work)
+            else:
+                self._runtime = runtime = RayRuntime(settings, work, name, address, readers, resources)
+                self.name = runtime.name
+                if self._functions:
+                    sending.send_on_request(runtime.link, self._functions)
+            undo.callback(self._runtime.close)
+            self._closer = Closer(self, undo.pop_all().close)
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._ranks: set[int] = set()
         self._last_stats: dict[str, Any] | None = None

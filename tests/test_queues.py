@@ -117,10 +117,11 @@ def test_a_shuffle_queue_holds_items_back_until_closed_and_follows_its_seed():
 def test_polling_gives_what_is_ready():
     queue = rf.RandomShuffleQueue(9, 2)
     queue.enqueue_many([{"x": 1}] * 6)
-    assert [len(queue._poll(3, 0.01)) for _ in range(3)] == [3, 1, 0]
+    loan = queue._open_loan()
+    assert [len(loan.borrow(0, 3, 0.01)) for _ in range(3)] == [3, 1, 0]
     queue.close()
-    assert queue._poll(3, 0) == [{"x": 1}] * 2
-    assert queue._poll(3, 0) is None
+    assert loan.borrow(0, 3, 0) == [{"x": 1}] * 2
+    assert loan.borrow(0, 3, 0) is None
 
 
 def test_items_are_copied_and_rows_are_stacked():

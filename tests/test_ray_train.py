@@ -60,7 +60,8 @@ def test_the_tabular_example(tmp_path):
     ("newer", "module"), [("1", "ray.train.v2.api.data_parallel_trainer"), ("0", "ray.train.data_parallel_trainer")]
 )
 def test_ranks_come_from_ray_train_itself(tmp_path, newer, module):
-    run_python("-c", TWO_CPUS + WITHOUT_TORCH, tmp_path, module, RAY_TRAIN_V2_ENABLED=newer, **BRISK)
+    cluster = TWO_CPUS if newer == "1" else TWO_CPUS.replace("=2", "=3")  # the older API takes a CPU for itself
+    run_python("-c", cluster + WITHOUT_TORCH, tmp_path, module, RAY_TRAIN_V2_ENABLED=newer, **BRISK)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
     ids = [id for first, second in zip(*ranks, strict=True) for id in first + second]
     assert ids == [row["id"] for row in rf.range(101).shuffle()]

@@ -13,12 +13,13 @@ from __future__ import annotations
 import asyncio
 import heapq
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raydata_feed.control.budget import DELIVERY_BYTES, Budget
 from raydata_feed.control.checkpoint import Checkpoint
 from raydata_feed.control.figures import History, Situation, Snapshot
+from raydata_feed.control.loans import Borrowing, Loans
 from raydata_feed.control.members import Crew
 from raydata_feed.control.messages import Lease, Notice, Point, Progress, Reply, Terms
 from raydata_feed.control.pool import Pool
@@ -42,6 +43,7 @@ class Settings:
     budget: Budget
     max_skipped_share: float
     connect_timeout: float | None
+    borrowing: Borrowing = field(default_factory=Borrowing)
 
 
 @dataclass
@@ -73,8 +75,16 @@ class Coordinator:
         self._functions_wanted, self._functions_provided = asyncio.Event(), asyncio.Event()
         self._pool = Pool(crew, settings.readers, self.fail, settings.connect_timeout)
         self._history = History(self._snapshot())
+        self._loans = Loans(settings.borrowing, terms.steps, self._pool)
         self._supply = Supply(
-            settings.graph, terms, settings.budget, settings.max_skipped_share, self._pool, shuffler, self.fail
+            settings.graph,
+            terms,
+            settings.budget,
+            settings.max_skipped_share,
+            self._pool,
+            shuffler,
+            self.fail,
+            self._loans,
         )
 
     async def terms(self) -> Terms:
@@ -153,6 +163,7 @@ class Coordinator:
 
     async def report(self, rank: int, progress: Progress) -> Reply:
         self._note(rank, progress)
+        await self._loans.sent()
         return self._reply(rank)
 
     def _reply(self, rank: int) -> Reply:
@@ -164,6 +175,7 @@ class Coordinator:
         state = self._ranks[rank]
         if self._history.due(time.monotonic()):
             self._history.add(self._snapshot())
+        self._loans.note(rank, progress)
         for left in progress.left:
             self._supply.leave(*left)
         if progress.left:
@@ -174,7 +186,12 @@ class Coordinator:
             if progress.halted:
                 self._halted(rank)
             if progress.done:
-                self._progressed.notify()
+                self._rank_finished()
+
+    def _rank_finished(self) -> None:
+        if self._settings.borrowing.loans and not self._unfinished():
+            self._loans.end()
+        self._progressed.notify()
 
     async def request_stop(self, error: FeedError | None = None, urgent: bool = False) -> None:
         """Stops all ranks at one point. They raise `error` there, or, if it is `urgent`, at once."""
@@ -185,13 +202,15 @@ class Coordinator:
         self._begin_stop()
 
     async def disconnect(self, rank: int, progress: Progress, error: FeedError | None, urgent: bool) -> Reply:
-        reply = await self.report(rank, progress)
+        self._note(rank, progress)
+        reply = self._reply(rank)
         self._ranks[rank].closed = True
         await self.request_stop(error, urgent)
         self._halted(rank)
         self._want(rank, self._ranks[rank].wanted)
         self._noticed.notify()
-        self._progressed.notify()
+        self._rank_finished()
+        await self._loans.sent()
         return reply
 
     async def falls_silent(self, rank: int, seconds: float) -> bool:
@@ -239,6 +258,7 @@ class Coordinator:
                 f"{rank}{'' if self._ranks[rank].connected else ' (not connected)'}" for rank in self._unfinished()
             )
             raise FeedTimeout(f"after {timeout:g} s, these ranks have not finished: {ranks}")
+        await self._loans.sent()
         if self._notice.error is not None and not (self._notice.closed and not self._unfinished()):
             raise self._notice.error
 
@@ -309,6 +329,7 @@ class Coordinator:
             ),
             WATCH_SECONDS,
         )
+        await self._loans.close()
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(time.monotonic(), [state.progress for state in self._ranks], dict(self._pool.seconds))

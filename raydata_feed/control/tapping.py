@@ -18,9 +18,10 @@ from raydata_feed.errors import FeedError
 class Reopen(Task):
     outputs = 0
     source: int
+    round: int
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        reader.open_tap(self.source)
+        reader.open_tap(self.source, self.round)
         return [], None
 
 
@@ -49,11 +50,18 @@ class Tapping:
 
     async def chunks(self, run: Run) -> Chunks:
         pool, count, more = self._pool, 0, True
-        if not self._fresh:
-            await pool.run(Reopen(self._source), reader=pool.roster.surveyor)
+        claims = run.claims if run.claims and self._source in run.claims.queues else None
+        round = claims.round if claims else 0
+        if claims and self._source in claims.drained:
+            return  # a mixture asks for another turn
+        if round or not self._fresh:
+            await pool.run(Reopen(self._source, round), reader=pool.roster.surveyor)
         self._fresh = False
         while more:
             done = await pool.run(Pull(self._source, count), priority=(run.epoch.number,), reader=pool.roster.surveyor)
             more, rows = done.outcome.value, done.outcome.counts[0]
-            yield Chunk(done.outputs[0], 0, rows, done.outcome.sizes[0], 0, count)
+            chunk = Chunk(done.outputs[0], 0, rows, done.outcome.sizes[0], 0, count)
+            if claims:
+                claims.pulled(self._source, count, chunk, more)
+            yield chunk
             count += rows

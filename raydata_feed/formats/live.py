@@ -89,14 +89,13 @@ def _size(value: Any) -> int:
 class LiveSource(Unread, ABC):
     """One reader opens a tap on it for each epoch, and its columns are those of its first rows."""
 
-    restarts: bool  # whether each tap starts from the first row
-
     @abstractmethod
-    def items(self, closed: Callable[[], bool]) -> Iterator[Any]: ...
+    def items(self, closed: Callable[[], bool], round: int) -> Iterator[Any]:
+        """`round` counts the feed's epochs from 0."""
 
 
 class GeneratorSource(LiveSource):
-    kind, restarts = "from_generator", True
+    kind = "from_generator"
 
     def __init__(self, fn: Callable[[], Iterable[Any]]):
         if not callable(fn):
@@ -106,20 +105,43 @@ class GeneratorSource(LiveSource):
             )
         self._fn = fn
 
-    def items(self, closed: Callable[[], bool]) -> Iterator[Any]:
+    def items(self, closed: Callable[[], bool], round: int) -> Iterator[Any]:
         yield from self._fn()
 
 
-class Polled(Protocol):
-    def _poll(self, most: int, timeout: float) -> list[Any] | None: ...
+class Loan(Protocol):
+    """What one feed has borrowed from a queue. Each epoch is a round, whose items are numbered from 0."""
+
+    def borrow(self, round: int, most: int, timeout: float) -> list[Any] | None:
+        """Up to `most` items as soon as there is one, [] after `timeout`, or None if the round will have no more."""
+
+    def settle(self, numbers: list[int]) -> None:
+        """Lets the queue forget these items of the current round."""
+
+    def renew(self, keep: list[int]) -> None:
+        """Gives back what is not settled, except `keep`, and begins the next round."""
+
+    def end(self) -> None:
+        """Gives back all that is not settled."""
+
+
+class Lender(Protocol):
+    def _open_loan(self) -> Loan: ...
 
 
 class QueueSource(LiveSource):
-    kind, restarts = "from_queue", False
+    kind = "from_queue"
+    loan: Loan
 
-    def __init__(self, queue: Polled):
+    def __init__(self, queue: Lender):
         self._queue = queue
 
-    def items(self, closed: Callable[[], bool]) -> Iterator[Any]:
-        while not closed() and (items := self._queue._poll(256, POLL_SECONDS)) is not None:
+    def lent(self) -> QueueSource:
+        """A copy for one feed to read, with a loan of its own."""
+        source = QueueSource(self._queue)
+        source.loan = self._queue._open_loan()
+        return source
+
+    def items(self, closed: Callable[[], bool], round: int) -> Iterator[Any]:
+        while not closed() and (items := self.loan.borrow(round, 256, POLL_SECONDS)) is not None:
             yield from items

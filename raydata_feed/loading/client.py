@@ -348,6 +348,8 @@ class Client:
         def wanted() -> bool:
             return self._wants(point)
 
+        if self._steps.eager:
+            self.report()  # a queue keeps its items until it hears that they were taken
         lost: list[tuple[int, int]] = []
         while wanted():
             lease: Lease | None = self._answer(self._link.call("lease", self._rank, point, lost), wanted)

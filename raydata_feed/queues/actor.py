@@ -32,6 +32,17 @@ class FeedQueue:
                 self._changed.set()
                 self._changed = asyncio.Event()
 
+    async def lifeline(self, borrower: str) -> None:
+        """Returns when a loan ends. Its result belongs to the caller, so awaiting that fails when the caller dies."""
+        while self._state.has_loan(borrower):
+            await self._changed.wait()
+
+    async def watch_over(self, borrower: str, lifeline: list[Any]) -> None:
+        """Takes back the items of a feed whose process has died."""
+        with contextlib.suppress(ray.exceptions.RayError):
+            await lifeline[0]
+        await self.call("end_loan", borrower)
+
     async def wait(self, version: int, timeout: float) -> None:
         if self._state.version == version:
             with contextlib.suppress(TimeoutError):

@@ -51,6 +51,8 @@ class ActorHome:
 
     def call(self, method: str, *args: Any) -> tuple[Any, int]:
         reply: tuple[Any, int] | Exception = self._ask("call", method, *args)
+        if method == "open_loan":
+            self._actor.watch_over.remote(*args, [self._actor.lifeline.remote(*args)])
         if not isinstance(reply, Exception):
             return reply
         # A new error: one that a local variable holds makes a cycle, which would keep a dropped queue's actor alive.

@@ -60,7 +60,7 @@ class Queue:
         return stack(self._dequeue(whole("n", n, 1), True, timeout))
 
     def size(self) -> int:
-        """The number of items in the queue, without those of enqueues that still wait for room."""
+        """The number of items in the queue, without those that wait for room or that a running feed has read ahead."""
         return int(self._home.call("size")[0])
 
     def close(self, cancel_pending_enqueues: bool = False) -> None:
@@ -70,12 +70,8 @@ class Queue:
         """
         self._home.call("close", bool(cancel_pending_enqueues))
 
-    def _poll(self, most: int, timeout: float) -> list[Any] | None:
-        """Up to `most` items as soon as there is one, [] after `timeout`, or None once closed and drained."""
-        try:
-            return unpack(self._until(timeout, "take", 1, most, True) or [])
-        except QueueClosed:
-            return None
+    def _open_loan(self) -> QueueLoan:
+        return QueueLoan(self)
 
     def _enqueue(self, items: list[Any], timeout: float | None) -> None:
         timeout = seconds("timeout", timeout)
@@ -119,6 +115,29 @@ class Queue:
             if result or (left is not None and left <= 0):
                 return result
             self._home.wait(version, left)
+
+
+class QueueLoan:
+    """One feed's loan from a queue. Any copy of it, in any process, is the same loan."""
+
+    def __init__(self, queue: Queue):
+        self._queue, self._borrower = queue, secrets.token_hex(16)
+        queue._home.call("open_loan", self._borrower)
+
+    def borrow(self, round: int, most: int, timeout: float) -> list[Any] | None:
+        try:
+            return unpack(self._queue._until(timeout, "lend", self._borrower, round, most))
+        except QueueClosed:
+            return None
+
+    def settle(self, numbers: list[int]) -> None:
+        self._queue._home.call("settle", self._borrower, numbers)
+
+    def renew(self, keep: list[int]) -> None:
+        self._queue._home.call("renew_loan", self._borrower, keep)
+
+    def end(self) -> None:
+        self._queue._home.call("end_loan", self._borrower)
 
 
 class FIFOQueue(Queue):
