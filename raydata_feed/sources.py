@@ -230,7 +230,7 @@ def from_generator(fn: Callable[[], Iterable[Any]]) -> Dataset:
 
 
 def from_queue(queue: Queue) -> Dataset:
-    """The items of a queue, as rows, until it is closed and empty. It cannot be resumed."""
+    """The items of a queue, as rows, until it is closed and empty. Those that no trainer is handed go back to it."""
     if not isinstance(queue, Queue):
         raise TypeError(f"from_queue takes an rf.FIFOQueue or rf.RandomShuffleQueue, not a {type(queue).__name__}")
     return Dataset(Pipeline(QueueSource(queue)))

@@ -6,13 +6,16 @@ import asyncio
 import sys
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from raydata_feed.control.jobs import Output
 from raydata_feed.control.positions import Position
 from raydata_feed.control.reader import Outcome
 from raydata_feed.control.shuffler import Epoch
 from raydata_feed.errors import DataError
+
+if TYPE_CHECKING:
+    from raydata_feed.control.claims import Claims
 
 ALLOWED_SKIPS = 10  # in an epoch, whatever their share of a small dataset, unless they are all of it
 
@@ -85,6 +88,7 @@ class Run:
     tally: Tally
     all_read: asyncio.Event = field(default_factory=asyncio.Event)  # every read has started; the next epoch's may
     background: bool = False  # whether its rows are only counted
+    claims: Claims | None = None  # if the pipeline reads a queue
 
     @property
     def priority(self) -> int:

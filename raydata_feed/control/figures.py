@@ -125,7 +125,8 @@ def _sentence(
         return "No trainer has taken a batch yet, and none waits for the feed."
     if min(pace.waiting for pace in paces) < WAITING:
         return _kept_fed(paces, label, busy, situation)
-    if own and own[function := max(own, key=own.__getitem__)] > BUSY:
+    # A trainer runs its functions after `batch` itself, so their time is part of its waiting.
+    if own and own[function := max(own, key=own.__getitem__)] > min(pace.waiting for pace in paces) / 2:
         return (
             f"The bottleneck is {function}, which runs on one thread of each trainer: "
             "make it a map_batches before batch, so that all readers share it."

@@ -37,7 +37,8 @@ class Flow:
 
     def epoch(self, run: Run, position: Position) -> Chunks:
         """An epoch's chunks from `position` on. None is empty."""
-        return self._from(self._graph.root, run, position)
+        chunks = self._from(self._graph.root, run, position)
+        return run.claims.finished(chunks) if run.claims else chunks
 
     async def _from(self, node: Node, run: Run, position: Position, may_end: bool = False) -> Chunks:
         restart, skip = position or (None, 0)
@@ -47,6 +48,8 @@ class Flow:
                 # The position may lie between two chunks, and have the digest of either.
                 if expected is not None and digest_in(chunk.restart) in (expected, None):
                     expected = None
+                if skip and run.claims:
+                    run.claims.skipped(chunk.head(skip))
                 if skip < chunk.rows:
                     if expected is not None:
                         break

@@ -97,6 +97,10 @@ class _Input:
         return sum(chunk.rows for turn, chunk in self._held if turn == 0)
 
     @property
+    def held(self) -> list[Chunk]:
+        return [chunk for _, chunk in self._held]
+
+    @property
     def most(self) -> int:
         """The rows that it gives to one call. Only rows far larger than the sample's come to this limit."""
         rows = size = 0
@@ -209,7 +213,7 @@ class Mixing:
             if (total := self._totals[number]) is not None:
                 run.tally.left_over += total - each.count
                 continue
-            run.tally.left_over += each.rows
+            run.tally.left_over += each.rows - (run.claims.lent(each.held) if run.claims else 0)
             if not each.ended:
                 unknown.append((number, each.position, each.count + each.rows))
         if unknown:
@@ -258,7 +262,10 @@ class Mixing:
         restart = with_digest(restart, hashing.key(*digests) if digests else None)
         inputs = [each.chunk.output for each in chunks]
         done = await self._pool.run(task, inputs, priority=(run.priority, -self._node.chain))
-        return Chunk(done.outputs[0], 0, done.outcome.counts[0], done.outcome.sizes[0], restart, 0)
+        made = Chunk(done.outputs[0], 0, done.outcome.counts[0], done.outcome.sizes[0], restart, 0)
+        if run.claims:
+            run.claims.blended((each.chunk for each in chunks), schedule(self._node.weights, counts, made.rows), made)
+        return made
 
 
 def _first_out(inputs: list[_Input], picks: NDArray[np.int32], needs: list[int]) -> int | None:

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import pyarrow as pa
@@ -221,15 +222,12 @@ class Reader:
         yield
         self._seconds[label] += time.perf_counter() - began  # type: ignore[assignment]
 
-    def open_tap(self, source: int) -> Tap:
+    def open_tap(self, source: int, round: int = 0) -> Tap:
         live = self.work.sources[source]
         assert isinstance(live, LiveSource)
-        if source in self.taps and not live.restarts:
-            self.taps[source].taken = 0  # a new tap would lose the rows that this one holds
-        else:
-            if source in self.taps:
-                self.taps[source].close()
-            self.taps[source] = Tap(live.items)
+        if source in self.taps:
+            self.taps[source].close()
+        self.taps[source] = Tap(partial(live.items, round=round))
         return self.taps[source]
 
     def give_up(self, source: int, epoch: Epoch, window: int) -> Runs | None:

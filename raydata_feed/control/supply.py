@@ -14,6 +14,7 @@ from raydata_feed.control.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.control.chunks import Run, Tally
 from raydata_feed.control.flow import Flow
 from raydata_feed.control.ledger import Ledger
+from raydata_feed.control.loans import Loans
 from raydata_feed.control.marking import FindMarks
 from raydata_feed.control.messages import Point, Terms
 from raydata_feed.control.pool import Pool
@@ -49,9 +50,10 @@ class Supply:
         pool: Pool,
         shuffler: ShufflerLink,
         fail: Callable[[FeedError], None],
+        loans: Loans,
     ):
         self._graph, self._terms, self._pool, self._shuffler, self._fail = graph, terms, pool, shuffler, fail
-        self._budget, self._share = budget, max_skipped_share
+        self._budget, self._share, self._loans = budget, max_skipped_share, loans
         self._records = 0.0  # an estimate of an epoch's
         self._ledgers: defaultdict[tuple[int, int], Ledger] = defaultdict(lambda: Ledger(terms.steps))
         self._survey = spawn(self._make_survey())
@@ -145,6 +147,7 @@ class Supply:
                 key = (generation, epoch)
                 await self._changed.until(partial(self._is_near, key))
                 run = Run(Epoch(epoch), self.accounts[key].tally)
+                run.claims = await self._loans.begin(epoch, run.tally)
                 fills.add(previous := spawn(self._fill(flow, key, run, position, previous)))
                 previous.add_done_callback(fills.discard)
                 await run.all_read.wait()

@@ -40,7 +40,9 @@ class Transforming:
         self._row_seconds = float("inf")  # in the latest task
 
     def chunks(self, run: Run, input: Chunks) -> Chunks:
-        return self._results(run, self._groups(run, input) if self._node.grouped else self._calls(run, input))
+        if self._node.grouped:
+            return self._results(run, self._groups(run, input))
+        return self._results(run, self._calls(run, run.claims.calls(self._node.chain, input) if run.claims else input))
 
     def _slots(self) -> int:
         calls = self._budget.calls(self._pool.size, self._node.share)
@@ -139,7 +141,11 @@ class Transforming:
             run.tally.note(done.outcome)
             (made, error, split), start = done.outcome.value, 0
             for call, (rows, size, digest) in zip(calls, made, strict=False):
-                chunks.append(Chunk(done.outputs[0], start, rows, size, with_digest(call[0].position(), digest), 0))
+                chunks.append(
+                    chunk := Chunk(done.outputs[0], start, rows, size, with_digest(call[0].position(), digest), 0)
+                )
+                if run.claims:
+                    await run.claims.transformed(node.chain, call, chunk)
                 start += rows
             if given := sum(chunk.rows for call in calls[: len(made)] for chunk in call):
                 self._row_seconds = max(sum(done.outcome.seconds.values()), 1e-6) / given

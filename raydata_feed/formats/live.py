@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from raydata_feed.columns.from_python import snapshot
+from raydata_feed.columns.sizes import value_size
 from raydata_feed.formats.memory import as_row
 from raydata_feed.formats.source import Unread
 
@@ -63,7 +64,7 @@ class Tap:
             for item in items(lambda: self._closed):
                 # A generator may fill the same array again for its next row.
                 row = {name: snapshot(value) for name, value in as_row(item).items()}
-                size = sum(map(_size, row.values()))
+                size = sum(map(value_size, row.values()))
                 with self._changed:
                     self._rows.append((row, size))
                     self._size += size
@@ -78,25 +79,16 @@ class Tap:
             self._changed.notify_all()
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(_size, value))
-    if isinstance(value, dict):
-        return sum(map(_size, value.values()))
-    return len(value) if isinstance(value, bytes | str) else int(getattr(value, "nbytes", 8))
-
-
 class LiveSource(Unread, ABC):
     """One reader opens a tap on it for each epoch, and its columns are those of its first rows."""
 
-    restarts: bool  # whether each tap starts from the first row
-
     @abstractmethod
-    def items(self, closed: Callable[[], bool]) -> Iterator[Any]: ...
+    def items(self, closed: Callable[[], bool], round: int) -> Iterator[Any]:
+        """`round` counts the feed's epochs from 0."""
 
 
 class GeneratorSource(LiveSource):
-    kind, restarts = "from_generator", True
+    kind = "from_generator"
 
     def __init__(self, fn: Callable[[], Iterable[Any]]):
         if not callable(fn):
@@ -106,20 +98,43 @@ class GeneratorSource(LiveSource):
             )
         self._fn = fn
 
-    def items(self, closed: Callable[[], bool]) -> Iterator[Any]:
+    def items(self, closed: Callable[[], bool], round: int) -> Iterator[Any]:
         yield from self._fn()
 
 
-class Polled(Protocol):
-    def _poll(self, most: int, timeout: float) -> list[Any] | None: ...
+class Loan(Protocol):
+    """What one feed has borrowed from a queue. Each epoch is a round, whose items are numbered from 0."""
+
+    def borrow(self, round: int, most: int, timeout: float) -> list[Any] | None:
+        """Up to `most` items as soon as there is one, [] after `timeout`, or None if the round will have no more."""
+
+    def settle(self, numbers: list[int]) -> None:
+        """Lets the queue forget these items of the current round."""
+
+    def renew(self, keep: list[int]) -> None:
+        """Gives back what is not settled, except `keep`, and begins the next round."""
+
+    def end(self) -> None:
+        """Gives back all that is not settled."""
+
+
+class Lender(Protocol):
+    def _open_loan(self) -> Loan: ...
 
 
 class QueueSource(LiveSource):
-    kind, restarts = "from_queue", False
+    kind = "from_queue"
+    loan: Loan
 
-    def __init__(self, queue: Polled):
+    def __init__(self, queue: Lender):
         self._queue = queue
 
-    def items(self, closed: Callable[[], bool]) -> Iterator[Any]:
-        while not closed() and (items := self._queue._poll(256, POLL_SECONDS)) is not None:
+    def lent(self) -> QueueSource:
+        """A copy for one feed to read, with a loan of its own."""
+        source = QueueSource(self._queue)
+        source.loan = self._queue._open_loan()
+        return source
+
+    def items(self, closed: Callable[[], bool], round: int) -> Iterator[Any]:
+        while not closed() and (items := self.loan.borrow(round, 256, POLL_SECONDS)) is not None:
             yield from items
