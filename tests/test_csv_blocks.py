@@ -59,7 +59,7 @@ def test_a_value_that_holds_many_blocks_of_rows(tmp_path, boundaries, late):
     rows = [[index, "x" * 500, "y"] for index in range(3000)]
     rows[2500 if late else 5][1] = "7,x,y\n" * 30_000
     (tmp_path / "a.csv").write_bytes(written(rows))
-    assert sorted(rows_of(rf.read_csv(tmp_path, scan=late).shuffle(buffer_bytes=400_000))) == rows
+    assert sorted(rows_of(rf.read_csv(tmp_path).shuffle(buffer_bytes=400_000))) == rows
 
 
 def test_inch_marks_are_not_taken_for_closing_quotes(tmp_path, boundaries):
@@ -134,3 +134,17 @@ def test_mangled_files_give_rows_or_a_data_error(tmp_path):
         except rf.DataError:
             outcomes.add("error")
     assert outcomes >= {True, "error"}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_rows_of_only_separators_and_repeated_headers_are_counted(tmp_path, boundaries, pack):
+    lines = [b"%d,x,y\n" % index for index in range(3000)]
+    extra = {0: b",,\n", 700: b"id,a,b\n", 701: b" , ,\r\n", 1500: b"\n", 2000: b"oops\n", 2001: b",,\n"}
+    for index, line in extra.items():
+        lines[index] += line
+    (tmp_path / "a.csv").write_bytes(pack(b"id,a,b\n" + b"".join(lines) + b"\n\n"))
+    source = rf.read_csv(tmp_path, on_error="skip")
+    for data in (source, source.shuffle(buffer_bytes=40_000), source.cache().shuffle(buffer_bytes=40_000)):
+        with rf.Feed(data.batch(5000), epochs=2) as feed:
+            assert [len(batch["id"]) for batch in feed.loader().steps(2)] == [3000] * 2
+            assert (feed.stats()["rows_ignored"], feed.stats()["rows_skipped"]) == (2 * 4, 2 * 1)

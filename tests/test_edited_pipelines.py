@@ -140,8 +140,9 @@ def test_skipping_before_take_and_shuffle_keeps_the_rows_that_take_chose():
         return images(bad).decode_image("image", on_error=on_error).take(900).shuffle(buffer_bytes=4000).batch(10)
 
     expected = values(data(None, "raise"))
-    taken, state = checkpoint_after(data(expected[-1], "raise"), 20)
-    assert sorted(taken + values(data(expected[-1], "skip"), resume=state)) == sorted(expected[:-1])
+    bad = max(expected[-5:])  # past the sample
+    taken, state = checkpoint_after(data(bad, "raise"), 20)
+    assert sorted([*taken, *values(data(bad, "skip"), resume=state), bad]) == sorted(expected)
 
 
 def write(folder, format):

@@ -1,5 +1,7 @@
 import json
 import random
+import threading
+import time
 from fractions import Fraction
 
 import numpy as np
@@ -161,3 +163,58 @@ def test_an_empty_source():
     assert order(rf.mix([rf.range(9).filter(lambda row: False)], [1], until="first").cast(id="int8")) == []
     with pytest.raises(rf.FeedError, match=r"source 1 .* no rows"):
         order(rf.mix([rf.range(9), rf.range(0)], [3, 1], until="all"))
+
+
+@pytest.mark.parametrize("inner", ["plain", "packed", "mixed"])
+def test_a_repeated_row_is_augmented_afresh_in_each_turn(inner):
+    small = rf.from_items([{"tokens": [n, n]} for n in range(3)])
+    small = {"plain": small, "packed": small.pack("tokens", 2), "mixed": rf.mix([small] * 2, [9, 1], until="all")}[
+        inner
+    ]
+    data = rf.mix([small, small], [20, 1], until="all").random_map(lambda row, rng: {"id": rng.random()})
+    draws = order(data)
+    assert len(set(draws)) == len(draws) > 40
+    steps = run(data.batch(7), epochs=1)
+    assert [draw for _, draw in sequence(run(data.batch(9), epochs=1, resume=steps[3][2]))] == draws[28:]
+
+
+def test_an_error_in_a_repeated_row_names_its_file(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"id": 0}\n{"id": 1}\n')
+    data = rf.mix([rf.range(500), rf.read_jsonl(tmp_path)], [1, 1], until="all", source_column="from")
+    late = data.random_map(lambda row, rng: {"x": 1 / (not row["from"] or not row["id"] or rng.random() > 0.02)})
+    with pytest.raises(rf.FeedError, match=r"rows\.jsonl, line 2"):
+        order(late, column="x", epochs=9)
+
+
+def test_an_epoch_ends_without_waiting_for_its_count():
+    """The count is stuck in rows that the mixture will never use, and the trainer goes on all the same."""
+    may_go_on = threading.Event()
+    large = rf.range(20_000).filter(lambda row: row["id"] != 19_999 or may_go_on.wait())
+    with rf.Feed(rf.mix([rf.range(50), large], [1, 1], until="first").batch(10), epochs=3, readers=4) as feed:
+        try:
+            loader = feed.loader(timeout=60)
+            assert [sum(len(batch["id"]) for batch in loader) for _ in loader.epochs()] == [100] * 3
+        finally:
+            may_go_on.set()
+
+
+def test_no_slow_function_is_run_just_to_count():
+    seen = []
+
+    def slow(row):
+        seen.append(time.sleep(0.3 if row["id"] == 70 else 0))
+        return True
+
+    large = rf.range(10**6).filter(slow)
+    with rf.Feed(rf.mix([rf.range(50), large], [1, 1], until="first").batch(10), epochs=1, readers=2) as feed:
+        assert len(list(feed.loader())) == 10
+        assert feed.stats()["epochs_not_counted"] == 1
+    assert len(seen) < 50_000
+
+
+def test_sources_share_the_default_buffer_and_keep_one_that_is_given():
+    parts = [rf.range(10**9).shuffle(seed=n) for n in range(9)] + [rf.range(10**9).shuffle(buffer_bytes=8 << 20)]
+    with rf.load(rf.mix(parts, [11] + [1] * 9, until="all").batch(1)) as loader:
+        next(iter(loader))
+        windows = [8 * layout[1] / (1 << 20) for layout in loader.state_dict()["cuts"][0][1:]]
+    assert windows == pytest.approx([83.2, *[19.2] * 8, 8], rel=0.01)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from raydata_feed.control.jobs import Output
+from raydata_feed.control.jobs import BACKGROUND, Output
 from raydata_feed.control.positions import Position
 from raydata_feed.control.reader import Outcome
 from raydata_feed.control.shuffler import Epoch
@@ -93,4 +92,4 @@ class Run:
     @property
     def priority(self) -> int:
         """Of its tasks, where the lowest goes first."""
-        return sys.maxsize if self.background else self.epoch.number
+        return BACKGROUND if self.background else self.epoch.number

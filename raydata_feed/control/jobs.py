@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from raydata_feed.control.reader import Outcome, Task
 from raydata_feed.control.survey import Survey
 
 Priority: TypeAlias = tuple[int, ...]
+BACKGROUND = sys.maxsize  # first in the priority of a task that no other may have to wait for
 
 
 class Output:
@@ -68,6 +70,10 @@ class Job:
     outputs: WeakValueDictionary[int, Output] = field(default_factory=WeakValueDictionary)
     redo: asyncio.Task[None] | None = None
     deaths: int = 0  # since it last succeeded
+
+    @property
+    def background(self) -> bool:
+        return self.priority[:1] == (BACKGROUND,)
 
 
 @dataclass(eq=False)

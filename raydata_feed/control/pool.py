@@ -185,7 +185,7 @@ class Pool:
         for load in range(1 if self._longest > LONG_SECONDS else DEPTH):
             for member in self.roster.members:
                 # Nothing follows a suspect, since a death in the next task can take the suspect's answer with it.
-                alone = any(_suspected(attempt.job) for attempt in member.running)
+                alone = any(_suspected(attempt.job) or attempt.job.background for attempt in member.running)
                 if len(member.running) == load and member.host and not member.gone and not alone:
                     self._send_next(member)
 
@@ -196,7 +196,10 @@ class Pool:
         queues = [queue for queue in (member.queue, self._queue) if queue]
         if not queues:
             return
-        attempt = heapq.heappop(min(queues, key=lambda queue: queue[0][0]))[2]
+        queue = min(queues, key=lambda queue: queue[0][0])
+        if queue[0][2].job.background and (member.running or self._in_background()):
+            return
+        attempt = heapq.heappop(queue)[2]
         attempt.sent = True
         if member.survey is not self.survey and self.survey is not None:
             member.survey = self.survey
@@ -207,6 +210,10 @@ class Pool:
             spawn(_suspect(attempt, member.worker.run(Ping(), [])))
         member.running.append(attempt)
         spawn(self._collect(member, attempt, attempt.answer, member.worker.run(attempt.job.task, attempt.refs)))
+
+    def _in_background(self) -> bool:
+        """Whether a reader has a background task. One at a time leaves the other readers free."""
+        return any(attempt.job.background for member in self.roster.members for attempt in member.running)
 
     async def _collect(
         self,
