@@ -116,15 +116,36 @@ class GuessCuts(Task):
         return [], edges[edges[:, 1] < source.shards.sizes[edges[:, 0]]]
 
 
+class _Progress:
+    """Logs how far the scans that are under way have come."""
+
+    def __init__(self, log: Callable[[str], object]):
+        self._log, self._total, self._done, self._due = log, 0, 0, 0.0
+
+    def begin(self, size: int) -> None:
+        if self._done == self._total:
+            self._total, self._done, self._due = 0, 0, time.monotonic() + PROGRESS_SECONDS
+        self._total += size
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        if time.monotonic() > self._due and self._total > 4 * SCAN_BYTES:  # a small scan only waited for a reader
+            self._due = time.monotonic() + PROGRESS_SECONDS
+            self._log(
+                f"scanning files for record boundaries: {self._done / 1e9:,.1f} of {self._total / 1e9:,.1f} GB. "
+                "If no record holds others, scan=False starts at once"
+            )
+
+
 class Scanners:
     """A feed's scanners. They outlast a move to another checkpoint, which need not scan again."""
 
     def __init__(self, pool: Pool, log: Callable[[str], object]):
-        self._pool, self._log = pool, log
+        self._pool, self._progress = pool, _Progress(log)
         self._made: dict[tuple[int, Layout], Scanner] = {}
 
     def of(self, source: int, plan: Plan) -> Scanner:
-        return self._made.setdefault((source, plan.layout), Scanner(source, plan, self._pool, self._log))
+        return self._made.setdefault((source, plan.layout), Scanner(source, plan, self._pool, self._progress))
 
     def close(self) -> None:
         for scanner in self._made.values():
@@ -134,8 +155,8 @@ class Scanners:
 class Scanner:
     """Scans a source's files for the coordinator, each at most once, and keeps a number for each of their blocks."""
 
-    def __init__(self, source: int, plan: Plan, pool: Pool, log: Callable[[str], object]):
-        self._source, self._plan, self._pool, self._log = source, plan, pool, log
+    def __init__(self, source: int, plan: Plan, pool: Pool, progress: _Progress):
+        self._source, self._plan, self._pool, self._progress = source, plan, pool, progress
         self._block = plan.layout.block
         self._past_cuts: dict[int, Ints] = {}  # by shard, how far past each cut its boundary lies
         self._scans: dict[int, asyncio.Task[None]] = {}  # by shard, while it is not done
@@ -167,7 +188,7 @@ class Scanner:
 
     async def _scan(self, shards: list[int]) -> None:
         lasts = {shard: (self._plan.stop_of(shard) - 1) // self._block for shard in shards}
-        total, done, due = sum(lasts.values()) * self._block, 0, time.monotonic() + PROGRESS_SECONDS
+        self._progress.begin(sum(lasts.values()) * self._block)
         parts = [np.zeros(1, np.int64)]  # of the shard under way
         try:
             async with aclosing(ahead(self._jobs(lasts), Slots(lambda: 2 * self._pool.size))) as tasks:
@@ -176,16 +197,10 @@ class Scanner:
                         if found[0] != parts[-1][-1]:  # the span began with a wrong guess
                             [(_, found)] = await self._run([span._replace(offset=int(parts[-1][-1]))])
                         parts.append(found[1:])
-                        done += (span.last - span.first) * self._block
+                        self._progress.advance((span.last - span.first) * self._block)
                         if span.last == lasts[span.shard]:
                             self._keep(span.shard, np.concatenate(parts))
                             del parts[1:]
-                    if time.monotonic() > due and total > 4 * SCAN_BYTES:  # a small one only waited for a reader
-                        due = time.monotonic() + PROGRESS_SECONDS
-                        self._log(
-                            f"scanning {len(shards):,} file(s) for record boundaries: {done / 1e9:,.1f} of "
-                            f"{total / 1e9:,.1f} GB. If no record holds others, scan=False starts at once"
-                        )
         finally:
             for shard in shards:
                 del self._scans[shard]

@@ -39,7 +39,7 @@ from raydata_feed.formats.compression import Compressions, Inflater, spread
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.framing import FAR, Break, Framing, Records, binary_column
-from raydata_feed.formats.scanning import BoundaryIndex, Scan, StreamScan
+from raydata_feed.formats.scanning import BoundaryIndex, Scan, StreamScan, boundaries_after
 from raydata_feed.formats.source import (
     BATCH_BYTES,
     Block,
@@ -56,7 +56,7 @@ from raydata_feed.formats.storage import Ints
 
 ALWAYS_SCAN_BYTES = 64 << 20
 _KEPT_FILE_BYTES = 64 << 10  # a smaller file is seldom cut, and so seldom scanned
-_GUESS_BYTES = 64 << 10  # in which a lone guess looks for a boundary, unless records are longer
+_GUESS_RECORDS = (4, 64)  # how many usual records' worth of bytes a lone guess looks into, try after try
 # The sample shapes the order, so a change to any of these four breaks checkpoints.
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_STREAM_STEP = 8, 1024, 4 << 20, 4096
 
@@ -192,18 +192,19 @@ class RecordSource(FileSource):
 
     def guess_boundaries(self, shards: Ints, cuts: Ints) -> Ints:
         cuts, sizes = self.move_cuts(shards, cuts), self.storage.sizes[shards]
-        found, inner = sizes.copy(), cuts < sizes
-        if inner.any():
-            stops = np.minimum(cuts + max(_GUESS_BYTES, 4 * self._record_bytes), sizes)
-            blocks = shards[inner], cuts[inner], stops[inner], np.where(cuts[inner], GUESS, 0)
-            found[inner] = frame_blocks(self.storage, self.framing, *blocks, self._record_bytes).first
+        found = np.where(cuts < sizes, GUESS, sizes)
+        for count in _GUESS_RECORDS:
+            if (open_ := found == GUESS).any():
+                stops = np.minimum(cuts + count * (self._record_bytes + 256), sizes)
+                blocks = shards[open_], cuts[open_], stops[open_], found[open_]
+                found[open_] = frame_blocks(self.storage, self.framing, *blocks, self._record_bytes).first
         failed = found == GUESS
         found[failed] = self._boundaries(shards[failed], cuts[failed])
         return np.column_stack([shards, cuts, found])
 
     def scan_boundaries(self, shard: int, cuts: Ints, first: int) -> Ints:
         moved = np.maximum.accumulate(self.move_cuts(np.full_like(cuts, shard), cuts))
-        return BoundaryIndex(self.storage, self.framing, first).boundaries(shard, moved)
+        return boundaries_after(self.storage, self.framing, shard, first, moved)
 
     def stream(self, segment: Block) -> Stream:
         self.compressions.check(np.array([segment.shard]))

@@ -61,6 +61,19 @@ class Scan:
         return self._storage.read(self._shard, start, stop)
 
 
+def boundaries_after(storage: Storage, framing: Framing, shard: int, first: int, cuts: Ints) -> Ints:
+    """The first boundary at or past each of the ascending cuts, by one scan from the boundary `first`."""
+    found, done = np.empty_like(cuts), 0
+    scan = Scan(storage, framing, shard, first, int(cuts[-1]))
+    for records in scan:
+        if isinstance(records, Records):
+            offsets = records.offsets
+            passed = int(cuts.searchsorted(offsets[-1], "right"))
+            found[done:passed], done = offsets[offsets.searchsorted(cuts[done:passed])], passed
+    found[done:] = scan.offset
+    return found
+
+
 class StreamScan:
     """The records of a compressed file. A break is its last item, since nothing after damage there can be trusted."""
 
@@ -131,9 +144,8 @@ class BoundaryIndex:
     a file. A pickled copy starts empty.
     """
 
-    def __init__(self, storage: Storage, framing: Framing, first: int = 0):
-        """Scans begin at the boundary `first`."""
-        self._storage, self._framing, self._first = storage, framing, first
+    def __init__(self, storage: Storage, framing: Framing):
+        self._storage, self._framing = storage, framing
         self._marks: dict[int, Ints] = {}  # a shard's last mark is as far as it has been scanned
         self._count, self._cell = 0, 1
         self._lock = threading.Lock()
@@ -150,14 +162,11 @@ class BoundaryIndex:
             marks, cell = self._marks[shard], self._cell
         found: Ints = marks[np.searchsorted(marks, cuts - cuts % cell)]
         for index in np.flatnonzero(found < cuts):
-            scan = Scan(self._storage, self._framing, shard, int(found[index]), int(cuts[index]))
-            for _ in scan:
-                pass
-            found[index] = scan.offset
+            [found[index]] = boundaries_after(self._storage, self._framing, shard, int(found[index]), cuts[[index]])
         return found
 
     def _extend(self, shard: int, cut: int) -> None:
-        parts = [self._marks.get(shard, np.array([self._first], np.int64))]
+        parts = [self._marks.get(shard, np.zeros(1, np.int64))]
         others = self._count - len(self._marks.get(shard, ()))
         count, start = len(parts[0]), int(parts[0][-1])
         scan = Scan(self._storage, self._framing, shard, start, max(cut, start + SCAN_STEP))
