@@ -34,6 +34,7 @@ class Kind(IntEnum):
     FILE_DATA = 0
     HOLDS_TAR = 1
     NO_DATA = 2  # a link or a sparse file
+    GAP = 3  # zeros where a header should be
 
 
 class Members(NamedTuple):
@@ -41,6 +42,7 @@ class Members(NamedTuple):
 
     names: Bytes
     problems: Bytes  # one a record: 0, or a key of PROBLEMS
+    gaps: Ints  # rows of (record, start, stop)
     # One entry a member.
     records: Ints
     starts: Ints
@@ -56,7 +58,9 @@ class Members(NamedTuple):
         table, names = np.empty((size // BLOCK, 7), np.int64), np.empty(size, np.uint8)
         starts, stops = np.ascontiguousarray(records.starts), np.ascontiguousarray(records.stops)
         count = _native.list_tar_members(records.data, starts, stops, table, names, problems)
-        return Members(names, problems, *table[:count].T.copy())
+        table = table[:count]
+        is_gap = table[:, -1] == Kind.GAP
+        return Members(names, problems, table[is_gap, :3], *table[~is_gap].T.copy())
 
 
 class TarFraming(Framing):

@@ -17,6 +17,7 @@ from raydata_feed.formats.records import Decoded, RecordSource
 from raydata_feed.formats.source import Block, Report, Sample, Stream, block_table
 from raydata_feed.formats.storage import Bytes, Ints
 from raydata_feed.formats.tar import PROBLEMS, Kind, Members, TarFraming, move_cuts
+from raydata_feed.formats.tar_gaps import Gaps
 from raydata_feed.formats.webdataset_values import KEY, Values
 
 _SORT = "the members of a sample must lie side by side; pack the files again with `tar --sort=name`"
@@ -41,6 +42,7 @@ class WebDatasetSource(RecordSource):
             raise TypeError(f"raw is {raw!r}; it must be True or False")
         framing = TarFraming(holds_tars=any(name.lower().endswith("tar") for name in chosen or ()))
         super().__init__(paths, framing, on_error=on_error, key_column=key_column)
+        self._gaps = Gaps()
         records, damage = self.heads.records, self.heads.damage
         if damage and not len(records.starts):
             raise damage
@@ -62,6 +64,7 @@ class WebDatasetSource(RecordSource):
         members, count = Members.of(records), len(records.starts)
         seen, codes = _extensions(members)
         errors = {index: PROBLEMS[members.problems[index]] for index in np.flatnonzero(members.problems).tolist()}
+        errors |= self._gaps.errors(records, members, self.scan)
 
         def fault(which: Ints, cause: str) -> None:
             for member in which.tolist():
@@ -94,6 +97,9 @@ class WebDatasetSource(RecordSource):
         kept[list(errors)] = True
         omitted = None if kept.all() else np.flatnonzero(~kept)
         return Decoded(pa.RecordBatch.from_arrays(arrays, self._columns), sorted(errors.items()), omitted)
+
+    def finish(self, rows: Rows, shards: Ints, offsets: Ints) -> Rows:
+        return super().finish(rows, shards, self._gaps.past_padding(shards, offsets))
 
     def sample(self) -> Sample:
         stored, none = super().sample(), np.zeros(0, np.int64)

@@ -1,6 +1,7 @@
 /* Tar entries, and the samples that they form: runs of members whose paths agree up to the base name's first dot.
  *
  * A record is one sample, with whatever lies between it and the next: directories, end markers and damage.
+ * A run of zeros where a header should be is a gap. formats/tar_gaps.py tells an end marker from lost members.
  */
 #include "framing.h"
 
@@ -12,11 +13,12 @@
 #define NAME_LIMIT 4096
 #define EXTENDED_LIMIT (1 << 20) /* all of one entry's pax and long-name headers */
 #define ZEROS_LIMIT (1 << 20)    /* in one record; longer padding goes on in records that have no members */
+#define USUAL_PADDING (20 * BLOCK) /* most writers pad an archive to a multiple of this */
 
 /* These have the same values in formats/tar.py. */
 enum { SEARCHING, IN_STEP, KEYED, FOUND };
 enum { FINE, BAD_HEADER, TOO_LARGE };
-enum { FILE_DATA, HOLDS_TAR, NO_DATA };
+enum { FILE_DATA, HOLDS_TAR, NO_DATA, GAP };
 
 typedef enum { ENTRY, ZEROS, BAD, CUT } Found;
 
@@ -190,7 +192,13 @@ typedef struct {
     bool truncated, odd; /* odd: it holds what a wrong guess would run into, damage or the end of an inner tar */
 } Record;
 
-static Record read_record(View view, int64_t start) {
+/* Whether `zeros` bytes that stop at `offset` of a file are an end marker alone, or one with the usual padding. */
+static bool is_usual_end(int64_t zeros, int64_t offset) {
+    return zeros == 2 * BLOCK || (zeros < 2 * BLOCK + USUAL_PADDING && offset % USUAL_PADDING == 0);
+}
+
+/* `offset` is that of `start` in the file. */
+static Record read_record(View view, int64_t start, int64_t offset) {
     Entry entry, following;
     uint8_t key[NAME_LIMIT];
     int64_t key_size = 0, at = start, entries = 0, zeros = 0;
@@ -225,8 +233,11 @@ static Record read_record(View view, int64_t start) {
             if (stand_in && following.next - start <= LIMIT) next = following.next, key_size = 0;
             entry.next = next;
         } else if (found == ENTRY) {
-            if (entry.key_size && key_size && !has_key(&entry, key, key_size))
+            if (entry.key_size && key_size && !has_key(&entry, key, key_size)) {
+                /* Both neighbours of an unusual gap may have lost members, so each record gets a part of it to show. */
+                if (ended && !is_usual_end(zeros, offset + (at - start))) at -= zeros - BLOCK;
                 return (Record){DONE, at, at, 0, false, odd};
+            }
             if (entry.next - start > LIMIT) return (Record){BROKEN, entry.data, at, 0, false, odd};
             if (entry.key_size && !key_size) memcpy(key, entry.name, (size_t)(key_size = entry.key_size));
         }
@@ -273,7 +284,7 @@ static PyObject *frame_tar(PyObject *self, PyObject *args) {
                            (view.end - at < BLOCK || memcmp(view.data + at + 257, "ustar", 5));
             if (foreign || (found == ENTRY && entry.next - at > LIMIT)) state = BROKEN;
             if (state == BROKEN || (at >= span.stop && !cut)) break;
-            Record record = read_record(view, at);
+            Record record = read_record(view, at, span.offset + (at - span.begin));
             state = span.guess && record.odd ? BROKEN : record.state, need = record.need;
             if (record.state == SHORT || !(valid = count < room)) break;
             int64_t row[] = {at, record.stop, record.truncated};
@@ -324,7 +335,8 @@ static PyObject *seek_tar_samples(PyObject *self, PyObject *args) {
     return finish(valid, 0);
 }
 
-/* A member is (record, data start, data stop, name start, key stop, name stop, kind), with its name in `names`. */
+/* A member is (record, data start, data stop, name start, key stop, name stop, kind), with its name in `names`.
+ * A gap is listed like a member with no name. */
 static PyObject *list_tar_members(PyObject *self, PyObject *args) {
     Py_buffer data, from, to, members, text, results;
     if (!PyArg_ParseTuple(args, "y*y*y*w*w*w*", &data, &from, &to, &members, &text, &results)) return NULL;
@@ -344,6 +356,12 @@ static PyObject *list_tar_members(PyObject *self, PyObject *args) {
             if (found == BAD || found == CUT || entry.next > view.end) {
                 problems[i] = found == ENTRY ? TOO_LARGE : BAD_HEADER;
                 break;
+            }
+            if (found == ZEROS && ended) {
+                ((int64_t *)members.buf)[7 * (count - 1) + 2] = entry.next;
+            } else if (found == ZEROS && (valid = count < room)) {
+                int64_t row[] = {i, at, entry.next, used, used, used, GAP};
+                memcpy((int64_t *)members.buf + 7 * count++, row, sizeof row);
             }
             ended = found == ZEROS;
             if (!entry.key_size || !(valid = count < room && entry.name_size <= text.len - used)) continue;
