@@ -6,9 +6,10 @@ bytes. A row's offset is its number in the file, from 0.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import starmap
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,7 @@ from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
 from raydata_feed.formats.parquet_columns import Choice, Columns, Partitions
 from raydata_feed.formats.parquet_file import Damage, Footer, Footers
-from raydata_feed.formats.parquet_group import RowGroup, TooLarge, fetch_bytes
+from raydata_feed.formats.parquet_group import WIDE_LEAVES, RowGroup, TooLarge, fetch_bytes
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
 
 # The schema and the sample shape the order, so a change to any of these breaks checkpoints.
@@ -99,12 +100,17 @@ class ParquetSource(FileSource):
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(f"row {offset}: {cause}", self.storage.paths[shard])
 
-    def decode(self, shard: int, footer: Footer, index: int, fetch: int) -> Generator[Rows]:
-        """A row group's finished rows. Raises Damage."""
+    def decode(self, shard: int, footer: Footer, index: int, fetch: int, wanted: int | None = None) -> Generator[Rows]:
+        """A row group's finished rows; it may stop after the `wanted` first. Raises Damage."""
         choice, row = self._choose(shard, footer), int(footer.first_rows[index])
-        for count, stored in self._group(shard, footer, index, choice).batches(fetch):
-            yield self._number(self._columns.conform(choice, count, stored), shard, row)
+
+        def finished(count: int, stored: Rows | None) -> Rows:
+            nonlocal row
             row += count
+            return self._number(self._columns.conform(choice, count, stored), shard, row - count)
+
+        with closing(self._group(shard, footer, index, choice).batches(fetch, wanted)) as batches:
+            yield from starmap(finished, batches)  # a loop's variable would keep each batch until the next
 
     def file_error(self, shard: int, damage: Damage) -> DataError:
         fix = "the whole file is lost" if self.on_error == "skip" else "mend or remove it, or pass on_error='skip'"
@@ -147,7 +153,7 @@ class ParquetSource(FileSource):
         """This file's share of the sample, and about how many bytes were read for it."""
         index = int(np.flatnonzero(np.diff(footer.first_rows))[0])
         parts, count, room, cost = [], _SAMPLE_ROWS // files, _SAMPLE_BYTES // files, 0
-        with suppress(Damage), closing(self.decode(shard, footer, index, 256 << 10)) as batches:
+        with suppress(Damage), closing(self.decode(shard, footer, index, 256 << 10, count)) as batches:
             ranges = self._group(shard, footer, index, self._choose(shard, footer)).ranges
             cost = sum(min(stop - start, _FIRST_PAGES) for start, stop in ranges)
             for rows in batches:
@@ -171,6 +177,13 @@ def _untyped(type: pa.DataType) -> bool:
     return pa.types.is_null(type) or any(_untyped(type.field(index).type) for index in range(type.num_fields))
 
 
+def _kept(rows: Rows) -> Callable[[], Rows]:
+    """Gives the rows back when called. Wide ones wait as bytes, since Arrow's objects outweigh a few rows' values."""
+    if rows.num_columns <= WIDE_LEAVES:
+        return lambda: rows
+    return partial(pa.ipc.read_record_batch, rows.serialize(), rows.schema)
+
+
 class _Groups(Stream):
     """The row groups that start in a segment. Rows that damage takes keep their places, so no later row moves."""
 
@@ -181,14 +194,14 @@ class _Groups(Stream):
         self._row: int = self._first  # the next to be decoded or taken from `_held`
         self._group_end, self._offset = self._row, segment.start
         self._batches: Generator[Rows] | None = None
-        self._held: Rows | None = None
+        self._held: Callable[[], Rows] | None = None
 
     def read(self, stop: int, report: Report) -> Iterator[Rows]:
         source, shard, target = self._source, self._segment.shard, self._row_at(stop)
         fetch, self._offset = fetch_bytes(source.storage, stop - self._offset), stop
         while self._row < target:
             try:
-                rows = self._next(fetch) if self._held is None else self._held
+                rows = self._next(fetch) if self._held is None else self._held()
             except Damage as damage:
                 lost = self._group_end - self._row
                 mend = "write smaller rows" if isinstance(damage, TooLarge) else "copy the file again"
@@ -199,7 +212,7 @@ class _Groups(Stream):
                 continue
             self._held = None
             if rows.num_rows > target - self._row:
-                rows, self._held = rows.slice(0, target - self._row), rows.slice(target - self._row)
+                rows, self._held = rows.slice(0, target - self._row), _kept(rows.slice(target - self._row))
             self._row += rows.num_rows
             if self._row == self._group_end:
                 self.close()

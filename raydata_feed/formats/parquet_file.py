@@ -6,22 +6,26 @@ import io
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed import _native
 from raydata_feed.columns.buffers import allocate, running_total
 from raydata_feed.columns.casts import normal_type
 from raydata_feed.errors import DataError
-from raydata_feed.formats.storage import Bytes, Storage
+from raydata_feed.formats.storage import Bytes, Ints, Storage
 
 FOOTER_LIMIT = 256 << 20
 # A parsed footer is about ten times its stored size, so far more are kept as bytes.
-_PARSED_BYTES, _STORED_BYTES = 8 << 20, 64 << 20
-_TAIL = 8  # the footer's length, and the magic number
+_PARSED_RATIO, _PARSED_BYTES, _STORED_BYTES = 10, 80 << 20, 64 << 20
+_LARGE_BYTES, _LARGE_GROUP_BYTES = 4 << 20, 64 << 10  # a footer is large if it has this much in all, or a row group
+_PART_BYTES = 2 << 20  # of a large footer that are parsed at once
+_LEAF_BYTES = 400  # that a leaf takes up in a Schema
+_MAGIC, _TAIL = 4, 8  # before a stored footer, the magic number; after it, its length and that number again
 ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 T = TypeVar("T")
@@ -52,41 +56,124 @@ def chunk_start(chunk: Any) -> int:
     return int(min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0))
 
 
-class Footer:
-    """A file's columns and row groups. Raises Damage."""
+class Schema(NamedTuple):
+    types: dict[str, pa.DataType]
+    names: list[str]
+    paths: list[list[str]]  # of the leaves, which are what is stored
 
-    def __init__(self, stored: bytes, file_size: int):
-        try:
-            reader = open_reader(pa.BufferReader(stored))
-            self.metadata = reader.metadata
-            self.types = {field.name: normal_type(field.type) for field in reader.schema_arrow}
-            self.names: list[str] = reader.schema_arrow.names
-            self.paths: list[list[str]] = reader.column_paths  # of the leaves, which are what is stored
-            groups = [self.metadata.row_group(index) for index in range(self.metadata.num_row_groups)]
-            if any(group.num_rows < 0 or group.num_columns != len(self.paths) for group in groups):
-                raise Damage("the footer is damaged: a row group does not fit the schema")
-            _check_chunks(self.metadata, file_size)
-            starts = [chunk_start(group.column(0)) if self.paths else 0 for group in groups]
-        except ARROW_ERRORS as error:
-            raise Damage(f"the footer cannot be read ({str(error).strip()})") from None
-        self.first_rows = running_total([group.num_rows for group in groups])
-        # Whatever a footer says, each group starts in exactly one block, and groups keep their order.
-        self.starts = np.maximum.accumulate(np.clip(np.array(starts, np.int64), 0, file_size - 1))
+
+class Footer:
+    """A file's columns and row groups. Raises Damage.
+
+    A large footer is never parsed whole, nor kept. Each row group's description is read again when it is needed, and
+    made into a footer of its own. `known` is another file's schema, which is shared if it is the same.
+    """
+
+    def __init__(self, storage: Storage, shard: int, stored: bytes, known: Schema | None):
+        self._storage, self._shard, self._size = storage, shard, int(storage.sizes[shard])
         self.stored_size = len(stored)
+        self._places = _places_if_large(stored)
+        self._metadata: Any = None
+        counts, starts = [], []
+        with _as_damage():
+            for number, part in enumerate(self._parts(stored)):
+                reader = open_reader(pa.BufferReader(part))
+                metadata = reader.metadata
+                if not number:
+                    arrow = reader.schema_arrow
+                    types = {field.name: normal_type(field.type) for field in arrow}
+                    schema = Schema(types, arrow.names, reader.column_paths)
+                groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+                if any(group.num_rows < 0 or group.num_columns != len(schema.paths) for group in groups):
+                    raise Damage("the footer is damaged: a row group does not fit the schema")
+                _check_chunks(metadata, self._size)
+                counts += [group.num_rows for group in groups]
+                starts += [chunk_start(group.column(0)) if schema.paths else 0 for group in groups]
+        self.schema = known if known is not None and known == schema else schema
+        self.types, self.names, self.paths = self.schema
+        self.first_rows = running_total(counts)
+        # Whatever a footer says, each group starts in exactly one block, and groups keep their order.
+        self.starts = np.maximum.accumulate(np.clip(np.array(starts, np.int64), 0, self._size - 1))
+        if self._places is None:
+            self._metadata, self.memory = metadata, _PARSED_RATIO * len(stored)
+        else:
+            self.memory = 1024 + 24 * len(counts) + _LEAF_BYTES * len(self.paths) * (self.schema is not known)
+
+    @property
+    def is_large(self) -> bool:
+        return self._places is not None
 
     def groups(self, start: int, stop: int) -> range:
         """The row groups whose first byte is in this range."""
         return range(*self.starts.searchsorted([start, stop]).tolist())
 
+    def metadata(self, index: int) -> tuple[Any, int]:
+        """pyarrow's metadata that describes a row group, and the group's index there."""
+        if self._places is None:
+            return self._metadata, index
+        base = self._size - self.stored_size
+
+        def read(start: int, stop: int) -> Bytes:
+            return self._storage.read(self._shard, base + start, base + stop)
+
+        part = self._part(read, self._places, index, index + 1)
+        with _as_damage():
+            metadata = open_reader(pa.BufferReader(part)).metadata
+            _check_chunks(metadata, self._size)
+        return metadata, 0
+
+    def _parts(self, stored: bytes) -> Iterator[bytes]:
+        """Small footers that together describe every row group."""
+        if self._places is None:
+            yield stored
+            return
+        count, view = len(self._places) - 2, np.frombuffer(stored, np.uint8)
+        step = max(count * _PART_BYTES // len(stored), 1)
+        for first in range(0, count, step):
+            yield self._part(lambda start, stop: view[start:stop], self._places, first, min(first + step, count))
+
+    def _part(self, read: Callable[[int, int], Bytes], places: Ints, first: int, stop: int) -> bytes:
+        """The footer with only the row groups from `first` up to `stop`."""
+        count = stop - first
+        list_header = bytes([0xFC, count & 127 | 128, count >> 7 & 127 | 128, count >> 14])  # structs, and a varint
+        spans = (_MAGIC, places[0]), (places[first + 1], places[stop + 1]), (places[-1], self.stored_size - _TAIL)
+        head, groups, tail = (read(int(start), int(end)).tobytes() for start, end in spans)
+        body = head + list_header + groups + tail
+        return b"PAR1" + body + len(body).to_bytes(4, "little") + b"PAR1"
+
+
+def _places_if_large(stored: bytes) -> Ints | None:
+    """Where the list of row groups starts, where each starts, and where the last ends."""
+    if len(stored) < _LARGE_GROUP_BYTES:
+        return None
+    places = np.empty(len(stored) // 16, np.int64)
+    count = _native.find_row_groups(memoryview(stored)[_MAGIC:-_TAIL], places)
+    if count < 3:  # it has no row group, or damage that pyarrow will name
+        return None
+    large = len(stored) > min(_LARGE_BYTES, (count - 2) * _LARGE_GROUP_BYTES)
+    return places[:count] + _MAGIC if large else None
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except ARROW_ERRORS as error:
+        raise Damage(f"the footer cannot be read ({str(error).strip()})") from None
+
 
 def _check_chunks(metadata: Any, file_size: int) -> None:
-    """Has pyarrow plan a read of every column chunk, and stops it at the first byte.
+    """Has pyarrow plan a read of every column chunk, and gives it no bytes.
 
     Planning raises for a chunk whose description is damaged, where `row_group.column()` would abort the process.
     """
-    with suppress(_Planned):
-        reader = open_reader(_Blank(file_size), pre_buffer=True, metadata=metadata)
+    file = _Blank(file_size)
+    try:
+        reader = open_reader(file, pre_buffer=True, metadata=metadata)
         next(reader.iter_batches(1, range(metadata.num_row_groups), use_threads=False), None)
+    except ARROW_ERRORS:
+        if not file.asked:
+            raise
 
 
 class Footers:
@@ -95,14 +182,22 @@ class Footers:
     def __init__(self, storage: Storage):
         self._storage = storage
         self._stored: _Latest[bytes] = _Latest(_STORED_BYTES, len)
-        self._parsed: _Latest[Footer] = _Latest(_PARSED_BYTES, lambda footer: footer.stored_size)
+        self._parsed: _Latest[Footer] = _Latest(_PARSED_BYTES, lambda footer: footer.memory)
+        self._schema: Schema | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._storage,)
 
     def __getitem__(self, shard: int) -> Footer:
-        size = int(self._storage.sizes[shard])
-        return self._parsed.get(shard, lambda: Footer(self._stored.get(shard, lambda: self._fetch(shard, size)), size))
+        return self._parsed.get(shard, lambda: self._parse(shard))
+
+    def _parse(self, shard: int) -> Footer:
+        stored = self._stored.get(shard, lambda: self._fetch(shard, int(self._storage.sizes[shard])))
+        footer = Footer(self._storage, shard, stored, self._schema)
+        self._schema = footer.schema
+        if footer.is_large:
+            self._stored.drop(shard)
+        return footer
 
     def _fetch(self, shard: int, size: int) -> bytes:
         # The guess saves a request for most files, and wastes little of any.
@@ -149,9 +244,10 @@ class _Latest(Generic[T]):
                 self._room += self._weigh(self._values.popitem(last=False)[1])
         return value
 
-
-class _Planned(Exception):
-    """A reader has asked for its first bytes."""
+    def drop(self, key: int) -> None:
+        with self._lock:
+            if key in self._values:
+                self._room += self._weigh(self._values.pop(key))
 
 
 class _Blank(io.RawIOBase):
@@ -159,6 +255,7 @@ class _Blank(io.RawIOBase):
 
     def __init__(self, size: int):
         self._size, self._position = size, 0
+        self.asked = False
 
     def readable(self) -> bool:
         return True
@@ -174,7 +271,9 @@ class _Blank(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> Any:
-        raise _Planned
+        # It must not raise: pyarrow would keep the exception in a cycle that holds the metadata and is never freed.
+        self.asked = True
+        return b""
 
 
 class RangedFile(_Blank):
