@@ -1,6 +1,7 @@
 """Checkpoints that release 0.2.0 wrote resume to the rows that followed them then. Never record these anew."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,8 @@ def check(key, folder, **options):
         "batch": [{"size": rows}] * 3,
     }[case.keeps]
 
-    assert summary(run(case, folder, resume=checkpoint, readers=1, **shapes[0], **options)) == expected
+    one_epoch = replace(case, epochs=expected[0]["epoch"] + 1)  # the runs below go on into the later ones
+    assert summary(run(one_epoch, folder, resume=checkpoint, readers=1, **shapes[0], **options)) == expected[:1]
 
     before = run(case, folder, load=checkpoint, steps=2, readers=3, **shapes[1], **options)
     assert [state["step"] for _, _, state in before] == [checkpoint["step"] + 1, checkpoint["step"] + 2]
