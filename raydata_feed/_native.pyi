@@ -125,6 +125,13 @@ def list_tar_members(
     /,
 ) -> int: ...
 
+# parquet.c
+def find_row_groups(footer: memoryview, places: NDArray[np.int64], /) -> int:
+    """Finds where the list of row groups starts, where each starts, and where the last ends.
+
+    Returns the number of these places, or 0 if the footer is damaged or there is no room for them.
+    """
+
 # example.c
 def parse_examples(
     plan: tuple[tuple[bytes, int, int, bytes, bool, bool, bool, bool], ...],

@@ -14,17 +14,23 @@ from raydata_feed.columns.joining import alike
 from raydata_feed.columns.origin import Rows
 
 CACHE_BYTES = 16 << 20  # a larger result would be gone from the processor's cache before it is read
+EXPORTED_COLUMNS = 128  # at a time, since each takes up about a kilobyte for every batch
 
 
 def gather(batches: Sequence[Rows], order: NDArray[np.uint32], chunk_rows: int) -> list[Rows]:
     """The batches' rows in `order`, cut into chunks that share no buffer."""
     batches = alike(batches)
-    schema, exported = batches[0].schema, tuple(rows.__arrow_c_array__() for rows in batches)
+    schema = batches[0].schema
     large = batches[0].nbytes * len(order) > CACHE_BYTES * batches[0].num_rows
     cuts = [order[start : start + chunk_rows] for start in range(0, len(order), chunk_rows)]
     columns = []
     for index, type in enumerate(schema.types):
-        made = _native.gather_column(exported, index, order, chunk_rows, large, pa.allocate_buffer)
+        if not (place := index % EXPORTED_COLUMNS):
+            some = range(index, min(index + EXPORTED_COLUMNS, len(schema)))
+            exported = tuple(
+                (rows.select(some) if len(some) < len(schema) else rows).__arrow_c_array__() for rows in batches
+            )
+        made = _native.gather_column(exported, place, order, chunk_rows, large, pa.allocate_buffer)
         if made is None:
             joined = pa.concat_arrays([rows.column(index) for rows in batches])
             columns.append([joined.take(wrap(cut)) for cut in cuts])

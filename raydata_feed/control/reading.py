@@ -23,6 +23,7 @@ from raydata_feed.errors import portable
 from raydata_feed.formats.source import Boundaries
 
 TOGETHER_BYTES = 16 << 20  # of lanes that are decoded in one go; more would not stay in the processor's cache
+COLUMN_RUN_BYTES = 2 << 10  # of each column in a run, which costs about 500 bytes however few rows it has
 
 
 class Piece(NamedTuple):
@@ -98,7 +99,8 @@ class Read(Task):
         if pieces is None:
             blocks = Blocks(reader, self.source, self.chain, self.epoch, share.lane.streamed, self.proved)
             # Joining gives a type, and so a size, to a column that a stage left empty. There it shapes the order.
-            run_bytes = CALL_BYTES if staged else SMALL_CALL_BYTES
+            least = max(SMALL_CALL_BYTES, COLUMN_RUN_BYTES * len(reader.work.sources[self.source].schema))
+            run_bytes = CALL_BYTES if staged else least
             pieces = _pieces(blocks.lane(share.lane, afresh=self.attempt > 0), share.limit, run_bytes)
             for _ in range(share.piece):  # such a share has its call to itself
                 next(pieces)

@@ -12,6 +12,7 @@ extern PyMethodDef lines_methods[];
 extern PyMethodDef shuffle_methods[];
 extern PyMethodDef tar_methods[];
 extern PyMethodDef padding_methods[];
+extern PyMethodDef parquet_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
 
