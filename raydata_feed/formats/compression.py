@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,8 @@ _TEXT = re.compile(rb"[ -~]{2}[^\x00-\x08\x0e-\x1f]*")
 _OTHERS = re.compile(rb"(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<Zstandard>\(\xb5/\xfd)|(?P<zip>PK\x03\x04)")
 _INPUT_STEP = 256 << 10
 _OUTPUT_STEP = 1 << 20
+_MOST_PADDING = 10_240  # zeros after the last member: one block of a tape, as tar writes it
+_TRAILER_ZEROS = 16  # more than a member can end with
 
 
 class Compression(IntEnum):
@@ -118,16 +122,48 @@ class Inflater:
     def __init__(self, storage: Storage, shard: int, compression: Compression):
         self._file, self._size, self._compression = storage.open(shard), int(storage.sizes[shard]), compression
         self._member = zlib.decompressobj(compression)
+        self._storage, self._shard = storage, shard
 
     def inflate(self, stop: int) -> Iterator[bytes]:
         """What compressed bytes up to `stop` add to the contents, in parts of at most 1 MiB. Raises InflateError."""
         while self._file.offset < min(stop, self._size):
-            yield from self._feed(self._file.read(min(stop - self._file.offset, _INPUT_STEP)).tobytes())
+            start = self._file.offset
+            data = self._file.read(min(stop - start, _INPUT_STEP)).tobytes()
+            if data.endswith(b"\0") and self._file.offset > self._zeros_start:
+                yield from self._feed(data[: max(self._zeros_start - start, 0)])
+                yield from self._end_in_zeros()
+            else:
+                yield from self._feed(data)
         if stop >= self._size and not self._member.eof:
             raise InflateError(f"the {self._compression.name.lower()} data is truncated: it ends before its trailer")
 
     def close(self) -> None:
         self._file.close()
+
+    @cached_property
+    def _zeros_start(self) -> int:
+        """Where the zeros start with which the file ends, if they are more than a trailer's; or else its size."""
+        end, step = self._size, 4 * _TRAILER_ZEROS
+        while end:
+            start, step = max(end - step, 0), _INPUT_STEP
+            end = start + len(self._storage.read(self._shard, start, end).tobytes().rstrip(b"\0"))
+            if end > start:
+                break
+        return end if self._size - end > _TRAILER_ZEROS else self._size
+
+    def _end_in_zeros(self) -> Iterator[bytes]:
+        """Zeros in place of lost data would inflate to rows that were never written, so they may only end a member."""
+        output, count = b"", self._size - self._zeros_start
+        with suppress(zlib.error):
+            if not self._member.eof:
+                output = self._member.decompress(bytes(_TRAILER_ZEROS))
+        if self._member.eof:
+            yield output
+        if not self._member.eof or count > _MOST_PADDING + _TRAILER_ZEROS:
+            raise InflateError(
+                f"the {self._compression.name.lower()} data is truncated: its last {count:,} bytes are zeros, "
+                "as after a broken download; copy it again"
+            )
 
     def _feed(self, data: bytes) -> Iterator[bytes]:
         while True:

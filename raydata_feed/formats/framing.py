@@ -18,6 +18,7 @@ from raydata_feed import _native
 from raydata_feed.formats.storage import Bytes, Ints
 
 FAR = 1 << 62  # beyond any position
+ZERO_RUN = 512  # a disk sector, the least that a broken copy leaves empty
 
 
 class Spans(NamedTuple):
@@ -98,6 +99,7 @@ class Framing(ABC):
 
     lookbehind = 0  # bytes before a cut that a guess reads; they lie before `begin`, as far as the file has them
     lookahead = 1  # bytes past a boundary that confirm it
+    is_text = False  # whether a long run of zero bytes in a record is damage
     exact = False  # whether a boundary can be told from any offset, so that a guess is never wrong
     limit = 1 << 30  # bytes in a record; a span that stays SHORT beyond it counts as BROKEN
     damage = "the record fails its checksum"  # the cause given for `Frames.damaged`
@@ -139,6 +141,17 @@ class Framing(ABC):
         """The state of `Spans.one`, with the limit applied."""
         state = State(frames.state[0])
         return State.BROKEN if state == State.SHORT and length - frames.next[0] > self.limit else state
+
+
+def with_zeros(records: Records) -> Ints:
+    """The records, which lie in any order, that hold ZERO_RUN zero bytes in a row."""
+    long = np.flatnonzero(records.stops - records.starts >= ZERO_RUN)
+    if not len(long):
+        return long
+    # Such a run covers a position that is a multiple of its length.
+    seen = np.flatnonzero(records.data[: records.stops.max() : ZERO_RUN] == 0) * ZERO_RUN
+    long = long[seen.searchsorted(records.starts[long]) < seen.searchsorted(records.stops[long])]
+    return long[[bytes(ZERO_RUN) in records.data[records.starts[i] : records.stops[i]].tobytes() for i in long]]
 
 
 def binary_column(data: Bytes, starts: Ints, stops: Ints) -> pa.Array:

@@ -28,6 +28,7 @@ class LineFraming(Framing):
     """A record is a line with its end: LF, CRLF or, with `split_on_cr`, a lone CR too."""
 
     lookbehind = 1
+    is_text = True
     exact = True
 
     def __init__(self, split_on_cr: bool):

@@ -38,7 +38,7 @@ from raydata_feed.formats.arena import GUESS, frame_blocks
 from raydata_feed.formats.compression import Compressions, Inflater, spread
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.files import Paths
-from raydata_feed.formats.framing import FAR, Break, Framing, Records, binary_column
+from raydata_feed.formats.framing import FAR, Break, Framing, Records, binary_column, with_zeros
 from raydata_feed.formats.scanning import BoundaryIndex, Scan, StreamScan, boundaries_after
 from raydata_feed.formats.source import (
     BATCH_BYTES,
@@ -55,6 +55,7 @@ from raydata_feed.formats.source import (
 from raydata_feed.formats.storage import Ints
 
 ALWAYS_SCAN_BYTES = 64 << 20
+_ZEROS = "the text holds a long run of zero bytes, as after a broken download; copy it again, or pass on_error='skip'"
 _KEPT_FILE_BYTES = 64 << 10  # a smaller file is seldom cut, and so seldom scanned
 _GUESS_RECORDS = (4, 64)  # how many usual records' worth of bytes a lone guess looks into, try after try
 # The sample shapes the order, so a change to any of these four breaks checkpoints.
@@ -290,6 +291,9 @@ class RecordSource(FileSource):
     def _rows(self, records: Records) -> _Parsed:
         kept: Ints | slice = slice(None)
         errors = [(index, self.framing.damage) for index in np.flatnonzero(records.damaged).tolist()]
+        if self.framing.is_text and len(zeroed := np.setdiff1d(with_zeros(records), np.flatnonzero(records.damaged))):
+            errors += [(index, _ZEROS) for index in zeroed.tolist()]
+            records = records._replace(damaged=records.damaged | np.isin(np.arange(len(records.starts)), zeroed))
         decoded = self.decode(records.select(~records.damaged) if errors else records)
         ignored = np.zeros(0, np.int64)
         if errors or decoded.errors or decoded.omitted is not None:

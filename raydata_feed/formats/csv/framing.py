@@ -46,6 +46,7 @@ class CsvFraming(Framing):
     """`multiline` says that quoted line ends were seen."""
 
     lookbehind = 1
+    is_text = True
     limit = RECORD_LIMIT
 
     def __init__(self, dialect: Dialect, multiline: bool = False):
