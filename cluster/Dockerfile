@@ -1,13 +1,15 @@
 # One image for the head, readers and trainers. From the top of the checkout:
 #   docker build -f cluster/Dockerfile -t raydata-feed:0.2.0 .
 # --build-arg EXTRAS=images,torch adds PyTorch with its CUDA libraries; the driver comes from the host.
-FROM python:3.11-bookworm AS build
+# Ray refuses a node whose Python differs from the head's, even in the last number.
+ARG PYTHON_VERSION=3.11.13
+FROM python:${PYTHON_VERSION}-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml setup.py README.md ./
 COPY raydata_feed raydata_feed
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
 
-FROM python:3.11-slim-bookworm
+FROM python:${PYTHON_VERSION}-slim-bookworm
 ARG RAY_VERSION=2.61.0
 ARG EXTRAS=images
 # KubeRay's probes call wget. The cluster launcher copies files with rsync, and the head reaches workers with ssh.
@@ -19,5 +21,9 @@ COPY --from=build /wheels /wheels
 RUN set -- /wheels/*.whl && pip install --no-cache-dir "ray[default,train]==${RAY_VERSION}" boto3 "$1[${EXTRAS}]"
 RUN useradd --create-home --uid 1000 ray
 USER 1000
+# The launcher mounts the token under the HOME that the image declares, or else under /root.
+ENV HOME=/home/ray
 WORKDIR /home/ray
+# Docker would make the token's folder as root.
+RUN mkdir -m 700 .ray
 COPY examples examples
