@@ -14,7 +14,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hosts import require_namespaces
 
+import raydata_feed
 from raydata_feed.errors import FeedError
 from raydata_feed.runtimes.announcements import announce, announced
 from raydata_feed.runtimes.cluster import attach
@@ -60,9 +62,9 @@ for line in sys.stdin:
 
 
 class Script:
-    def __init__(self, environment, folder):
+    def __init__(self, environment, folder, wrapper):
         self.process = subprocess.Popen(
-            [sys.executable, "-c", SCRIPT],
+            [*wrapper, sys.executable, "-c", SCRIPT],
             env=environment,
             cwd=folder,
             stdin=subprocess.PIPE,
@@ -106,11 +108,12 @@ class Machine:
             folder.mkdir()
         (self.site / "sitecustomize.py").write_text(SITECUSTOMIZE)
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-        self.environment.update(HOME=str(self.home), TMPDIR=str(self.tmp), PYTHONPATH=str(self.site))
+        path = f"{self.site}{os.pathsep}{Path(raydata_feed.__file__).parents[1]}"  # the package that is under test
+        self.environment.update(HOME=str(self.home), TMPDIR=str(self.tmp), PYTHONPATH=path)
         self.scripts = []
 
-    def script(self, **variables):
-        self.scripts.append(Script(self.environment | variables, self.home))
+    def script(self, *wrapper, **variables):
+        self.scripts.append(Script(self.environment | variables, self.home, wrapper))
         return self.scripts[-1]
 
     def record_address(self, address):
@@ -275,6 +278,31 @@ def test_a_failed_start_gives_its_cause(machine):
     answer = script.attempt("attach()")
     assert answer.startswith("FeedError: The embedded Ray cluster did not start")
     assert "not-a-folder" in answer
+
+
+@pytest.mark.slow
+def test_a_long_temporary_folder_works_and_is_left_empty(machine):
+    (folder := machine.tmp / ("é" * 100)).mkdir()
+    creator, trainer = (machine.script(TMPDIR=str(folder)) for _ in range(2))
+    creator.run("feed = rf.Feed(rf.range(10).batch(5), mode='ray', name='train', readers=1, epochs=1); import ray")
+    sockets = Path(creator.get("ray.nodes()[0]['RayletSocketName']")).parents[1]
+    assert sockets.stat().st_mode & 0o077 == 0
+    assert trainer.get("[batch['id'][0].item() for batch in rf.connect('train')]") == [0, 5]
+    assert trainer.end() == creator.end() == 0
+    wait_until(lambda: not sockets.exists() and not list(folder.glob("rf-ray-*")))
+
+
+@pytest.mark.parametrize(
+    ("variable", "limit", "lack"),
+    [("TMPDIR", "size=8k", "8 KiB free"), ("RAY_TMPDIR", "nr_inodes=11", "room for 10 more files")],
+)
+def test_a_full_temporary_folder_is_named(machine, variable, limit, lack):
+    require_namespaces()
+    (folder := machine.tmp / "small").mkdir()
+    wrapper = ["unshare", "--mount", "sh", "-ec", f'mount -t tmpfs -o {limit} tmpfs {folder}; exec "$@"', "-"]
+    answer = machine.script(*wrapper, **{variable: str(folder)}).attempt("rf.Feed(rf.range(4), mode='ray')")
+    assert answer.startswith("FeedError") and f"{folder} is full: it has {lack}" in answer
+    assert f"set {variable} to another folder" in answer
 
 
 def test_the_last_release_and_exit_leave_nothing(machine):

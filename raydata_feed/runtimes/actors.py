@@ -30,8 +30,10 @@ from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.runtimes.dealing import FeedDealer
 from raydata_feed.runtimes.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.metrics import Metrics
+from raydata_feed.runtimes.nodes import NodeLost, NodeWatch, owner_address, raylet_address
 from raydata_feed.runtimes.on_ray import named_actor
 from raydata_feed.runtimes.placement import Site, emptiest, sites
+from raydata_feed.runtimes.silence import probe
 from raydata_feed.runtimes.stored import storable
 
 DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
@@ -45,9 +47,13 @@ def on_this_node() -> NodeAffinitySchedulingStrategy:
 
 
 def is_loss(error: BaseException) -> bool:
-    """Whether an error says that a stored object, or a task's stored argument, is gone."""
+    """Whether an error says that a stored object, or a task's stored argument, is gone.
+
+    That includes one whose owner Ray says has died, as it does after an outage. If the coordinator really has, the
+    next call to it tells.
+    """
     cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
-    return isinstance(cause, exceptions.ObjectLostError) and not isinstance(cause, exceptions.OwnerDiedError)
+    return isinstance(cause, exceptions.ObjectLostError)
 
 
 @ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
@@ -78,18 +84,18 @@ class FeedShuffler(Shuffler):
 
 
 class _ReaderHandle:
-    def __init__(self, feed: str, work: list[Any], resources: dict[str, float], node: str | None):
+    def __init__(self, feed: str, work: list[Any], resources: dict[str, float], node: str | None, watch: NodeWatch):
         custom = dict(resources)
         options = {option: custom.pop(name) for name, option in _OPTIONS.items() if name in custom}
         options.setdefault("memory", 1)  # Ray ignores where an actor that needs nothing asks to be
         place = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
         self.actor = FeedReader.options(scheduling_strategy=place, resources=custom, **options).remote()  # type: ignore[attr-defined]
-        self.node, self.stopped = node, False
+        self.node, self.stopped, self._watch = node, False, watch
         self._methods: dict[int, Any] = {}  # by the number of outputs
         self._started = self.actor.start.remote(feed, work)
 
     async def start(self) -> Host:
-        host = await _reply(self._started)
+        host = await self._reply(self._started)
         if isinstance(host, FeedError):
             raise host
         assert isinstance(host, Host)
@@ -105,27 +111,31 @@ class _ReaderHandle:
         return self._answer(*(refs if count else [refs]))
 
     async def _answer(self, outcome: Any, *outputs: Any) -> tuple[Outcome | FeedError, Sequence[Any]]:
-        return await _reply(outcome), outputs
+        return await self._reply(outcome), outputs
 
     def stop(self) -> None:
         self.stopped = True
         ray.kill(self.actor)
 
-
-async def _reply(ref: Any) -> Any:
-    try:
-        return await ref
-    except (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.WorkerCrashedError) as error:
-        raise ReaderLost(str(error)) from None
-    except exceptions.RayError as error:
-        if is_loss(error):
-            raise InputLost from None
-        raise FeedError(f"a reader's call failed: {error}") from None
+    async def _reply(self, ref: Any) -> Any:
+        try:
+            return await self._watch.result(ref, self.node)
+        except (
+            NodeLost,
+            exceptions.RayActorError,
+            exceptions.OutOfMemoryError,
+            exceptions.WorkerCrashedError,
+        ) as error:
+            raise ReaderLost(str(error)) from None
+        except exceptions.RayError as error:
+            if is_loss(error):
+                raise InputLost from None
+            raise FeedError(f"a reader's call failed: {error}") from None
 
 
 class _Crew:
-    def __init__(self, feed: str, work: list[Any], resources: dict[str, float]):
-        self._feed, self._work, self._resources = feed, work, resources
+    def __init__(self, feed: str, work: list[Any], resources: dict[str, float], watch: NodeWatch):
+        self._feed, self._work, self._resources, self._watch = feed, work, resources, watch
         self.hired: list[_ReaderHandle] = []
         self._sites: list[Site] | None = None
 
@@ -135,23 +145,28 @@ class _Crew:
             asyncio.get_running_loop().call_soon(setattr, self, "_sites", None)
         self.hired = [handle for handle in self.hired if not handle.stopped]
         node = emptiest(self._sites, Counter(handle.node for handle in self.hired if handle.node))
-        self.hired.append(_ReaderHandle(self._feed, self._work, self._resources, node))
+        self.hired.append(_ReaderHandle(self._feed, self._work, self._resources, node, self._watch))
         return self.hired[-1]
 
     async def live_nodes(self) -> Collection[str]:
         return {node["NodeID"] for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
 
 
-@ray.remote(num_cpus=0, max_concurrency=100_000, enable_task_events=False)  # type: ignore[call-overload]
+@ray.remote(num_cpus=0, max_concurrency=100_000, max_task_retries=-1, enable_task_events=False)  # type: ignore[call-overload]
 class FeedCoordinator:
-    """Its concurrency has no real limit, since every rank keeps three calls open."""
+    """Its concurrency has no real limit, since every rank keeps three calls open.
+
+    An outage of 20 s breaks Ray's connections, and Ray then sends their open calls again. So any call may run twice.
+    """
 
     def __init__(self, name: str, settings: Settings, resources: dict[str, float], work: list[Any], creator: Process):
-        self._name, self._settings, self._crew = name, settings, _Crew(name, work, resources)
+        self._name, self._settings, self._watch = name, settings, NodeWatch()
+        self._crew = _Crew(name, work, resources, self._watch)
         self._coordinator: Coordinator | None = None
         self._shuffler: Any = None
         self._creator = creator
         self._trainer_nodes: set[str] = set()
+        self._welcomes: dict[str, Any] = {}  # the answers to `connect`, by the trainer's lifeline
         self._dealers: dict[str, Any] = {}  # by node
 
     async def call(self, method: str, *args: Any) -> Any:
@@ -162,17 +177,27 @@ class FeedCoordinator:
             return portable(error, "The coordinator")
         return answer._replace(dealt=True) if isinstance(answer, Lease) and len(self._trainer_nodes) > 1 else answer
 
-    async def dealer(self, node: str) -> Any:
-        if node not in self._dealers:
+    async def dealers(self, nodes: Collection[str]) -> dict[str, Any]:
+        for node in set(nodes) - self._dealers.keys():
             there = NodeAffinitySchedulingStrategy(node, soft=False)
             self._dealers[node] = FeedDealer.options(scheduling_strategy=there).remote()  # type: ignore[attr-defined]
-        return self._dealers[node]
+        return {node: self._dealers[node] for node in nodes}
+
+    async def has_lost(self, nodes: list[str]) -> bool:
+        return any(map(self._watch.is_lost, nodes))
+
+    async def raylet(self) -> str:
+        return await asyncio.to_thread(raylet_address)
 
     async def connect(self, rank: int, lifeline: list[Any], process: Process) -> Any:
-        answer = await self.call("connect", rank)
+        if (key := lifeline[0].hex()) in self._welcomes:
+            return self._welcomes[key]
+        answer = self._welcomes[key] = await self.call("connect", rank)
         if not isinstance(answer, FeedError):
             self._trainer_nodes.add(process.node)
-            spawn(self._watch_over(rank, lifeline[0]))
+            # They start beside the readers, so that the first batch does not wait for one after the other.
+            await self.dealers({handle.node for handle in self._crew.hired if handle.node} - {process.node})
+            spawn(self._watch_over(rank, lifeline[0], process.node))
             spawn(self._look_for(rank, process))
         return answer
 
@@ -201,6 +226,7 @@ class FeedCoordinator:
             self._coordinator = Coordinator(self._settings, self._crew, self._ask_shuffler)
             spawn(self._publish(self._coordinator))
             spawn(self._end_with_creator())
+            spawn(self._watch.run(self._coordinator.fail))
         return self._coordinator
 
     async def _publish(self, coordinator: Coordinator) -> None:
@@ -212,15 +238,19 @@ class FeedCoordinator:
     async def _ask_shuffler(self, method: str, *args: Any) -> Any:
         return pickle.loads(await self._shuffler.answer.remote(method, *args))
 
-    async def _watch_over(self, rank: int, lifeline: Any) -> None:
-        with contextlib.suppress(exceptions.RayError):
-            await lifeline
+    async def _watch_over(self, rank: int, lifeline: Any, node: str) -> None:
+        with contextlib.suppress(NodeLost, exceptions.RayError):
+            await self._watch.result(lifeline, node)
+        # An outage breaks the lifeline too. From then on, the trainer lives for as long as its port is open.
+        address = owner_address(lifeline)
+        while not self._watch.is_lost(node) and await asyncio.to_thread(probe, address) != "refused":
+            await asyncio.sleep(1)
         self._open().lose(rank)
 
     async def _look_for(self, rank: int, process: Process) -> None:
         coordinator = self._open()
         while await coordinator.falls_silent(rank, SILENT_SECONDS):
-            with contextlib.suppress(exceptions.RayError):  # the lifeline tells of a lost node
+            with contextlib.suppress(exceptions.RayError):  # `_watch_over` tells of a lost node
                 if await _has_died(process):
                     coordinator.lose(rank)
 

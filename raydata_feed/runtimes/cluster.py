@@ -11,7 +11,6 @@ import contextlib
 import fcntl
 import logging
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,12 +19,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from raydata_feed.errors import FeedError
-from raydata_feed.runtimes.head import GUEST_BOOK
+from raydata_feed.runtimes.head import GUEST_BOOK, temporary_folder
+from raydata_feed.runtimes.silence import host_and_port, join_address, probe
 
 STOP_SECONDS = 3  # that a creator waits for its cluster to end, which it does only once the others have left
+LEAST_FREE_BYTES, LEAST_FREE_FILES = 8 << 20, 200  # for an embedded cluster's logs and sockets
 
 # Ray reads these when it is imported.
 CLOSED_ENVIRONMENT = {
@@ -60,8 +60,8 @@ _signed = contextlib.ExitStack()  # this process's lock on an embedded cluster's
 class Attachment:
     """A claim on this process's connection to Ray.
 
-    Another process on this machine can pass `address` to `attach`. `embedded` says that this process started the
-    cluster, which ends with it or with the last process that joined.
+    Another process on any of the cluster's nodes can pass `address` to `attach`. `embedded` says that this process
+    started the cluster, which ends with it or with the last process that joined.
     """
 
     def __init__(self, connection: _Connection):
@@ -90,7 +90,7 @@ def attach(address: str | None = None, *, start: bool = True) -> Attachment:
     with _lock, _environment_kept():
         running = _running_address()
         if _connection is None:
-            _connection = _Connection(running) if running else _open(address, start)
+            _connection = _Connection(_for_other_nodes(running)) if running else _open(address, start)
             # Registered after Ray's own exit hook, so that it runs before it.
             atexit.unregister(_close)
             atexit.register(_close)
@@ -119,13 +119,26 @@ def _open(address: str | None, start: bool) -> _Connection:
     found = started_cluster() if named in (None, "auto") else named
     if found is not None and found != "local":
         _connect(found)
-        return _Connection(found, connected_here=True)
+        return _Connection(_for_other_nodes(found), connected_here=True)
     if not start or named == "auto":
         raise NoCluster(
             "No Ray cluster was found: this process is in none, none was named, and `ray start` runs none on this "
             "machine. Start one with `ray start --head`, or name one with address= or RAY_ADDRESS."
         )
     return _start_embedded()
+
+
+def _is_loopback(address: str) -> bool:
+    host = host_and_port(address)[0]
+    return host in ("::1", "localhost") or host.startswith("127.")
+
+
+def _for_other_nodes(address: str) -> str:
+    """The address of the cluster that this process is in. KubeRay gives the head's processes a loopback one."""
+    import ray
+
+    here = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    return join_address(here, host_and_port(address)[1]) if _is_loopback(address) else address
 
 
 def started_cluster() -> str | None:
@@ -144,27 +157,32 @@ def started_cluster() -> str | None:
     return address if address in running and answers(address) else None
 
 
-def _host_and_port(address: str) -> tuple[str, int]:
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(f"//{address}")
-        if parts.hostname and parts.port:
-            return parts.hostname, parts.port
-    raise ValueError(
-        f"The Ray address {address!r} is not host:port. Give the address that `ray start --head` printed, such as "
-        "'head-node:6379', not that of the dashboard or of Ray Client."
+def answers(address: str) -> bool:
+    """Whether anything accepts a connection there. Raises ValueError if the address is not host:port."""
+    return probe(address, timeout=5) == "accepted"
+
+
+def _check_room(folder: str) -> None:
+    """With no room for their files, Ray's processes die without a word, and it waits half a minute for them."""
+    path = Path(folder)
+    room = os.statvfs(next(each for each in (path, *path.parents) if each.exists()))
+    free = room.f_bavail * room.f_frsize
+    # A file system that has no limit may report a total of 0.
+    if room.f_blocks and free < LEAST_FREE_BYTES:
+        lack = f"{free >> 10:,} KiB free, and the cluster needs {LEAST_FREE_BYTES >> 20} MiB"
+    elif room.f_files and room.f_favail < LEAST_FREE_FILES:
+        lack = f"room for {room.f_favail} more files, and the cluster needs {LEAST_FREE_FILES}"
+    else:
+        return
+    variable = "RAY_TMPDIR" if os.environ.get("RAY_TMPDIR") else "TMPDIR"
+    raise FeedError(
+        f"The embedded Ray cluster cannot start, because the temporary folder {folder} is full: it has {lack}. "
+        f"Free some space there, or set {variable} to another folder."
     )
 
 
-def answers(address: str) -> bool:
-    """Whether anything accepts a connection there. Raises ValueError if the address is not host:port."""
-    try:
-        socket.create_connection(_host_and_port(address), timeout=5).close()
-    except OSError:
-        return False
-    return True
-
-
 def _start_embedded() -> _Connection:
+    _check_room(temporary_folder())
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         head = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("head.py")), str(os.getpid())],
@@ -208,7 +226,7 @@ def _connect(address: str) -> None:
         stack.enter_context(patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
         stack.enter_context(patch.object(logging.getLogger("ray._private.worker"), "disabled", True))
         config = JobConfig()
-        if _host_and_port(address)[0] in ("127.0.0.1", "::1", "localhost"):
+        if _is_loopback(address):
             # CLOSED_ENVIRONMENT, for a process that may have imported Ray without it.
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))

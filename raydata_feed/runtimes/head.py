@@ -17,9 +17,28 @@ import time
 from typing import IO, Any
 
 GUEST_BOOK = "raydata-feed-guests"  # in Ray's session folder. A process has a shared lock on it while it is connected
+SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows 107
+# In a folder of their own, since Ray opens the folder of a socket to all users.
+STORE_SOCKET, RAYLET_SOCKET = "sockets/store", "sockets/raylet"
 
 
-def _start_node(folder: str) -> str:
+def temporary_folder() -> str:
+    """The folder in which a cluster makes its own."""
+    return os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+
+
+def _socket_folder(folder: str) -> contextlib.AbstractContextManager[str]:
+    """`folder`, or a new one with a short path if that of a socket in it would be too long."""
+    if len(os.fsencode(os.path.join(folder, RAYLET_SOCKET))) <= SOCKET_PATH_BYTES:
+        return contextlib.nullcontext(folder)
+    short = ("/tmp", "/var/tmp", "/dev/shm")
+    for parent in short:
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryDirectory(prefix="rf-ray-", dir=parent)
+    raise OSError(f"{folder} is too long a path for a socket, and none of {short} can be written. Set a shorter TMPDIR")
+
+
+def _start_node(folder: str, sockets: str) -> str:
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -31,7 +50,9 @@ def _start_node(folder: str) -> str:
     ensure_token_if_auth_enabled(create_token_if_missing=True)
     params = RayParams(
         temp_dir=folder,  # not Ray's shared folder, where unrelated drivers look for a cluster
-        session_name="session",  # short, because it is part of socket paths, which hold about 100 bytes
+        session_name="session",
+        plasma_store_socket_name=os.path.join(sockets, STORE_SOCKET),
+        raylet_socket_name=os.path.join(sockets, RAYLET_SOCKET),
         no_monitor=True,
         dashboard_agent_listen_port=0,  # the default is a fixed port, which another cluster may want
         resources={"TPU": 0},  # Ray describes a TPU that it finds by asking a metadata address
@@ -75,11 +96,11 @@ def main(creator: int) -> None:
     # Ray's processes get the log as their standard output, so the creator's pipe closes when the address is out.
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    parent = temporary_folder()
     os.makedirs(parent, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="rf-ray-", dir=parent) as folder:
+    with tempfile.TemporaryDirectory(prefix="rf-ray-", dir=parent) as folder, _socket_folder(folder) as sockets:
         try:
-            address = _start_node(folder)
+            address = _start_node(folder, sockets)
             with open(os.path.join(folder, "session", GUEST_BOOK), "w") as book:
                 with reply:
                     print(address, file=reply)

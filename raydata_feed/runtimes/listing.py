@@ -19,6 +19,7 @@ from raydata_feed.errors import FeedError
 from raydata_feed.runtimes.announcements import announced_addresses
 from raydata_feed.runtimes.cluster import answers, attach, started_cluster
 from raydata_feed.runtimes.on_ray import NAMESPACE, RayLink, identity_of, named_actor
+from raydata_feed.runtimes.silence import probe
 
 ANSWER_SECONDS = 30  # for a cluster
 LEAVING_SECONDS = 15.0  # for the connected ranks of a feed that has absent ones
@@ -75,7 +76,7 @@ class Clusters:
         try:
             return bool(child.answer())
         except FeedError:
-            if answers(feed.address):
+            if probe(feed.address) != "refused":
                 raise
             return True  # an embedded cluster has ended with its feed
 

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from raydata_feed.columns.origin import Rows
@@ -23,13 +24,14 @@ from raydata_feed.runtimes.cluster import Attachment, NoCluster, answers, attach
 from raydata_feed.runtimes.link import Link
 from raydata_feed.runtimes.liveness import this_process
 from raydata_feed.runtimes.placement import reader_count, sites
+from raydata_feed.runtimes.silence import Silence
 
 NAMESPACE = "raydata_feed"
 POLL_SECONDS = 0.1  # Ray has no way to wait for a name
 NAME_SECONDS = 5.0  # how long a name may stay taken after the death of the feed that had it
 CLOSE_SECONDS = 20.0
-# Seconds of silence after which the coordinator is asked, its cluster is checked, and it is given up.
-ASK_AFTER, CHECK_AFTER, GIVE_UP_AFTER = 2, 5, 25
+# Seconds of silence after which the coordinator is asked, its host and the head are probed, and it is given up.
+ASK_AFTER, PROBE_AFTER, GIVE_UP_AFTER = 2, 3, 25
 
 
 class RayLink:
@@ -77,12 +79,11 @@ class RayLink:
         from raydata_feed.runtimes.dealing import Dealers
 
         self._check_reachable()
-        found: dict[int, Rows] = {}
-        if dealt:
-            self._dealers = self._dealers or Dealers(self._actor)
-            found = self._dealers.fetch(spans, wanted)
-        refs = list({span.part.ref for index, span in enumerate(spans) if index not in found})
+        dealers = self._dealers = self._dealers or Dealers(self._actor)
         try:
+            if (found := dealers.fetch(spans, dealt, wanted)) is None:
+                return None
+            refs = list({span.part.ref for index, span in enumerate(spans) if index not in found})
             chunks = dict(zip(refs, ray.get(refs, timeout=1), strict=True))
         except ray.exceptions.GetTimeoutError:
             # Waiting on could be for ever. With threads that receive and drop one reference, Ray at times forgets
@@ -124,24 +125,30 @@ class RayLink:
                 )
             raise FeedError(f"the feed {self._name!r} has ended: it was closed, or its process died")
         self._actor = actor
-        self._listener = start_thread("listener", self._listen)
+        listen = partial(self._listen, self._attachment.address, actor.raylet.remote().future())
+        self._listener = start_thread("listener", listen)
         return actor
 
-    def _listen(self) -> None:
-        """Fails the calls to a coordinator that has fallen silent. Where its cluster went with it, Ray never would.
+    def _listen(self, head: str, raylet: Future[str]) -> None:
+        """Fails the calls to a coordinator that has fallen silent, unless the cause is an outage that may yet end.
 
-        It counts its own waits and reads no clock, so a trainer that holds the GIL for minutes costs one of them.
+        `raylet` gives the address of its node. Where its cluster went with it, Ray would never fail them.
         """
         silent = replies = 0
+        silence = Silence()
         while not self._closed.wait(1):
             silent = silent + 1 if self._pending and replies == self._replies else 0
             replies = self._replies
-            if silent == ASK_AFTER:
+            if not silent:
+                silence = Silence()
+            elif silent == ASK_AFTER:
                 self.call("stopping")
-            elif silent >= CHECK_AFTER and not answers(self._address):
-                self._given_up = f"Its Ray cluster, at {self._address}, does not answer"
-            elif silent >= GIVE_UP_AFTER and replies:  # a start may take any time
-                self._given_up = f"It has not answered for {GIVE_UP_AFTER} s"
+            elif silent >= PROBE_AFTER:
+                known = raylet.done() and not raylet.exception()
+                reason = silence.check([head, raylet.result()] if known else [head])
+                if silence.unexplained >= GIVE_UP_AFTER and replies:  # a start may take any time
+                    reason = reason or f"It has not answered for {GIVE_UP_AFTER} s"
+                self._given_up = self._given_up or reason
             if self._given_up is not None:
                 self._give_up(self._gone(self._given_up))
                 return
@@ -164,8 +171,8 @@ class RayLink:
 
     def _gone(self, cause: BaseException | str) -> FeedError:
         return FeedError(
-            f"the coordinator of the feed {self._name!r} is gone: the feed was closed, or the coordinator or the "
-            "process that made it died. Start the feed again with resume= and a checkpoint.\n"
+            f"the coordinator of the feed {self._name!r} is gone: the feed was closed, or the coordinator, its host "
+            "or the process that made it died. Start the feed again with resume= and a checkpoint.\n"
             + (cause if isinstance(cause, str) else f"Ray says: {cause}")
         )
 

@@ -1,0 +1,155 @@
+"""Slow links, outages and lost hosts, on a cluster of four hosts with Ray's own settings. The last test ruins it."""
+
+import json
+import tempfile
+import time
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hosts import PORT, network
+from mishaps import wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+NOTICE_SECONDS = 70
+PROMPT_SECONDS = 8  # less than any wait that gives up, and than the transfer that is under way
+ENDLESS = (1000, 16_000, 50)  # the rows of an epoch, the bytes of a row and the batch size
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    names = ["head", "reader", "spare", "trainer"]
+    with tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp") as folder, network(Path(folder), names) as found:
+        head, reader, spare, trainer = found
+        head.start_ray("--head", f"--port={PORT}", "--num-cpus=0", "--include-dashboard=false")
+        # One at a time: a raylet gives up if its agents are slow to start.
+        for host, has in {reader: {"reader": 1, "either": 1}, spare: {"either": 1}, trainer: {"trainer": 1}}.items():
+            host.start_ray(f"--address={head.ip}:{PORT}", "--num-cpus=1", f"--resources={json.dumps(has)}")
+        yield SimpleNamespace(folder=Path(folder), **dict(zip(names, found, strict=True)))
+
+
+class Job:
+    """A driver. On the head it has the RAY_ADDRESS that KubeRay sets, which is of no use to its trainers elsewhere."""
+
+    def __init__(self, hosts, shape, on=None, readers_on="reader", **options):
+        self._path, self._shape = str(hosts.folder / uuid.uuid4().hex), shape
+        options = {"readers": 1, "reader_resources": {readers_on: 0.01}, **options}
+        address = f"{hosts.head.ip if on else '127.0.0.1'}:{PORT}"
+        self.driver = run(on or hosts.head, "drive", self._path, shape, options, RAY_ADDRESS=address)
+        self._started = False
+
+    def train(self, host, rank=0, pause=0.0):
+        self._started = self._started or self.driver.hear()
+        return run(host, "train", self._path, rank, self._shape, pause)
+
+
+def run(host, role, *arguments, **variables):
+    return host.python(Path(__file__).with_name("host_job.py"), role, json.dumps(arguments), **variables)
+
+
+def last_word(program, seconds=120):
+    while "error" not in (said := program.hear(seconds)):
+        pass
+    return said
+
+
+@pytest.mark.parametrize(
+    ("megabits", "shape", "trainer_hosts"),
+    [
+        (100, (10_000, 16_000, 100), ["trainer"]),
+        (10, (2000, 16_000, 50), ["trainer"]),
+        (10, (1, 20_000_000, 1), ["trainer"]),
+        (10, (2000, 16_000, 50), ["trainer", "spare"]),
+    ],
+    ids=["100 Mbit", "10 Mbit", "one huge row", "two trainers' hosts"],
+)
+def test_rows_cross_a_slow_link_once(hosts, megabits, shape, trainer_hosts):
+    rows = shape[0] // len(trainer_hosts)
+    with hosts.trainer.slowed(megabits):
+        job, before = Job(hosts, shape, epochs=1, trainers=len(trainer_hosts)), hosts.trainer.received()
+        for trainer in [job.train(getattr(hosts, name), rank) for rank, name in enumerate(trainer_hosts)]:
+            end = last_word(trainer)
+            assert (end["error"], end["rows"], end["repeats"], trainer.end()) == (None, rows, 0, 0)
+        time.sleep(1)  # for bytes that are still being sent
+        ratio = (hosts.trainer.received() - before) / (rows * shape[1])
+    print(f"the link carried {ratio:.3f} times the rows' bytes")
+    assert 1 <= ratio <= 1.3
+    assert last_word(job.driver) == {"error": None, "readers_lost": 0} and job.driver.end() == 0
+
+
+def test_rows_go_on_when_a_fast_link_turns_slow(hosts):
+    """By then the trainer fetches chunks whole, and one takes many seconds."""
+    job, before = Job(hosts, (4000, 16_000, 100), epochs=5), hosts.trainer.received()
+    trainer = job.train(hosts.trainer, pause=0.05)
+    wait_for(lambda: hosts.trainer.received() - before > 100_000_000, 120)
+    with hosts.trainer.slowed(100):
+        end = last_word(trainer)
+    ratio = (hosts.trainer.received() - before) / (20_000 * 16_000)
+    print(f"the link carried {ratio:.3f} times the rows' bytes")
+    assert (end["error"], end["rows"], end["repeats"]) == (None, 20_000, 0) and ratio <= 1.3
+    assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
+
+
+def test_a_stop_does_not_wait_for_a_transfer(hosts):
+    with hosts.trainer.slowed(10):
+        job, before = Job(hosts, (4000, 16_000, 2000)), hosts.trainer.received()
+        trainer = job.train(hosts.trainer)
+        wait_for(lambda: hosts.trainer.received() - before > 3_000_000, 120)
+        asked = time.monotonic()
+        job.driver.tell()
+        end = last_word(trainer)
+    print(f"the loop ended after {end['at'] - asked:.1f} s, and the loader closed after {end['closed'] - asked:.1f} s")
+    assert (end["error"], end["rows"]) == (None, 0) and end["closed"] - asked < PROMPT_SECONDS
+    assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
+
+
+def test_an_outage_that_ray_outlasts_changes_nothing(hosts):
+    """Ray's connections break after 20 s. A few seconds more, and it goes on to declare the nodes dead."""
+    job = Job(hosts, ENDLESS, epochs=12)
+    trainer = job.train(hosts.trainer, pause=0.02)
+    assert trainer.hear() == "training"
+    for host in (hosts.trainer, hosts.reader):
+        host.cut()
+    time.sleep(24)
+    for host in (hosts.trainer, hosts.reader):
+        host.mend()
+    end = last_word(trainer)
+    print(f"the trainer waited {end['longest wait']:.1f} s")
+    assert (end["error"], end["rows"], end["repeats"]) == (None, 12_000, 0) and end["longest wait"] > 15
+    assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
+
+
+def test_lost_hosts_are_noticed(hosts):
+    """Four jobs share the minute that this takes."""
+    of_reader = Job(hosts, ENDLESS, readers_on="either", readers=2)
+    of_trainer = Job(hosts, ENDLESS, readers_on="either")
+    of_coordinator = Job(hosts, ENDLESS, on=hosts.trainer, readers_on="trainer")
+    of_head = Job(hosts, ENDLESS, on=hosts.trainer, readers_on="trainer")
+    places = {of_reader: hosts.head, of_trainer: hosts.trainer, of_coordinator: hosts.spare, of_head: hosts.trainer}
+    trainers = {job: job.train(host, pause=0.1) for job, host in places.items()}
+    assert [trainer.hear() for trainer in trainers.values()] == ["training"] * 4
+    hosts.reader.cut()
+    hosts.trainer.cut()
+    cut = time.monotonic()
+
+    noticed = {"a reader's host": of_reader.driver.hear(90)["lost a reader"] - cut}
+    for case, program, cause in [
+        ("a trainer's host", of_trainer.driver, "TrainerLost: the trainer of rank 0 died"),
+        ("the head, with the coordinator", trainers[of_trainer], "has been out of reach"),
+        ("the coordinator's host", trainers[of_coordinator], "is gone"),
+        ("the head alone", trainers[of_head], "has been out of reach"),
+    ]:
+        end = last_word(program, 60)
+        print(case, end, cut)
+        assert cause in end["error"]
+        noticed[case] = end["at"] - cut
+    print({case: round(seconds, 1) for case, seconds in noticed.items()})
+    assert max(noticed.values()) <= NOTICE_SECONDS
+
+    time.sleep(max(0, cut + NOTICE_SECONDS + 15 - time.monotonic()))  # for the new reader to start
+    of_reader.driver.tell()
+    end = last_word(trainers[of_reader])
+    print(end, cut)
+    assert (end["error"], end["repeats"]) == (None, 0) and end["last batch"] > cut + NOTICE_SECONDS
