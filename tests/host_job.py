@@ -46,24 +46,23 @@ def drive(path, shape, options):
 
 
 def train(path, rank, shape, pause):
-    """Checks every batch, and tells of the first one, of the loop's end and of the close."""
-    ids, error, longest, last = [], None, 0, None
+    """Checks every batch. It tells of the first, of one that ends a long wait, of the loop's end and of the close."""
+    ids, error, last = [], None, None
     with pickle.loads(pickle.loads(Path(path).read_bytes())[rank]) as loader:
         try:
             for batch in loader.steps(1 << 60):
                 assert (batch["x"] == batch["id"][:, None]).all() and batch["x"][0].nbytes == shape[1]
-                if not ids:
-                    say("training")
+                if last is None or time.monotonic() - last > 15:
+                    say("resumed" if ids else "training")
                 ids += batch["id"].tolist()
-                longest, last = max(longest, time.monotonic() - (last or time.monotonic())), time.monotonic()
+                last = time.monotonic()
                 time.sleep(pause)
         except rf.FeedError as caught:
             error = str(caught)
-        ended = time.monotonic()
-    epochs = np.split(np.array(ids), range(shape[0], len(ids), shape[0]))
-    repeats = sum(len(epoch) - len(set(epoch)) for epoch in epochs)
-    times = {"at": ended, "closed": time.monotonic(), "last batch": last, "longest wait": longest}
-    say({"error": error, "rows": len(ids), "repeats": repeats, **times})
+        epochs = np.split(np.array(ids), range(shape[0], len(ids), shape[0]))
+        repeats = sum(len(epoch) - len(set(epoch)) for epoch in epochs)
+        say({"error": error, "rows": len(ids), "repeats": repeats, "at": time.monotonic()})
+    say({"closed": time.monotonic()})
 
 
 if __name__ == "__main__":

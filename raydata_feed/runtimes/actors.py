@@ -152,11 +152,11 @@ class _Crew:
         return {node["NodeID"] for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
 
 
-@ray.remote(num_cpus=0, max_concurrency=100_000, max_task_retries=-1, enable_task_events=False)  # type: ignore[call-overload]
+@ray.remote(num_cpus=0, max_concurrency=100_000, enable_task_events=False)  # type: ignore[call-overload]
 class FeedCoordinator:
     """Its concurrency has no real limit, since every rank keeps three calls open.
 
-    An outage of 20 s breaks Ray's connections, and Ray then sends their open calls again. So any call may run twice.
+    An outage of 20 s breaks Ray's connections, and a link then sends its open calls again. So any call may run twice.
     """
 
     def __init__(self, name: str, settings: Settings, resources: dict[str, float], work: list[Any], creator: Process):

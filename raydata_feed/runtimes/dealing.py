@@ -11,7 +11,6 @@ A dealer is only a saving: any chunk can be fetched whole.
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -19,7 +18,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError
 from ray.experimental import get_local_object_locations
 
 from raydata_feed.columns.joining import alike
@@ -37,7 +36,7 @@ SLOW_SECONDS = 4.0
 STALL_SECONDS = 2 * OUTAGE_SECONDS  # after an outage, TCP may pause for as long again
 
 
-@ray.remote(num_cpus=0, memory=1, max_concurrency=4, max_restarts=3, max_task_retries=-1, enable_task_events=False)  # type: ignore[call-overload]
+@ray.remote(num_cpus=0, memory=1, max_concurrency=4, enable_task_events=False)  # type: ignore[call-overload]
 class FeedDealer:
     def deal(self, refs: list[Any], cuts: list[tuple[int, int, int]], start: int, size: int) -> Any:
         """The rows, if `size` bytes hold them. Or else that much of them as an Arrow stream, and the stream's length.
@@ -106,9 +105,14 @@ class Dealers:
             for index, span in enumerate(spans):
                 if span.part.ref in far:
                     by_node[span.part.node][index] = span
-            with contextlib.suppress(RayError):
+            try:
                 if not self._deal({node: _Hand(each) for node, each in by_node.items()}, found, wanted):
                     return None
+            except ActorUnavailableError:  # an outage, or a death that Ray has yet to confirm
+                time.sleep(0.5)
+                return None
+            except RayError:
+                pass
         parts = [span.part for index, span in enumerate(spans) if span.part.ref in far and index not in found]
         if parts:
             began = time.monotonic()
@@ -173,8 +177,12 @@ class Dealers:
             if not wanted() or (made and not ready(0, here=False)):
                 break
             lost = lost or self._coordinator.has_lost.remote(list(nodes))
-            with contextlib.suppress(GetTimeoutError):
+            try:
                 if ray.get(lost, timeout=0.1):
                     break
-                lost = None
+            except GetTimeoutError:
+                continue
+            except ActorUnavailableError:
+                pass
+            lost = None
         return False

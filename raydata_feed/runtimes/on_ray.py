@@ -46,6 +46,7 @@ class RayLink:
         self._dealers: Any = None
         self._closed = threading.Event()
         self._pending: set[Future[Any]] = set()
+        self._broken: list[Callable[[], None]] = []  # each sends a call again whose connection broke
         self._replies = 0
         self._given_up: str | None = None  # why
         self._listener: threading.Thread | None = None
@@ -57,20 +58,23 @@ class RayLink:
     def call(self, method: str, *args: Any) -> Future[Any]:
         answer: Future[Any] = Future()
         self._pending.add(answer)
+        self._send(answer, method, args)
+        return answer
+
+    def _send(self, answer: Future[Any], method: str, args: tuple[Any, ...]) -> None:
         try:
             self._check_reachable()
             with self._lock:
                 actor = self._actor or self._open()
                 if method == "connect":
-                    self._lifeline = actor.lifeline.remote(*args)
+                    self._lifeline = self._lifeline or actor.lifeline.remote(*args)
                     ref = actor.connect.remote(*args, [self._lifeline], this_process())
                 else:
                     ref = actor.close.remote() if method == "close" else actor.call.remote(method, *args)
                 reply = ref.future()
-            reply.add_done_callback(lambda reply: self._pass_on(reply, answer))
+            reply.add_done_callback(partial(self._pass_on, answer, partial(self._send, answer, method, args)))
         except Exception as error:
             self._settle(answer, error if isinstance(error, FeedError) else self._gone(error))
-        return answer
 
     def fetch(self, spans: Sequence[Span], dealt: bool, wanted: Callable[[], bool]) -> Sequence[Rows] | None:
         import ray
@@ -137,6 +141,8 @@ class RayLink:
         silent = replies = 0
         silence = Silence()
         while not self._closed.wait(1):
+            for _ in range(len(self._broken)):
+                self._broken.pop(0)()
             silent = silent + 1 if self._pending and replies == self._replies else 0
             replies = self._replies
             if not silent:
@@ -157,7 +163,14 @@ class RayLink:
         for answer in self._pending.copy():
             self._settle(answer, afresh(error))
 
-    def _pass_on(self, reply: Future[Any], answer: Future[Any]) -> None:
+    def _pass_on(self, answer: Future[Any], send_again: Callable[[], None], reply: Future[Any]) -> None:
+        from ray.exceptions import ActorUnavailableError
+
+        if isinstance(
+            reply.exception(), ActorUnavailableError
+        ):  # Ray's own retries would print a warning at each close
+            self._broken.append(send_again)
+            return
         self._replies += 1
         self._settle(answer, reply.result() if (error := reply.exception()) is None else self._gone(error))
 
