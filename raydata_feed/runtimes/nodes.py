@@ -16,7 +16,7 @@ from raydata_feed.control.waiting import spawn
 from raydata_feed.errors import FeedError
 from raydata_feed.runtimes.silence import Silence, join_address
 
-POLL_SECONDS = 2.0
+POLL_SECONDS = 1.0
 
 
 class NodeLost(Exception):
