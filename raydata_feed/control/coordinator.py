@@ -55,6 +55,7 @@ class Rank:
     seen: int = 0  # the number of the latest notice that it has heard
     waiter: asyncio.Future[None] | None = None
     first_wait: float | None = None  # the readers' part in its wait for the first lease
+    left: set[tuple[int, int, int]] = field(default_factory=set)  # after an outage, a report may come twice
 
 
 class Coordinator:
@@ -167,9 +168,9 @@ class Coordinator:
         return self._reply(rank)
 
     def _reply(self, rank: int) -> Reply:
-        skips = self._supply.skips
-        count = 0 if rank or self._ranks[rank].closed else len(skips)
-        return Reply(self._notice, [skips.popleft() for _ in range(count)])
+        lines = self._supply.lines
+        count = 0 if rank or self._ranks[rank].closed else len(lines)
+        return Reply(self._notice, [lines.popleft() for _ in range(count)])
 
     def _note(self, rank: int, progress: Progress) -> None:
         state = self._ranks[rank]
@@ -177,7 +178,9 @@ class Coordinator:
             self._history.add(self._snapshot())
         self._loans.note(rank, progress)
         for left in progress.left:
-            self._supply.leave(*left)
+            if left not in state.left:
+                state.left.add(left)
+                self._supply.leave(*left)
         if progress.left:
             generation, epoch, _ = progress.left[-1]
             self._want(rank, Point(generation, epoch + 1, 0))

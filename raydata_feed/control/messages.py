@@ -132,4 +132,4 @@ class Reply(NamedTuple):
     """The answer to a rank's progress."""
 
     notice: Notice
-    skips: list[str]  # for rank 0 to log, since its process has the user's logging set up
+    lines: list[str]  # for rank 0 to log, since its process has the user's logging set up

@@ -61,10 +61,10 @@ class Supply:
         self._changed = Signal()
         self._repeated = False  # whether a rank has been through more than one epoch
         self._running = spawn(self._run(0, terms.start))
-        self.skips: deque[str] = deque(maxlen=UNLOGGED_LINES)
-        self._scanners = Scanners(pool, self.skips.append)
+        self.lines: deque[str] = deque(maxlen=UNLOGGED_LINES)
+        self._scanners = Scanners(pool, self.lines.append)
         self._counting: set[asyncio.Task[int | None]] = set()  # of what the mixtures of settled epochs left
-        self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.skips.append)))
+        self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.lines.append)))
         self.dropped = self.skipped = self.ignored = self.uncounted = 0
         self.epoch_rows = graph.rows  # as known beforehand, or of the latest epoch read from its start to its end
 

@@ -176,7 +176,7 @@ class Client:
     def _tell(self, method: str, *args: Any) -> Future[Reply]:
         with self._telling:
             future = self._link.call(method, self._rank, self._progress(), *args)
-        future.add_done_callback(_log_skips)
+        future.add_done_callback(_log)
         return future
 
     def _open_to(self, point: Point) -> bool:
@@ -371,9 +371,9 @@ class Client:
             return
 
 
-def _log_skips(future: Future[Reply]) -> None:
-    for skip in () if future.exception() else future.result().skips:
-        logging.getLogger("raydata_feed").warning("%s", skip)
+def _log(future: Future[Reply]) -> None:
+    for line in () if future.exception() else future.result().lines:
+        logging.getLogger("raydata_feed").warning("%s", line)
 
 
 def _following(delivery: Delivery) -> Point | None:

@@ -13,6 +13,7 @@ from raydata_feed.queues.state import QueueState
 from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.cluster import NoCluster, answers, attach, is_connected
 from raydata_feed.runtimes.on_ray import NAMESPACE, kill, named_actor
+from raydata_feed.runtimes.silence import Silence
 
 WAIT_SECONDS = 1.0  # the longest that the actor holds a call
 SILENCE_SECONDS = 2.0  # how long a reply may take before the cluster is checked
@@ -74,10 +75,10 @@ class ActorHome:
         if connected():
             try:
                 ref = getattr(actor, method).remote(*args)
-                reply = ref.future()
+                reply, silence = ref.future(), Silence()
                 # Ray never fails a call whose whole cluster is gone.
                 while not futures.wait([reply], SILENCE_SECONDS).done:
-                    if not (connected() and answers(self._address)):
+                    if not connected() or silence.check([self._address]):
                         break
                 else:
                     return reply.result()

@@ -166,9 +166,8 @@ class RayLink:
     def _pass_on(self, answer: Future[Any], send_again: Callable[[], None], reply: Future[Any]) -> None:
         from ray.exceptions import ActorUnavailableError
 
-        if isinstance(
-            reply.exception(), ActorUnavailableError
-        ):  # Ray's own retries would print a warning at each close
+        # Ray's own retries would print a warning at each close.
+        if isinstance(reply.exception(), ActorUnavailableError):
             self._broken.append(send_again)
             return
         self._replies += 1
