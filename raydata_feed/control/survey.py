@@ -6,7 +6,6 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -277,5 +276,5 @@ def _merged(flows: Sequence[_Flow]) -> _Flow:
     if len(filled) < 2:
         return (filled or flows)[0]
     schema = unify((flow.schema for flow in filled), any_shape=True)
-    row_bytes, total = fmean(flow.row_bytes for flow in filled), fmean(flow.total for flow in filled)
+    row_bytes, total = np.mean([(flow.row_bytes, flow.total) for flow in filled], axis=0).tolist()
     return filled[0]._replace(schema=schema, row_bytes=row_bytes, total=total)
