@@ -9,13 +9,19 @@ override DATA := $(value DATA)
 export DATA
 endif
 
-.PHONY: demo test fuzz lint bench dist setup
+.PHONY: demo test test-slow fuzz lint bench dist setup
 
 demo: .venv/has-package
 	@$(BIN)/python examples/demo.py
 
+# Two files at a time, since many tests spend their time waiting for Ray.
+PYTEST := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
 test: .venv/has-test
-	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest
+	$(PYTEST)
+
+test-slow: .venv/has-test
+	$(PYTEST) -m slow
 
 # Builds a copy of the package with sanitizers in build/fuzz, and fuzzes it. FUZZ_SEED repeats a run.
 FUZZ_SECONDS ?= 1200

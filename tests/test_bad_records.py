@@ -62,6 +62,7 @@ def fatal(row):
         pytest.param(lambda data: data.skip(2500).map(fatal), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_record_that_kills_its_reader_is_named(tmp_path, ray_cluster, build):
     data = rf.read_tfrecord(write_shards(tmp_path, [1500, 1500]), FEATURES, key_column="key")
     (key,) = (row["key"] for row in data if row["id"] == 2500)

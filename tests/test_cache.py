@@ -84,6 +84,7 @@ def test_what_differs_between_epochs_is_not_cached(data):
         data.cache()
 
 
+@pytest.mark.slow
 def test_all_of_it_together_through_resizing_and_killed_readers(tmp_path, mode):
     def tokens(batch):
         return {"t": [np.full(id % 300 + 1, id) for id in batch["id"]]}

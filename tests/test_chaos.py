@@ -21,6 +21,7 @@ def chaos(folder, kills, seed=0, quick=True, timeout=170):
     assert result["readers_lost"] >= kills["node"] and result["epochs"] >= 2
 
 
+@pytest.mark.slow
 def test_a_few_kills_of_each_kind_change_nothing(tmp_path):
     chaos(write_data(tmp_path), {"reader": 2, "shuffler": 1, "node": 1})
 

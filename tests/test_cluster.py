@@ -168,6 +168,7 @@ def cluster():
             yield dashboard, metrics
 
 
+@pytest.mark.slow
 def test_job_trains_to_the_end_from_the_checkout(cluster):
     job = ["python", "examples/job.py", "--epochs", "2", "--reader-resources", '{"feed_reader": 1}']
     command = [*SUBMIT, "--address", cluster[0], "--", *job]
@@ -224,6 +225,7 @@ def refusal(*options, **variables):
     return result.stderr
 
 
+@pytest.mark.slow
 def test_wrong_token_is_named(cluster):
     assert "token is invalid" in refusal("--address", cluster[0], RAY_AUTH_TOKEN="wrong")
 

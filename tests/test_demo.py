@@ -34,6 +34,7 @@ def complaint(result):
     return line
 
 
+@pytest.mark.slow
 def test_samples_reach_two_trainer_processes(tmp_path):
     result = demo(tmp_path)
     assert ranks(result) == [(125_000, 490), (125_000, 490)]

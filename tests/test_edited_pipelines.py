@@ -88,6 +88,44 @@ def test_larger_rows_resume_where_they_cannot_move():
                 assert taken + [id for batch in loader.steps(25) for id in batch["id"]] == list(range(250))
 
 
+@pytest.mark.parametrize("shuffle", [lambda data: data, lambda data: data.shuffle()])
+def test_larger_rows_resume_beside_a_filter_though_they_are_cut_otherwise(shuffle):
+    def data(width):
+        return shuffle(rf.range(9600)).filter(lambda row: row["id"] % 3).map(widened(width)).batch(10)
+
+    expected = checkpoint_after(data(10), 14)[0]
+    for before, after in ((10, 500_000), (500_000, 10)):
+        taken, state = checkpoint_after(data(before), 12)
+        with rf.load(data(after), resume=state) as loader:
+            assert taken + [id for batch in loader.steps(14) for id in batch["id"]] == expected
+
+
+def dropping(digit):
+    return lambda rows: {"id": rows["id"][rows["id"] % 10 != digit]}
+
+
+def sorting(sign):
+    return lambda rows: {"id": sign * np.sort(sign * rows["id"])}
+
+
+@pytest.mark.parametrize(("one", "other"), [(dropping(1), dropping(8)), (sorting(1), sorting(-1))])
+@pytest.mark.parametrize("shuffle", [lambda data: data, lambda data: data.shuffle()])
+def test_a_map_batches_that_gives_as_many_but_other_rows_is_refused(one, other, shuffle):
+    _, state = checkpoint_after(shuffle(rf.range(6400).map_batches(one)).batch(10), 23)
+    with pytest.raises(rf.FeedError, match=REFUSED):
+        values(shuffle(rf.range(6400).map_batches(other)).batch(10), resume=state)
+
+
+def test_other_lengths_are_refused_where_pack_comes_before_the_shuffle():
+    def data(extra):
+        documents = rf.range(4000).map(lambda row: {"tokens": [1] * (10 + extra * (row["id"] % 100 == 7))})
+        return documents.pack("tokens", 512, mode="concat").shuffle().batch(4)
+
+    _, state = checkpoint_after(data(0), 5, "tokens")
+    with pytest.raises(rf.FeedError, match=REFUSED):
+        values(data(1), "tokens", resume=state)
+
+
 def test_an_epochs_end_allows_any_edit():
     _, state = checkpoint_after(rf.range(500).filter(lambda row: row["id"] % 2).shuffle().batch(50), 5)
     assert sorted(values(rf.range(500).filter(len).shuffle().batch(50), epochs=2, resume=state)) == list(range(500))
@@ -109,6 +147,10 @@ AROUND_TAKE = {
     "after skip": lambda source, decode: decode(source).skip(7).take(900),
     "twice": lambda source, decode: decode(decode(source.map(lambda row: {**row, "b": row["image"]})), "b").take(900),
     "in a mix": lambda source, decode: rf.mix([decode(source.shuffle()).take(900)], [1], until="all"),
+    "in a mix, with no take": lambda source, decode: (
+        rf.mix([decode(source.shuffle())], [1], until="all").filter(len).take(900)
+    ),
+    "before map_batches": lambda source, decode: decode(source.shuffle()).take(900).map_batches(lambda rows: rows),
     "after a mix": lambda source, decode: decode(rf.mix([source.shuffle()], [1], until="all")).take(900),
 }
 
@@ -133,6 +175,19 @@ def test_skipping_gets_a_checkpoint_past_a_bad_image(name):
     steps = run(mended, epochs=2, resume=state)
     assert taken + [id for _, id in sequence(steps)] == expected
     assert values(mended, epochs=2, resume=steps[2][2]) == expected[len(taken) + 30 :]
+
+
+@pytest.mark.parametrize("before", ["raise", "skip"])
+def test_skipping_does_not_hide_an_edited_filter(before):
+    def data(modulus, on_error):
+        source = (
+            images(None).map(lambda row: {**row, "b": row["image"]}).shuffle().filter(lambda row: row["id"] % modulus)
+        )
+        return source.decode_image("image", on_error=on_error).decode_image("b", on_error=on_error).take(900).batch(10)
+
+    _, state = checkpoint_after(data(3, before), 23)
+    with pytest.raises(rf.FeedError, match=REFUSED):
+        values(data(7, "skip"), resume=state)
 
 
 def test_skipping_before_take_and_shuffle_keeps_the_rows_that_take_chose():
@@ -178,6 +233,9 @@ ORIGINAL = {"width": 10, "fill": b"x", "modulus": 5}
 EDITS = [{}, {"fill": b"y"}, {"width": 14}, {"width": 90}, {"width": 1}, {"modulus": 7}, {"modulus": 301}]
 
 
+MORE_DRAWS = [pytest.param("local", seed, marks=pytest.mark.slow) for seed in range(20, 70)]
+
+
 def pipeline(source, kinds, buffer, width, fill, modulus):
     stages = {
         "map": lambda data: data.map(lambda row: {"id": row["id"], "blob": fill * (width + row["id"] % 9)}),
@@ -197,7 +255,9 @@ def pipeline(source, kinds, buffer, width, fill, modulus):
     return source
 
 
-@pytest.mark.parametrize(("mode", "seed"), [("local", seed) for seed in range(70)] + [("ray", 3)], indirect=["mode"])
+@pytest.mark.parametrize(
+    ("mode", "seed"), [*(("local", seed) for seed in range(20)), ("ray", 3), *MORE_DRAWS], indirect=["mode"]
+)
 def test_a_drawn_pipeline_resumes_exactly_or_is_refused(tmp_path, mode, seed):
     draw = random.Random(seed)
     source = write(tmp_path, FORMATS[seed % len(FORMATS)])

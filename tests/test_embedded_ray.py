@@ -305,6 +305,7 @@ def test_a_full_temporary_folder_is_named(machine, variable, limit, lack):
     assert f"set {variable} to another folder" in answer
 
 
+@pytest.mark.slow
 def test_the_last_release_and_exit_leave_nothing(machine):
     script = machine.script()
     script.run("before = dict(os.environ)")
@@ -328,6 +329,7 @@ def test_the_last_release_and_exit_leave_nothing(machine):
     assert script.printed == ""
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_creator(machine):
     script = machine.script()
     script.run("announce('train', attach().address); import ray, time")
@@ -345,6 +347,7 @@ def test_nothing_outlives_a_killed_creator(machine):
 
 
 @pytest.mark.parametrize("ending", ["killed", pytest.param("released", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_cluster_stays_until_the_last_process_has_left_it(machine, ending):
     """Ray ends, without a word, any process that touches an object store that has gone."""
     creator, trainer = machine.script(), machine.script()

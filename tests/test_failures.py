@@ -275,6 +275,7 @@ def test_a_coordinator_that_falls_silent_is_an_error(earlier):
 
 
 @pytest.mark.parametrize("cluster", [pytest.param("embedded", marks=slow), "shared", pytest.param("head", marks=slow)])
+@pytest.mark.slow
 def test_a_killed_driver_is_an_error_and_the_checkpoint_resumes(request, folder, name, cluster):
     """With "head", the cluster's control store dies first, and the trainer must outlast Ray's 60 s of patience."""
     address = request.getfixturevalue("ray_cluster") if cluster == "shared" else None
@@ -303,6 +304,7 @@ def test_a_killed_driver_is_an_error_and_the_checkpoint_resumes(request, folder,
         for case in itertools.product(["ctrl-c", "exception", "no close"], ["embedded", "shared"])
     ],
 )
+@pytest.mark.slow
 def test_a_script_that_ends_leaves_nothing_and_frees_its_name(request, name, ending, cluster):
     address = request.getfixturevalue("ray_cluster") if cluster == "shared" else None
     earlier = [actor["Pid"] for actor in actors()] if address else []

@@ -109,7 +109,7 @@ def test_filter():
 def test_made_rows_get_distinct_repeatable_origins():
     stage = MapBatches(lambda batch: {"id": np.repeat(batch["id"], 2)})
     shards, offsets = origin(run(stage))
-    assert set(shards) == {MADE}
+    assert len(set(shards)) == 1 and shards[0] <= MADE
     assert offsets.tolist() == origin(run(stage, key=2))[1].tolist()
     assert len({*offsets, *origin(run(stage, make_rows().slice(1)))[1]}) == 14
 

@@ -9,6 +9,7 @@ from test_torchrun import torchrun
 EXAMPLE = EXAMPLES / "train_language_model.py"
 
 
+@pytest.mark.slow
 def test_two_ranks_then_one_train_like_one_unbroken_run(tmp_path):
     torch = pytest.importorskip("torch")
     example, cpu = runpy.run_path(str(EXAMPLE)), torch.device("cpu")

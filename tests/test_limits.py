@@ -167,6 +167,7 @@ STREAMS = {
 
 @pytest.mark.parametrize("shuffle", ["", ".shuffle(buffer_bytes=16 << 20)"], ids=["in order", "shuffled"])
 @pytest.mark.parametrize("format", ["text", *(slow(name, id=name) for name in STREAMS if name != "text")])
+@pytest.mark.slow
 def test_a_gzip_file_that_inflates_a_thousandfold_streams(tmp_path, format, shuffle):
     dataset, head, record, tail = STREAMS[format]
     unit = b"".join(record or member(f"{id}.a", WIDE) for id in range(100))
@@ -183,6 +184,7 @@ def test_a_gzip_file_that_inflates_a_thousandfold_streams(tmp_path, format, shuf
     ],
     ids=["line", "open quote"],
 )
+@pytest.mark.slow
 def test_a_long_record_in_a_gzip_file_is_not_framed_again_at_every_step(tmp_path, dataset, head, end, outcome):
     (path := tmp_path / "data").write_bytes(
         inflating(head, np.random.default_rng(0).bytes(2 * MB).hex().encode() + end, 15)
@@ -190,6 +192,6 @@ def test_a_long_record_in_a_gzip_file_is_not_framed_again_at_every_step(tmp_path
     assert capped(dataset, path, 600) == outcome
 
 
-def test_long_padding_between_joined_tars_streams(tmp_path):
+def test_a_long_run_of_zeros_between_tars_streams_and_is_refused(tmp_path):
     packed(path := tmp_path / "data", SAMPLE, 256 * MB, member("1.a", b"x") + bytes(1024))
-    assert capped("rf.read_webdataset(path)", path, 250) == [2, 0]
+    assert "as after a broken download" in capped("rf.read_webdataset(path)", path, 250)

@@ -47,6 +47,7 @@ print("steps:", result.metrics["steps"])
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
+@pytest.mark.slow
 def test_the_tabular_example(tmp_path):
     script = TWO_CPUS + "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     output = run_python("-c", script, EXAMPLES / "train_tabular.py", tmp_path, "--workers=2", **BRISK)

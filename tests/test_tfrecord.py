@@ -226,6 +226,7 @@ print(json.dumps(ids))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="TensorFlow is not installed")
+@pytest.mark.slow
 def test_tensorflow_reads_our_files_and_we_read_its(tmp_path):
     rng, kinds = random.Random(0), ("", "GZIP", "ZLIB")
     rows = [{"blob": rng.randbytes(size), "id": -size} for size in (0, 1, 200, 600, 94_000, 300_000)]

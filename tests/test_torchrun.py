@@ -49,6 +49,7 @@ def job(tmp_path_factory):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_two_ranks_on_uneven_files_learn_the_digits(job):
     folder, output = job
     sizes = [path.stat().st_size for path in (folder / "unbroken" / "train").iterdir()]
@@ -58,12 +59,14 @@ def test_two_ranks_on_uneven_files_learn_the_digits(job):
 
 @needs_torch
 @pytest.mark.parametrize(("split", "rows"), [("train", TRAIN_ROWS), ("test", TEST_ROWS)])
+@pytest.mark.slow
 def test_every_row_comes_once_an_epoch(job, split, rows):
     ids = in_order([rank[split] for rank in notes(job[0], "unbroken")])
     assert np.sort(np.reshape(ids, (EPOCHS, rows))).tolist() == [list(range(rows))] * EPOCHS
 
 
 @needs_torch
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_weights(job):
     import torch
 
@@ -79,6 +82,7 @@ def test_a_killed_run_ends_with_the_same_weights(job):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_one_rank_with_twice_the_batch_resumes_the_same_rows_until_sigterm(job):
     folder, _ = job
     (folder / "alone").mkdir()
@@ -97,6 +101,7 @@ def check_stops(folder, rounds):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_ranks_leave_an_all_reduce_loop_together(job):
     check_stops(job[0], 2)
 

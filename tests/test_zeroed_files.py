@@ -31,6 +31,12 @@ def test_zeros_in_text_are_no_row(tmp_path, reader, start, stop):
     assert lines == LINES[: TEXT[:start].count(b"\n")] + LINES[TEXT[:stop].count(b"\n") + 1 :]
 
 
+def test_values_may_be_padded_with_zeros(tmp_path):
+    values = [line.ljust(1024, "\0") for line in LINES[:50]]
+    path = save(tmp_path, ("id,padded\n" + "".join(f'1,"{value}"\n' for value in values)).encode(), "a")
+    assert [row["padded"] for row in rf.read_csv(path)] == values
+
+
 @READERS
 def test_zeros_in_gzip_data_inflate_to_no_row(tmp_path, reader):
     packed = gzip.compress(TEXT)
@@ -40,6 +46,6 @@ def test_zeros_in_gzip_data_inflate_to_no_row(tmp_path, reader):
 
 @READERS
 def test_zeros_after_a_gzip_member_pass_only_as_padding(tmp_path, reader):
-    for count in (1, 14, 20, 10_240):
+    for count in (1, 14, 20, 10_240, 65_536 - len(gzip.compress(TEXT))):
         assert len(read(reader(save(tmp_path, gzip.compress(TEXT) + bytes(count), "a")))[0]) == len(LINES)
     assert check_refused(reader, save(tmp_path, gzip.compress(TEXT) + bytes(20_000), "a")) == LINES

@@ -2,7 +2,8 @@
 
 A row's origin is its shard's index and its offset there: the byte offset of its record (after decompression), or its
 row number where a format has no such thing. It places errors and keys random generators. A row that a stage made out
-of several has shard `MADE`, and a hash for an offset. Users never see these columns.
+of several has a shard of `MADE` or below, which is a digest of what it was made of, and a hash for an offset. Users
+never see these columns.
 """
 
 from __future__ import annotations
@@ -50,9 +51,15 @@ def counts_from(rows: Rows, places: Sequence[tuple[int, int]]) -> list[int]:
     return [stop - start for start, stop in pairwise([*firsts, rows.num_rows])]
 
 
-def origin_sum(rows: Rows) -> int:
-    """A digest of which rows these are. It is the sum of those of their parts, modulo 2**64."""
-    return int(hashing.scramble(0, *origin(rows)).sum()) if rows.num_rows else 0
+def origin_hashes(rows: Rows) -> NDArray[np.uint64]:
+    """A hash for each row. Their sum is a digest of which rows these are."""
+    return hashing.scramble(0, *origin(rows)) if rows.num_rows else np.zeros(0, np.uint64)
+
+
+def random_origin(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """The origin as it keys random choices, which the digest in a made row's shard must not change."""
+    shards, offsets = origin(rows)
+    return np.maximum(shards, MADE), offsets
 
 
 def visible(rows: Rows) -> Rows:
@@ -60,8 +67,12 @@ def visible(rows: Rows) -> Rows:
     return rows.select(range(rows.num_columns - 2)) if has_origin(rows) else rows
 
 
-def with_made_origin(made: Rows, inputs: Rows) -> Rows:
-    """Gives rows that a stage made out of `inputs` an origin: a hash of the first input's, and of each one's index."""
-    shards, offsets = origin(inputs)
+def with_made_origin(made: Rows, inputs: Rows, content: int) -> Rows:
+    """Gives rows that a stage made out of `inputs` an origin: a hash of the first input's, and of each one's index.
+
+    `content` is a digest that changes if the stage puts the inputs into other rows, which a resume must notice.
+    """
+    shards, offsets = random_origin(inputs)
     seed = hashing.key("made", int(shards[0]), int(offsets[0]))
-    return with_origin(made, MADE, hashing.scramble(seed, np.arange(made.num_rows)).view(np.int64))
+    shard = MADE - hashing.key(content, int(origin_hashes(inputs).sum())) % (1 << 30)
+    return with_origin(made, shard, hashing.scramble(seed, np.arange(made.num_rows)).view(np.int64))

@@ -49,7 +49,8 @@ class Checkpoint:
             )
         position = state["position"]
         try:
-            root = next((root for saved, root in identity.earlier if saved == state["pipeline"]), None)
+            earlier = [] if state["pipeline"] == identity.saved else identity.earlier
+            root = next((root for saved, root in earlier if saved == state["pipeline"]), None)
             found = [] if root else list(described_differences(state["pipeline"], identity.saved))
             cuts = None if state["cuts"] is None else _cuts(state["version"], *state["cuts"])
             sound = _counts([state["epoch"], state["step"], state["cuts"]]) and state["epoch"] + state["step"] >= 0

@@ -5,7 +5,8 @@ Rules:
   by being handed to a trainer.
 - A row that a stage drops passes its claim to a neighbour, so it is used up in its turn. If its whole call is
   dropped, it is released at once. One that `skip` leaves out is released with the epoch's first step.
-- Where a stage may make any row out of any other (`pack`, `map_batches`), all the rows of a call share one claim.
+- Where a stage makes new rows (`pack`, or a `map_batches` that changes their count or order), all the rows of a call
+  share one claim.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class Lineage(enum.Enum):
 
     IN_PLACE = enum.auto()  # each comes from the row at its place
     BY_ORIGIN = enum.auto()  # each comes from the row with its origin; some were dropped, or all were permuted
-    UNKNOWN = enum.auto()
+    UNKNOWN = enum.auto()  # a call may make new rows
 
     @staticmethod
     def of(stages: Sequence[RowStage]) -> Lineage:
@@ -93,12 +94,12 @@ class Claims:
             self._release(given)
         elif lineage is Lineage.IN_PLACE:
             self._give(made, given)
-        elif lineage is Lineage.UNKNOWN:
-            self._give(made, [_joined(given, made.rows)] * made.rows)
         else:
             task = MatchRows([(chunk.start, chunk.rows) for chunk in (*call, made)])
             places = (await self._pool.run(task, [chunk.output for chunk in (*call, made)])).outcome.value
-            if len(places) == len(given):
+            if None in places:
+                self._give(made, [_joined(given, made.rows)] * made.rows)
+            elif len(places) == len(given):
                 self._give(made, [given[place] for place in places])
             else:
                 edges = [0, *(place + 1 for place in places[:-1]), len(given)]
@@ -189,16 +190,19 @@ class Claims:
 
 @dataclass(frozen=True)
 class MatchRows(Task):
-    """For each row of the last input, finds the place of the row with the same origin among those of the others."""
+    """For each row of the last input, finds the place of the row with the same origin among those of the others.
+
+    It is None for a row that a stage made.
+    """
 
     outputs = 0
     spans: list[tuple[int, int]]  # for each input, the first row and the rows
 
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[int]]:
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[int | None]]:
         origins = (origin(rows.slice(*span)) for rows, span in zip(inputs, self.spans, strict=True))
         *given, made = (zip(shards.tolist(), offsets.tolist(), strict=True) for shards, offsets in origins)
         places = {row: place for place, row in enumerate(chain(*given))}
-        return [], [places[row] for row in made]
+        return [], [places.get(row) for row in made]
 
 
 def _joined(claims: Sequence[Claim | None], rows: int) -> Claim | None:

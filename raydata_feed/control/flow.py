@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from raydata_feed.control.budget import Budget
-from raydata_feed.control.chunks import Chunks, Run
+from raydata_feed.control.chunks import Chunks, Run, Tally
 from raydata_feed.control.mixing import Mixing
 from raydata_feed.control.pool import Pool
 from raydata_feed.control.positions import Position, digest_in, without_digest
@@ -52,20 +52,34 @@ class Flow:
                     run.claims.skipped(chunk.head(skip))
                 if skip < chunk.rows:
                     if expected is not None:
-                        break
+                        await self._recheck(node, run, position, expected)
+                        expected = None
                     yield chunk.after(skip) if skip else chunk
                 skip = max(0, skip - chunk.rows)
                 del chunk
         if expected is not None:
-            raise FeedError(_moved(node))
+            await self._recheck(node, run, position, expected)
         if skip and not may_end:
             raise FeedError(
                 "the checkpoint's position lies past the rows that the pipeline gives. Either a stage now gives fewer "
                 "rows than when it was taken, or the checkpoint is damaged"
             )
 
-    def _count(self, node: Node, run: Run, position: Position) -> Chunks:
-        """Chunks that are only counted. They come from nodes of their own, and so take no epoch's slots."""
+    async def _recheck(self, node: Node, run: Run, position: Position, digest: int) -> None:
+        """No chunk had the position's digest. Raises, unless the rows are the same and only cut into other chunks."""
+        restart, skip = without_digest(position[0]), position[1]
+        while isinstance(node, SliceNode):  # past skipped rows, a position is the input's
+            node = node.input
+        if isinstance(node, ReadNode) and await self._windows[node.source].began_with(run, restart[0], skip, digest):
+            return
+        if isinstance(node, ChainNode) and not node.grouped:
+            input = self._apart(node.input, Run(run.epoch, Tally(lambda line: None)), restart)
+            if await self._chains[node.chain].began_with(run, input, skip, digest):
+                return
+        raise FeedError(_moved(node))
+
+    def _apart(self, node: Node, run: Run, position: Position) -> Chunks:
+        """Chunks that are only looked at. They come from nodes of their own, and so take no epoch's slots."""
         apart = Flow(self._graph, self._cuts, self._budget, self._pool, self._shuffler, self._scanners)
         return apart._from(node, run, position)
 
@@ -83,7 +97,7 @@ class Flow:
                 return self._chains.setdefault(node.chain, made).chunks(run, self._from(node.input, run, restart))
             case MixNode():
                 if node.source not in self._mixes:
-                    self._mixes[node.source] = Mixing(node, self._from, self._count, self._cuts, self._pool)
+                    self._mixes[node.source] = Mixing(node, self._from, self._apart, self._cuts, self._pool)
                 slots = Slots(lambda: self._budget.calls(self._pool.size, node.share))
                 return ahead(self._mixes[node.source].jobs(run, restart), slots)
             case SliceNode(take=True):

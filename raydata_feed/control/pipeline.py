@@ -133,11 +133,11 @@ class Mixture(Unread):
         if not has_origin(rows):
             return made
         shards, offsets = origin(rows)
-        built, total = shards == MADE, self.firsts[-1]
-        inner_turns, shards = np.divmod(shards.astype(np.int64), self.firsts[number + 1] - self.firsts[number])
+        built, total = shards <= MADE, self.firsts[-1]
+        inner_turns, inner = np.divmod(shards.astype(np.int64), self.firsts[number + 1] - self.firsts[number])
         turns = (turn + inner_turns * _SPREAD) % (np.iinfo(np.int32).max // total)
         salt = number ^ (hashing.key(turn) >> 1 if turn else 0)
-        shards = np.where(built, MADE, turns * total + self.firsts[number] + shards)
+        shards = np.where(built, shards, turns * total + self.firsts[number] + inner)
         return with_origin(made, shards, offsets ^ (built * salt))
 
 

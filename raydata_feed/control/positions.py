@@ -10,26 +10,30 @@ So where an edit could change them, the restart point ends in a digest of which 
 from __future__ import annotations
 
 import base64
+import re
 from typing import Any, TypeAlias
 
 Position: TypeAlias = Any
 
-_DIGEST_LETTERS = 6  # 36 bits
+_DIGEST_LETTERS = 6
+DIGESTS = 64**_DIGEST_LETTERS  # a digest is kept modulo this, so the digest of rows is the sum of those of their parts
 
 
 def with_digest(restart: list[Any], digest: int | None) -> list[Any]:
     if digest is None:
         return restart
-    return [*restart, base64.b64encode(digest.to_bytes(8, "little"))[:_DIGEST_LETTERS].decode()]
+    return [*restart, base64.b64encode((digest % DIGESTS).to_bytes(6, "big"))[-_DIGEST_LETTERS:].decode()]
 
 
 def is_digest(value: object) -> bool:
-    return isinstance(value, str) and len(value) == _DIGEST_LETTERS
+    return isinstance(value, str) and bool(re.fullmatch(f"[A-Za-z0-9+/]{{{_DIGEST_LETTERS}}}", value))
 
 
-def digest_in(restart: Any) -> str | None:
+def digest_in(restart: Any) -> int | None:
     """A restart point's own digest, if it has one."""
-    return restart[-1] if isinstance(restart, list) and restart and is_digest(restart[-1]) else None
+    if isinstance(restart, list) and restart and is_digest(restart[-1]):
+        return int.from_bytes(base64.b64decode("AA" + restart[-1]), "big")
+    return None
 
 
 def without_digest(restart: Any) -> Any:

@@ -37,8 +37,8 @@ class Chain:
 
     @property
     def selects(self) -> bool:
-        """Whether the stages decide which rows come out or in what order, so that an edit can move rows."""
-        return any(not (stage.keeps_count and stage.row_by_row) for stage in self.stages)
+        """Whether the stages may decide which rows come out or in what order, so that an edit can move rows."""
+        return any(stage.on_error or not (stage.keeps_count and stage.row_by_row) for stage in self.stages)
 
 
 @dataclass(frozen=True)

@@ -121,8 +121,8 @@ class Reader:
         `left` has, for each `take` or `skip` among them, the rows still to come before its cut. It is counted down.
         Raises TooLarge, having changed neither that nor the report, if the rows must be split into smaller calls.
         """
-        stages, limit = self.work.chains[chain].stages, self.survey.cuts.rules.call_limit
-        limit = limit if limit and rows.num_rows > 1 else 0
+        stages, rules = self.work.chains[chain].stages, self.survey.cuts.rules
+        limit = rules.call_limit if rows.num_rows > 1 else 0
         slices = sum(isinstance(stage, Slice) for stage in stages[:start])
         report, counts = self.report.copy(), list(left or ())
         try:
@@ -132,7 +132,8 @@ class Reader:
                     counts[slices] -= before
                     rows, slices = stage.cut(rows, before), slices + 1
                 elif rows.num_rows:
-                    rows = self.apply_stage(chain, index, rows, epoch, self.survey.schemas[chain][index], limit)
+                    schema = self.survey.schemas[chain][index]
+                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules.follows_moves)
         except TooLarge:
             self.report.restore(report)
             raise
@@ -141,7 +142,14 @@ class Reader:
         return rows
 
     def apply_stage(
-        self, chain: int, index: int, rows: Rows, epoch: Epoch, schema: pa.Schema | None, limit: int
+        self,
+        chain: int,
+        index: int,
+        rows: Rows,
+        epoch: Epoch,
+        schema: pa.Schema | None,
+        limit: int,
+        follows_moves: bool,
     ) -> Rows:
         """`limit` is on the bytes that the stage makes; 0 for none."""
         self.check_open()
@@ -157,6 +165,7 @@ class Reader:
             self.check_open,
             self.work.step_rows,
             Meter(rows.num_rows, limit or math.inf),
+            follows_moves,
         )
         stage = stages.stages[index]
         if self.tracing:

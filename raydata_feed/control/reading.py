@@ -12,7 +12,7 @@ from raydata_feed import hashing
 from raydata_feed.columns.buffers import running_total
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import join, rows_between
-from raydata_feed.columns.origin import Rows, counts_from, origin_sum
+from raydata_feed.columns.origin import Rows, counts_from, origin_hashes
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.control.blocks import Blocks
 from raydata_feed.control.plan import CALL_BYTES, SMALL_CALL_BYTES, Lane
@@ -109,7 +109,7 @@ class Read(Task):
         if more:
             reader.unfinished[self.epoch, (name, share.piece + 1)] = pieces
         runs = [rows for rows in runs if rows.num_rows]
-        digest = sum(map(origin_sum, runs)) % 2**64 if staged else 0
+        digest = sum(int(origin_hashes(rows).sum()) for rows in runs) if staged else 0
         return runs, [Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more, digest)]
 
     def _neighbours(self, reader: Reader) -> Iterator[list[Share]]:

@@ -7,7 +7,7 @@ stands where its input stood, and a position carries over by its shape alone.
 
 from __future__ import annotations
 
-from raydata_feed.control.positions import Position, without_digest
+from raydata_feed.control.positions import Position, digest_in, with_digest, without_digest
 from raydata_feed.control.program import ChainNode, MixNode, Node, ReadNode, SliceNode, TapNode
 from raydata_feed.control.survey import Cuts
 
@@ -21,16 +21,17 @@ def rearranged(old: Node, new: Node, position: Position, cuts: Cuts) -> tuple[Po
 
 
 def _moved(old: Node, new: Node, position: Position, chains: dict[int, int | None]) -> Position:
-    """Notes in `chains` which old chain each new one is. Only a shuffle's digest still holds, so the others go."""
+    """Notes in `chains` which old chain each new one is."""
     restart, skip = position or (None, 0)
     if isinstance(old, ReadNode) and isinstance(new, ReadNode):
         chains[new.chain] = old.chain
-        return position and [restart if new.shuffle else without_digest(restart), skip]
-    restart = without_digest(restart)
+        return position
+    digest, restart = digest_in(restart), without_digest(restart)
     match old, new:
         case ChainNode(), ChainNode() if old.grouped == new.grouped:
             chains[new.chain] = old.chain
-            restart = _moved(old.input, new.input, restart, chains)
+            inner = _moved(old.input, new.input, restart, chains)
+            restart = inner and with_digest(inner, digest)
         case ChainNode(grouped=False), _:  # all its stages have moved before the cut
             return _moved(old.input, new, position and [restart[0], restart[1] + skip], chains)
         case _, ChainNode(grouped=False):  # and make a chain of their own there
@@ -41,7 +42,7 @@ def _moved(old: Node, new: Node, position: Position, chains: dict[int, int | Non
             restart = restart and [inner, restart[1]]
         case SliceNode(), SliceNode():
             return _moved(old.input, new.input, position, chains)
-        case MixNode(), MixNode():
+        case MixNode(), MixNode():  # its digest is made of its inputs' digests, which may differ now
             chains[new.chain] = old.chain
             inputs = zip(old.inputs, new.inputs, restart or [[0, None, 0]] * len(old.inputs), strict=True)
             restart = [[turn, _moved(one, other, inner, chains), rows] for one, other, (turn, inner, rows) in inputs]

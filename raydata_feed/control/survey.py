@@ -41,9 +41,10 @@ class Rules(NamedTuple):
     part_limit: bool = True  # whether a window's part may end before each lane has added a piece
     whole_windows: bool = True  # whether, without a shuffle, a position counts rows from its window's start
     fresh_turns: bool = True  # whether a row that a mixture repeats draws other random numbers each time
+    follows_moves: bool = True  # whether rows that map_batches has permuted count as made, and draw as such
 
 
-RULES_OF_VERSION_1 = Rules(0, False, False, False)
+RULES_OF_VERSION_1 = Rules(0, False, False, False, False)
 
 
 class Cuts(NamedTuple):
@@ -261,7 +262,7 @@ class _Surveyor:
 
     def _stage(self, chain: int, index: int, flow: _Flow, limit: int) -> _Flow:
         given = flow.rows.num_rows
-        rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None, limit)] if given else [])
+        rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None, limit, True)] if given else [])
         if not rows.num_rows:
             return flow._replace(rows=rows, schema=None)
         growth = rows.num_rows / given

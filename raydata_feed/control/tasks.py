@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from raydata_feed import hashing
 from raydata_feed.columns.joining import join
-from raydata_feed.columns.origin import Rows, origin
+from raydata_feed.columns.origin import Rows, origin_hashes
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.control.plan import CALL_BYTES
 from raydata_feed.control.reader import Reader, Task, smaller_call
@@ -60,7 +60,7 @@ class Transform(Task):
             if error or split:
                 reader.report.restore(before)
                 break
-            digest, rows = self._digest(reader, given, rows), reader.finish(self.chain, rows)
+            digest, rows = self._digest(reader, rows), reader.finish(self.chain, rows)
             if made and not rows.schema.equals(made[0].schema):
                 reader.report.restore(before)
                 break
@@ -70,19 +70,14 @@ class Transform(Task):
                 break
         return [join(made)], Made(calls, error, split)
 
-    def _digest(self, reader: Reader, given: Rows, made: Rows) -> int | None:
-        """Of which rows a call gave, and in what order. None where no edit of a function can change that."""
+    def _digest(self, reader: Reader, made: Rows) -> int | None:
+        """Of which rows a call gave, and for a group, in what order. None where no edit can change that."""
         chain = reader.work.chains[self.chain]
         if not chain.selects:
             return None
-        columns: list[Any]
-        if isinstance(stage := chain.stages[0], GroupStage):
-            columns = [*origin(given), stage.lengths(given)]
-        elif made.num_rows:
-            columns = list(origin(made))
-        else:
-            return 0
-        return int(hashing.scramble(0, np.arange(len(columns[0])), *columns).sum())
+        hashes = origin_hashes(made)
+        ordered = isinstance(chain.stages[0], GroupStage)
+        return int((hashing.scramble(0, np.arange(len(hashes)), hashes) if ordered else hashes).sum())
 
     def _call(self, reader: Reader, rows: Rows) -> Rows:
         cached = reader.work.chains[self.chain].cached

@@ -13,6 +13,7 @@ from raydata_feed.control.chunks import Chunk, Chunks, Run
 from raydata_feed.control.pool import Pool
 from raydata_feed.control.positions import digest_in, with_digest
 from raydata_feed.control.program import ChainNode, ReadNode
+from raydata_feed.control.rechecking import RecheckCall
 from raydata_feed.control.survey import LEAST_CALL_ROWS
 from raydata_feed.control.tasks import Transform
 from raydata_feed.control.waiting import Slots, ahead
@@ -43,6 +44,16 @@ class Transforming:
         if self._node.grouped:
             return self._results(run, self._groups(run, input))
         return self._results(run, self._calls(run, run.claims.calls(self._node.chain, input) if run.claims else input))
+
+    async def began_with(self, run: Run, input: Chunks, skip: int, digest: int) -> bool:
+        """Whether the first rows that it makes of `input` have this digest, however they are cut into calls."""
+        call: _Call = []
+        async with aclosing(input):
+            while (room := self._call_rows - sum(chunk.rows for chunk in call)) and (chunk := await anext(input, None)):
+                call += [chunk.head(room)] if chunk.rows else []
+        spans = [(chunk.start, chunk.rows) for chunk in call]
+        task = RecheckCall(self._node.chain, run.epoch, skip, digest, spans)
+        return bool(call and (await self._pool.run(task, [chunk.output for chunk in call])).outcome.value)
 
     def _slots(self) -> int:
         calls = self._budget.calls(self._pool.size, self._node.share)
@@ -75,7 +86,7 @@ class Transforming:
         async with aclosing(self._results(run, jobs())) as chunks:
             async for chunk in chunks:
                 if (own := digest_in(chunk.restart)) is not None:
-                    digest = hashing.key(str(digest), own)
+                    digest = (digest or 0) + own
                 yield chunk._replace(restart=with_digest(start, digest), skip=skip)
                 skip += chunk.rows
                 del chunk

@@ -31,6 +31,7 @@ from raydata_feed.control.program import Graph, ReadNode
 from raydata_feed.control.proving import Boundary, Frontier, Scanners
 from raydata_feed.control.reader import Outcome
 from raydata_feed.control.reading import Gather, Hold, Piece, Read, Release, Share
+from raydata_feed.control.rechecking import RecheckLane
 from raydata_feed.control.shuffler import ShufflerLink
 from raydata_feed.control.survey import Cuts
 from raydata_feed.control.tasks import Blame
@@ -113,6 +114,8 @@ class Windows:
         self._scanner = scanners.of(node.source, self._plan)
         self._scans_first = node.proof == Proof.SCAN or (node.proof == Proof.CONFIRM and self._plan.scattered)
         self._chained = node.proof in (Proof.CONFIRM, Proof.TRUST) and not self._plan.scattered
+        # Counted from the window's start, a position stays right when an edit changes the size of rows.
+        self._counts_whole = not node.shuffle and cuts.rules.whole_windows
         self._holders: set[Member] = set()
         self._begun = False
         self._oversized = not node.bare  # whether the latest window had several parts, or the first may have
@@ -142,6 +145,16 @@ class Windows:
                 _merge(unmatched, found)
         if edges and self._node.proof == Proof.TRUST and not self._chained:
             await self._disagree(unmatched, whole_epoch=first == 0)
+
+    async def began_with(self, run: Run, window: int, skip: int, digest: int) -> bool:
+        """Whether a window's first rows have this digest, however they are cut into pieces. Never under a shuffle."""
+        if not self._counts_whole:
+            return False
+        [lane] = self._plan.in_order(window)
+        if self._node.proof != Proof.NOT_NEEDED and not lane.streamed and lane.blocks[0, 1]:
+            await self._scanner.scan([int(lane.blocks[0, 0])])
+        task = RecheckLane(self._node.chain, run.epoch, skip, digest, lane, self._scanner.proved([lane]))
+        return bool((await self._pool.run(task)).outcome.value)
 
     async def _frontier(self, run: Run, window: int, edges: int) -> Frontier:
         node = self._node
@@ -188,8 +201,7 @@ class Windows:
     async def _parts(self, run: Run, window: _Window, frontier: Frontier, edges: int, found: dict[int, int]) -> Chunks:
         """The window's chunks. Leaves the hashes of its boundaries in `found`."""
         node = self._node
-        # Counted from the window's start, a position stays right when an edit changes the size of rows.
-        whole, first_part, before = not node.shuffle and self._rules.whole_windows, window.part, 0
+        whole, first_part, before = self._counts_whole, window.part, 0
         while True:
             window = await self._proved(run, window, frontier)
             part = first_part if whole else window.part
@@ -313,7 +325,10 @@ class Windows:
             contents.append(
                 (name, sum(rows.rows for rows, _ in taken), sum(piece.digest for _, piece in taken) % 2**64)
             )
-        window.digest = hashing.key(window.digest, window.number, str(contents))
+        if self._counts_whole:
+            window.digest += sum(digest for _, _, digest in contents)
+        else:
+            window.digest = hashing.key(window.digest, window.number, str(contents))
 
     async def _read_round(self, run: Run, window: _Window, room: float) -> None:
         """Reads the first lane's piece, and those of the others in its round until `room` bytes are ready."""

@@ -159,7 +159,8 @@ class Inflater:
                 output = self._member.decompress(bytes(_TRAILER_ZEROS))
         if self._member.eof:
             yield output
-        if not self._member.eof or count > _MOST_PADDING + _TRAILER_ZEROS:
+        block = self._size & -self._size  # a writer may have padded the file to a multiple of any power of two
+        if not self._member.eof or count > max(_MOST_PADDING, block) + _TRAILER_ZEROS:
             raise InflateError(
                 f"the {self._compression.name.lower()} data is truncated: its last {count:,} bytes are zeros, "
                 "as after a broken download; copy it again"

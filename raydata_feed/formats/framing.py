@@ -18,7 +18,8 @@ from raydata_feed import _native
 from raydata_feed.formats.storage import Bytes, Ints
 
 FAR = 1 << 62  # beyond any position
-ZERO_RUN = 512  # a disk sector, the least that a broken copy leaves empty
+ZERO_RUN = 4096  # a page, the least that a broken copy leaves empty within a file. Padded values have shorter runs
+_LEAST_ZERO_TAIL = 16
 
 
 class Spans(NamedTuple):
@@ -144,14 +145,18 @@ class Framing(ABC):
 
 
 def with_zeros(records: Records) -> Ints:
-    """The records, which lie in any order, that hold ZERO_RUN zero bytes in a row."""
-    long = np.flatnonzero(records.stops - records.starts >= ZERO_RUN)
-    if not len(long):
-        return long
-    # Such a run covers a position that is a multiple of its length.
-    seen = np.flatnonzero(records.data[: records.stops.max() : ZERO_RUN] == 0) * ZERO_RUN
-    long = long[seen.searchsorted(records.starts[long]) < seen.searchsorted(records.stops[long])]
-    return long[[bytes(ZERO_RUN) in records.data[records.starts[i] : records.stops[i]].tobytes() for i in long]]
+    """The lines, which lie in any order, that hold ZERO_RUN zero bytes in a row, or end in many."""
+    data, starts, stops = records[:3]
+    found = data[stops - 1] == 0
+    found[found] = (stops - starts)[found] >= _LEAST_ZERO_TAIL
+    for index in np.flatnonzero(found):
+        found[index] = not data[stops[index] - _LEAST_ZERO_TAIL : stops[index]].any()
+    if len(long := np.flatnonzero(stops - starts >= ZERO_RUN)):
+        # Such a run covers a position that is a multiple of its length.
+        seen = np.flatnonzero(data[: stops.max() : ZERO_RUN] == 0) * ZERO_RUN
+        for index in long[seen.searchsorted(starts[long]) < seen.searchsorted(stops[long])]:
+            found[index] |= bytes(ZERO_RUN) in data[starts[index] : stops[index]].tobytes()
+    return np.flatnonzero(found)
 
 
 def binary_column(data: Bytes, starts: Ints, stops: Ints) -> pa.Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import is_bytes, is_list
@@ -39,9 +38,6 @@ class Bucket(GroupStage, ColumnStage):
         steps = min(max(GROUP_STEPS, LEAST_GROUP_ROWS // step_rows), int(GROUP_BYTES / (row_bytes * step_rows)))
         return max(steps, LEAST_GROUP_STEPS) * step_rows
 
-    def lengths(self, rows: Rows) -> NDArray[np.int64]:
-        return lengths(rows.column(self.column))
-
     def check(self, schema: pa.Schema) -> None:
         type = self._type_of(schema, self.column)
         if not (is_list(type) or is_bytes(type)):
@@ -52,7 +48,7 @@ class Bucket(GroupStage, ColumnStage):
     def transform(self, rows: Rows, context: Context) -> Rows:
         # The rows of an epoch's incomplete step stay last, whatever their length, so that dropping them has no bias.
         count = rows.num_rows - rows.num_rows % context.step_rows
-        steps = np.argsort(self.lengths(rows)[:count], kind="stable").reshape(-1, context.step_rows)
+        steps = np.argsort(lengths(rows.column(self.column))[:count], kind="stable").reshape(-1, context.step_rows)
         # Within a step they keep their order, so that no rank always gets the longest.
         steps = np.sort(steps)[hashing.permutation(int(context.row_keys(rows.slice(0, 1))[0]), len(steps))]
         order = np.concatenate([steps.reshape(-1), np.arange(count, rows.num_rows)])

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from raydata_feed import checks, hashing
 from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
+from raydata_feed.columns.fingerprints import fingerprint, is_permuted
 from raydata_feed.columns.from_python import from_columns, from_rows, from_table, snapshot
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
 from raydata_feed.columns.sizes import value_size
@@ -180,7 +181,9 @@ class MapBatches(FunctionStage):
                 made = from_columns(result, _like(context), hints=rows.schema)
             else:
                 made = from_table(result, _like(context))
-        return with_origin(made, *origin(rows)) if made.num_rows == rows.num_rows else with_made_origin(made, rows)
+        if made.num_rows == rows.num_rows and not (context.follows_moves and is_permuted(rows, made)):
+            return with_origin(made, *origin(rows))
+        return with_made_origin(made, rows, fingerprint(made))
 
     def _batch(self, rows: Rows) -> Any:
         # A table is copied too: numpy and torch can write through one.

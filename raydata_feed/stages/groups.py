@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
-import numpy as np
-from numpy.typing import NDArray
-
 from raydata_feed import hashing
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.origin import Rows
@@ -24,10 +21,6 @@ class GroupStage(RowStage):
     @abstractmethod
     def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float) -> int:
         """It shapes the order, and a checkpoint carries it. `share` is the source's share of the usual memory."""
-
-    def lengths(self, rows: Rows) -> NDArray[np.int64]:
-        """What decides where each row of a group goes, besides its place there."""
-        return np.zeros(rows.num_rows, np.int64)
 
 
 class ShuffleGroups(GroupStage):

@@ -61,10 +61,6 @@ class DecodeImage(ColumnStage):
         }
 
     @property
-    def skips(self) -> bool:
-        return self.on_error == "skip"
-
-    @property
     def random(self) -> bool:
         return self.flip or self.cropping.crop == "random"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raydata_feed import _native, checks
+from raydata_feed import _native, checks, hashing
 from raydata_feed.columns.buffers import (
     allocate,
     is_list,
@@ -22,7 +22,7 @@ from raydata_feed.columns.buffers import (
     values_of,
     wrap,
 )
-from raydata_feed.columns.origin import Rows, visible, with_made_origin
+from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin
 from raydata_feed.columns.padding import filling
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.groups import GroupStage
@@ -63,11 +63,8 @@ class Pack(GroupStage, ColumnStage):
 
     def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float) -> int:
         tokens = min(max(GROUP_ROWS * self.length, LEAST_GROUP_TOKENS), MOST_GROUP_TOKENS) * share
-        usual = self.lengths(sample).mean() if sample.num_rows else 256
+        usual = np.diff(offsets_of(sample.column(self.columns[0]))).mean() if sample.num_rows else 256
         return int(min(max(tokens, LEAST_GROUP_ROWS * self.length) / max(usual, 1), MOST_GROUP_SEQUENCES)) + 1
-
-    def lengths(self, rows: Rows) -> Ints:
-        return np.diff(offsets_of(rows.column(self.columns[0])))
 
     def check(self, schema: pa.Schema) -> None:
         for name in self.columns:
@@ -77,7 +74,7 @@ class Pack(GroupStage, ColumnStage):
             self._specials(name, _dtype(type))
 
     def transform(self, rows: Rows, context: Context) -> Rows:
-        lengths = self._checked_lengths(rows, context) + (self._eos is not None)
+        lengths = self._lengths(rows, context) + (self._eos is not None)
         ends = running_total(lengths)
         starts, sizes, places = self._whole(lengths, ends) if self.mode == "whole" else self._concat(ends)
         count = int(places[-1]) // self.length + 1 if len(places) else 0
@@ -103,7 +100,8 @@ class Pack(GroupStage, ColumnStage):
         ramp = np.arange(self.length, dtype=np.int32)
         columns["positions"] = _joined([ramp, np.zeros_like(ramp)], ((0, sizes), (self.length, gaps)))
         arrays = [tensor(wrap(values), (count, self.length)) for values in columns.values()]
-        return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows)
+        content = int(hashing.scramble(0, np.arange(len(lengths)), lengths, *origin(rows)).sum())
+        return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows, content)
 
     def _whole(self, lengths: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
         """Each segment's first token, size and place in the output, in the output's order."""
@@ -125,8 +123,8 @@ class Pack(GroupStage, ColumnStage):
         cuts = np.union1d(ends, np.arange(0, ends[-1], self.length))
         return cuts[:-1], np.diff(cuts), cuts[:-1]
 
-    def _checked_lengths(self, rows: Rows, context: Context) -> Ints:
-        lengths = self.lengths(rows)
+    def _lengths(self, rows: Rows, context: Context) -> Ints:
+        lengths = np.diff(offsets_of(rows.column(self.columns[0])))
         for name in self.columns:
             offsets, items = items_of(rows.column(name))
             bad = np.diff(offsets) != lengths

@@ -37,10 +37,6 @@ class ParseExample(ColumnStage):
         if not len(self.parser.schema):
             raise ValueError('no feature is given; name at least one, such as {"label": FixedLen("int64")}')
 
-    @property
-    def skips(self) -> bool:
-        return self.on_error == "skip"
-
     def check(self, schema: pa.Schema) -> None:
         self._check_bytes(schema, self.column)
         if shared := sorted(set(schema.names).intersection(self.parser.schema.names) - {self.column}):

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
-from raydata_feed.columns.origin import MADE, Rows, origin
+from raydata_feed.columns.origin import MADE, Rows, origin, random_origin
 from raydata_feed.errors import DataError
 from raydata_feed.formats.source import Report
 
@@ -23,10 +23,11 @@ class Stage:
 
     kind: ClassVar[str]  # the Dataset method's name
 
+    on_error: str | None = None  # "raise" or "skip", for a stage that can skip rows and otherwise gives one for each
+
     @property
     def skips(self) -> bool:
-        """Whether it would give one row for each, but for on_error="skip"."""
-        return False
+        return self.on_error == "skip"
 
     def arguments(self) -> dict[str, object]:
         """The arguments that shape the order, as JSON. A checkpoint is bound to them."""
@@ -74,15 +75,16 @@ class Context:
     check_open: Callable[[], None] = lambda: None  # raises once the feed has closed; a slow stage calls it between rows
     step_rows: int = 1  # the batch size times the trainers
     meter: Meter = field(default_factory=Meter)
+    follows_moves: bool = True  # whether rows that map_batches has permuted count as made
 
     def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
         """One random key a row. It does not depend on where the row stands in the order."""
-        return hashing.scramble(self.key, *origin(rows))
+        return hashing.scramble(self.key, *random_origin(rows))
 
     def error(self, rows: Rows, index: int, cause: str) -> DataError:
         """The error for one of the rows that the stage was given, placed in its file."""
         shard, offset = (int(column[index]) for column in origin(rows))
-        if shard == MADE:
+        if shard <= MADE:
             return DataError(f"in a row that an earlier stage made: {cause}")
         return self.place(shard, offset, cause)
 

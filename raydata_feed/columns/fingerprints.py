@@ -1,0 +1,53 @@
+"""Cheap ways to tell rows apart by their values, for rows whose origin cannot: those that map_batches gives."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydata_feed import hashing
+from raydata_feed.columns.buffers import number_dtype, validity, values_of
+from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.sizes import row_sizes
+
+
+def fingerprint(rows: Rows) -> int:
+    """A digest of the rows' sizes and integers, in their order.
+
+    Floats count only where nothing else tells the rows apart, since another machine may round them otherwise.
+    """
+    columns = [row_sizes(rows).view(np.uint64), *_numbers(rows, "biu").values()]
+    if not any((column != column[0]).any() for column in columns if len(column)):
+        columns += _numbers(rows, "f").values()
+    weights = hashing.scramble(0, np.arange(rows.num_rows))
+    return hashing.key(*(int(column @ weights) for column in columns))
+
+
+def is_permuted(given: Rows, made: Rows) -> bool:
+    """Whether some column that both have shows the same numbers or sizes in another order."""
+    before, after = ({**_sizes(rows), **_numbers(rows, "biuf")} for rows in (visible(given), made))
+    return any(
+        before[name].sum() == after[name].sum()
+        and not np.array_equal(before[name], after[name])
+        and np.array_equal(np.sort(before[name]), np.sort(after[name]))
+        for name in before.keys() & after.keys()
+    )
+
+
+def _numbers(rows: Rows, kinds: str) -> dict[str, NDArray[np.uint64]]:
+    """The bits of each column of single numbers of these kinds, with 0 for a missing one."""
+    found = {}
+    for name, column in zip(rows.schema.names, rows.columns, strict=True):
+        if (dtype := number_dtype(column.type)) is not None and dtype.kind in kinds:
+            bits, valid = values_of(column, dtype).view(f"u{dtype.itemsize}").astype(np.uint64), validity(column)
+            found[name] = bits if valid is None else bits * valid
+    return found
+
+
+def _sizes(rows: Rows) -> dict[str, NDArray[np.uint64]]:
+    varying = (field.name for field in rows.schema if field.type.id in _VARYING)
+    return {name: row_sizes(rows.select([name])).view(np.uint64) for name in varying}
+
+
+_VARYING = {pa.large_string().id, pa.large_binary().id, pa.large_list(pa.null()).id}
