@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= $$(command -v python3.11 || echo python3)
 BIN := .venv/bin
-NATIVE := $(wildcard raydata_feed/native/*.[ch])
+NATIVE := $(wildcard raydata_feed/native/*.[ch] raydata_feed/native/*/*.[ch])
 
 # The user's pattern reaches the demo through the environment, expanded by neither make nor a shell.
 ifdef DATA

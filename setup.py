@@ -8,8 +8,9 @@ setup(
     ext_modules=[
         Extension(
             "raydata_feed._native",
-            sources=sorted(glob("raydata_feed/native/*.c")),
-            depends=sorted(glob("raydata_feed/native/*.h")),
+            sources=sorted(glob("raydata_feed/native/**/*.c", recursive=True)),
+            depends=sorted(glob("raydata_feed/native/**/*.h", recursive=True)),
+            include_dirs=["raydata_feed/native"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O3", "-std=gnu11", "-Wall", "-fvisibility=hidden"],
             py_limited_api=True,

@@ -16,20 +16,20 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.control.budget import Budget
-from raydata_feed.control.checkpoint import Checkpoint
-from raydata_feed.control.coordinator import Coordinator, Settings
-from raydata_feed.control.members import Host
-from raydata_feed.control.messages import Point, Progress, Terms
-from raydata_feed.control.plan import Estimate, lay_out
-from raydata_feed.control.program import Batching, Graph, ReadNode
-from raydata_feed.control.reader import Outcome, Task
-from raydata_feed.control.reading import Gather, Hold, Piece, Pieces, Read
-from raydata_feed.control.shuffler import Shuffler
-from raydata_feed.control.steps import Steps
-from raydata_feed.control.survey import Cuts, MakeSurvey, Survey
+from raydata_feed.coordinator.budget import Budget
+from raydata_feed.coordinator.coordinator import Coordinator, Settings
 from raydata_feed.formats.source import Shards
-from raydata_feed.loading.client import DELIVERIES_AHEAD
+from raydata_feed.loader.client import DELIVERIES_AHEAD
+from raydata_feed.plan.checkpoint import Checkpoint
+from raydata_feed.plan.program import Batching, Graph, ReadNode
+from raydata_feed.plan.shuffler import Shuffler
+from raydata_feed.plan.steps import Steps
+from raydata_feed.plan.windows import Estimate, lay_out
+from raydata_feed.protocol.messages import Point, Progress, Terms
+from raydata_feed.protocol.reader import Host
+from raydata_feed.reader.reader import Outcome, Task
+from raydata_feed.reader.tasks.read import Gather, Hold, Piece, Pieces, Read
+from raydata_feed.reader.tasks.survey import Cuts, MakeSurvey, Survey
 from raydata_feed.stages.order import BUFFER_BYTES, Batch, Shuffle
 
 RECORD, DECODED = 608, 268  # bytes of a clicks row

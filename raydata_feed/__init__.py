@@ -1,15 +1,11 @@
 """Feeds training jobs from files in place, in one reproducible order."""
 
-from raydata_feed.connecting import connect, load
-from raydata_feed.dataset import Dataset
-from raydata_feed.errors import DataError, EpochLimitReached, FeedError, FeedTimeout, QueueClosed, TrainerLost
-from raydata_feed.feed import Feed
-from raydata_feed.formats.features import FixedLen, VarLen
-from raydata_feed.formats.tfrecord_writer import TFRecordWriter
-from raydata_feed.loading.loader import Loader
-from raydata_feed.mixing import mix
-from raydata_feed.queues import FIFOQueue, RandomShuffleQueue
-from raydata_feed.sources import (
+from raydata_feed.api.connecting import connect, load
+from raydata_feed.api.dataset import Dataset
+from raydata_feed.api.feed import Feed
+from raydata_feed.api.mixing import mix
+from raydata_feed.api.queues import FIFOQueue, RandomShuffleQueue
+from raydata_feed.api.sources import (
     from_arrays,
     from_generator,
     from_items,
@@ -24,7 +20,11 @@ from raydata_feed.sources import (
     read_tfrecord,
     read_webdataset,
 )
-from raydata_feed.writing import write_parquet, write_tfrecord
+from raydata_feed.api.writing import write_parquet, write_tfrecord
+from raydata_feed.errors import DataError, EpochLimitReached, FeedError, FeedTimeout, QueueClosed, TrainerLost
+from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
+from raydata_feed.formats.tfrecord.writer import TFRecordWriter
+from raydata_feed.loader.loader import Loader
 
 __all__ = [
     "DataError",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import raydata_feed
-from raydata_feed.runtimes.cluster import CLOSED_ENVIRONMENT, attach
+from raydata_feed.runtimes.ray.cluster import CLOSED_ENVIRONMENT, attach
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
 

@@ -7,8 +7,8 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-from raydata_feed.formats.example import FOREIGN_MESSAGE
-from raydata_feed.formats.features import FixedLen, VarLen
+from raydata_feed.formats.tfrecord.example import FOREIGN_MESSAGE
+from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 
 KINDS = {"bytes": "bytes_list", "str": "bytes_list", "float32": "float_list", "int64": "int64_list"}
 FEATURES = {

@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 
 from raydata_feed.columns.origin import origin
 from raydata_feed.formats.source import Block, Report
-from raydata_feed.formats.tfrecord import TFRecordSource
-from raydata_feed.formats.tfrecord_framing import frame_payload
+from raydata_feed.formats.tfrecord.framing import frame_payload
+from raydata_feed.formats.tfrecord.source import TFRecordSource
 
 COMPRESSORS = {"plain": bytes, "gzip": gzip.compress, "zlib": zlib.compress}
 

@@ -11,11 +11,12 @@ import pytest
 from feeding import order, run, sequence
 
 import raydata_feed as rf
-from raydata_feed.control import plan, proving
-from raydata_feed.control.plan import Estimate, Layout, Plan, lay_out
-from raydata_feed.formats import records
+from raydata_feed.coordinator.nodes import proving
+from raydata_feed.formats.records import source as records
 from raydata_feed.formats.source import Shards
-from raydata_feed.formats.tfrecord_framing import frame_payload
+from raydata_feed.formats.tfrecord.framing import frame_payload
+from raydata_feed.plan import windows as plan
+from raydata_feed.plan.windows import Estimate, Layout, Plan, lay_out
 
 FALSE = 900_000  # the ids of the imitations start here
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.formats.example_encoding import encode_example
+from raydata_feed.formats.tfrecord.example_encoding import encode_example
 
 ID = {"id": rf.FixedLen("int64")}
 

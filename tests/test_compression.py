@@ -19,7 +19,7 @@ from record_files import (
 
 from raydata_feed.errors import DataError
 from raydata_feed.formats.source import Block, Report
-from raydata_feed.formats.tfrecord import TFRecordSource
+from raydata_feed.formats.tfrecord.source import TFRecordSource
 
 
 @pytest.mark.parametrize("compression", ["gzip", "zlib"])

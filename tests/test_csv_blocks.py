@@ -9,8 +9,8 @@ import pytest
 from feeding import order, run, sequence
 
 import raydata_feed as rf
-from raydata_feed.formats import records
 from raydata_feed.formats.csv.framing import CsvFraming
+from raydata_feed.formats.records import source as records
 
 PIECES = ["a", "word ", ",", '"', "\n", "\r\n", "\r", "é", "7,x,y\n", '""', ',"', '",', " "]
 

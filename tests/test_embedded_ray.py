@@ -18,9 +18,9 @@ from hosts import require_namespaces
 
 import raydata_feed
 from raydata_feed.errors import FeedError
-from raydata_feed.runtimes.announcements import announce, announced
-from raydata_feed.runtimes.cluster import attach
-from raydata_feed.runtimes.on_ray import RayLink
+from raydata_feed.runtimes.ray.announcements import announce, announced
+from raydata_feed.runtimes.ray.cluster import attach
+from raydata_feed.runtimes.ray.runtime import RayLink
 
 # Loaded by every Python process of a test: it records and blocks what would leave the machine, before it is sent.
 SITECUSTOMIZE = """
@@ -49,8 +49,8 @@ note("watched", " ".join(sys.orig_argv[:4]).replace(chr(10), " "))
 SCRIPT = """
 import os, signal, sys, threading
 import raydata_feed as rf
-from raydata_feed.runtimes.announcements import announce, announced
-from raydata_feed.runtimes.cluster import attach
+from raydata_feed.runtimes.ray.announcements import announce, announced
+from raydata_feed.runtimes.ray.cluster import attach
 for line in sys.stdin:
     answer = None
     try:
@@ -398,7 +398,7 @@ def test_jobs_that_share_a_name_are_told_apart(machine, board):
     first, second = machine.script(), machine.script()
     first.run("announce('train', '127.0.0.1:1')")
     second.run("announce('train', '127.0.0.1:2')")
-    trainer = "from raydata_feed.runtimes.announcements import announced; print(announced('train'))"
+    trainer = "from raydata_feed.runtimes.ray.announcements import announced; print(announced('train'))"
     for script, address in ((first, "127.0.0.1:1"), (second, "127.0.0.1:2")):
         script.run("import subprocess")
         assert script.get(f"subprocess.check_output([sys.executable, '-c', {trainer!r}], text=True)") == address + "\n"

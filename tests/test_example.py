@@ -10,10 +10,10 @@ import pyarrow as pa
 import pytest
 from example_reference import FEATURES, LISTS, Writer, assert_agrees, parse
 
-from raydata_feed.formats.example import ExampleParser, RecordError
-from raydata_feed.formats.example_encoding import encode_example
-from raydata_feed.formats.example_inference import infer_parser
-from raydata_feed.formats.features import FixedLen, VarLen
+from raydata_feed.formats.tfrecord.example import ExampleParser, RecordError
+from raydata_feed.formats.tfrecord.example_encoding import encode_example
+from raydata_feed.formats.tfrecord.example_inference import infer_parser
+from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 
 
 @pytest.mark.parametrize("lists", [None, LISTS], ids=["Example", "SequenceExample"])

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from raydata_feed.formats.example_encoding import encode_example
-from raydata_feed.formats.example_inference import infer_parser
+from raydata_feed.formats.tfrecord.example_encoding import encode_example
+from raydata_feed.formats.tfrecord.example_inference import infer_parser
 
 
 def round_trip(payload):

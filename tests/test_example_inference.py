@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from raydata_feed.formats.example import RecordError
-from raydata_feed.formats.example_encoding import encode_example
-from raydata_feed.formats.example_inference import RECORDS_FOR_A_SHAPE, infer_parser
-from raydata_feed.formats.features import FixedLen, VarLen
+from raydata_feed.formats.tfrecord.example import RecordError
+from raydata_feed.formats.tfrecord.example_encoding import encode_example
+from raydata_feed.formats.tfrecord.example_inference import RECORDS_FOR_A_SHAPE, infer_parser
+from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 
 
 def parse_one(parser, payload):

@@ -19,7 +19,7 @@ from feeding import order
 from mishaps import Training, actors, kill, pids, pipeline, steps, undisturbed, wait_for, write_data
 
 import raydata_feed as rf
-from raydata_feed.runtimes.announcements import announced
+from raydata_feed.runtimes.ray.announcements import announced
 
 PROMISED_SECONDS = 30
 slow = pytest.mark.slow
@@ -217,7 +217,7 @@ def test_a_process_can_be_looked_for_on_its_node(ray_cluster):
     """The call that a coordinator makes for a silent trainer on another node."""
     import ray
 
-    from raydata_feed.runtimes import actors, liveness
+    from raydata_feed.runtimes.ray import actors, liveness
 
     def has_died(process):
         return ray.get(actors._ask_node.options(scheduling_strategy=actors.on_this_node()).remote(process))

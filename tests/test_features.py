@@ -5,7 +5,7 @@ import pytest
 from example_reference import FEATURES
 
 from raydata_feed import FixedLen, VarLen
-from raydata_feed.formats.example import ExampleParser
+from raydata_feed.formats.tfrecord.example import ExampleParser
 
 
 def test_features_print_as_code():

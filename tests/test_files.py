@@ -6,7 +6,7 @@ import pytest
 
 from raydata_feed import _native
 from raydata_feed.errors import DataError
-from raydata_feed.formats.files import list_files, relative_names
+from raydata_feed.storage.listing import list_files, relative_names
 
 DATA = ["B.rec", "_DSC1.rec", "a.rec", "run[1]/c*.rec", "sub/b.rec", "sub/deep/é.rec"]
 OTHERS = ["_SUCCESS", ".a.rec.crc", ".cache/x.rec", "sub/_temporary/0/y.rec", "sub_$folder$"]

@@ -9,7 +9,7 @@ from raydata_feed import _native
 from raydata_feed.columns import gathering
 from raydata_feed.columns.from_python import from_columns, from_rows
 from raydata_feed.columns.gathering import gather
-from raydata_feed.runtimes.stored import storable
+from raydata_feed.runtimes.ray.stored import storable
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -19,7 +19,7 @@ import pytest
 from test_skipping import member
 
 from raydata_feed import _native
-from raydata_feed.formats.tfrecord_framing import frame_payload
+from raydata_feed.formats.tfrecord.framing import frame_payload
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap and the peak are Linux's")
 

@@ -17,7 +17,7 @@ import pytest
 from feeding import FEATURES, on_every_rank, order, write_shards
 
 import raydata_feed as rf
-from raydata_feed.runtimes.cluster import attach
+from raydata_feed.runtimes.ray.cluster import attach
 
 
 def ids(batches):

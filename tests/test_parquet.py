@@ -11,9 +11,9 @@ import pytest
 from feeding import order, run, sequence
 
 import raydata_feed as rf
-from raydata_feed.formats.parquet import ParquetSource
+from raydata_feed.formats.parquet.source import ParquetSource
 from raydata_feed.formats.source import Block, Report
-from raydata_feed.formats.storage import LocalStorage
+from raydata_feed.storage.base import LocalStorage
 
 
 def write(path, columns, **options):

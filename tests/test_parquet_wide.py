@@ -17,8 +17,9 @@ from test_parquet import flip, numbered, read, write
 
 import raydata_feed as rf
 from raydata_feed import _native
-from raydata_feed.formats import parquet_file, parquet_group
-from raydata_feed.formats.parquet import ParquetSource
+from raydata_feed.formats.parquet import file as parquet_file
+from raydata_feed.formats.parquet import group as parquet_group
+from raydata_feed.formats.parquet.source import ParquetSource
 from raydata_feed.formats.source import Block, Report
 
 PEAK = """

@@ -9,7 +9,7 @@ import pytest
 from feeding import on_every_rank
 
 import raydata_feed as rf
-from raydata_feed.runtimes import on_ray
+from raydata_feed.runtimes.ray import runtime as on_ray
 
 DATA = rf.range(20).shuffle().batch(2)
 

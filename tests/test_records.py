@@ -27,13 +27,14 @@ from record_files import (
 from raydata_feed import _native
 from raydata_feed.columns.origin import origin
 from raydata_feed.errors import DataError
-from raydata_feed.formats import records, scanning
-from raydata_feed.formats.framing import Frames, Framing, State, binary_column
-from raydata_feed.formats.records import Decoded, RecordSource
+from raydata_feed.formats.records import scanning
+from raydata_feed.formats.records import source as records
+from raydata_feed.formats.records.framing import Frames, Framing, State, binary_column
+from raydata_feed.formats.records.source import Decoded, RecordSource
 from raydata_feed.formats.source import Block, Report
-from raydata_feed.formats.storage import LocalStorage
-from raydata_feed.formats.tfrecord import TFRecordSource
-from raydata_feed.formats.tfrecord_framing import frame_payload
+from raydata_feed.formats.tfrecord.framing import frame_payload
+from raydata_feed.formats.tfrecord.source import TFRecordSource
+from raydata_feed.storage.base import LocalStorage
 
 
 @pytest.fixture(params=["scan", "guess", "guess in small steps"])

@@ -25,9 +25,11 @@ from s3_proxy import KEY, REGION, SECRET, Proxy
 
 import raydata_feed as rf
 from raydata_feed.cli import main
-from raydata_feed.formats import records, remote, remote_requests
-from raydata_feed.formats.files import list_files, located, relative_names
-from raydata_feed.formats.tfrecord_framing import frame_payload
+from raydata_feed.formats.records import source as records
+from raydata_feed.formats.tfrecord.framing import frame_payload
+from raydata_feed.storage.listing import list_files, located, relative_names
+from raydata_feed.storage.remote import objects as remote
+from raydata_feed.storage.remote import requests as remote_requests
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 from feeding import order, run, sequence
 
 import raydata_feed as rf
-from raydata_feed.stages import pack
+from raydata_feed.stages.text import pack
 
 
 def sequences(lengths):

@@ -7,9 +7,12 @@ from feeding import FEATURES, on_every_rank, order, run, write_shards
 from mishaps import wait_for
 
 import raydata_feed as rf
-from raydata_feed.control import coordinator, reading, tasks, transforming, waiting
-from raydata_feed.control.budget import Budget
-from raydata_feed.formats import records
+from raydata_feed.coordinator import coordinator, waiting
+from raydata_feed.coordinator.budget import Budget
+from raydata_feed.coordinator.nodes import transform as transforming
+from raydata_feed.formats.records import source as records
+from raydata_feed.reader.tasks import read as reading
+from raydata_feed.reader.tasks import transform as tasks
 
 MANY_READERS = 32  # each lane then has a call of its own
 

@@ -14,9 +14,9 @@ import pytest
 from feeding import on_every_rank
 
 import raydata_feed as rf
-from raydata_feed.formats import records
-from raydata_feed.formats.example_encoding import encode_example
-from raydata_feed.formats.tfrecord_framing import frame_payload
+from raydata_feed.formats.records import source as records
+from raydata_feed.formats.tfrecord.example_encoding import encode_example
+from raydata_feed.formats.tfrecord.framing import frame_payload
 
 COUNT = 600
 BAD = [0, 7, 8, 200, 333, 334, 335, 480, COUNT - 1]

@@ -128,7 +128,7 @@ def test_bad_bytes_are_placed_and_skipped(tmp_path, pack, caplog):
 
 
 def test_the_line_limit(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("raydata_feed.formats.lines.LINE_LIMIT", 1000)
+    monkeypatch.setattr("raydata_feed.formats.records.lines.LINE_LIMIT", 1000)
     short = [str(n) for n in range(500)]
     content = "\n".join([*short, "x" * 999, "y" * 1000, "z" * 5000, *short]).encode()
     with pytest.raises(rf.DataError, match=r"line 502.*limit of 1,000 bytes"):

@@ -14,11 +14,11 @@ import pytest
 from raydata_feed import _native
 from raydata_feed.columns.origin import origin, visible
 from raydata_feed.errors import DataError
-from raydata_feed.formats import records
-from raydata_feed.formats.features import FixedLen, VarLen
+from raydata_feed.formats.records import source as records
 from raydata_feed.formats.source import Block, Report
-from raydata_feed.formats.tfrecord import TFRecordSource
-from raydata_feed.formats.tfrecord_writer import TFRecordWriter
+from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
+from raydata_feed.formats.tfrecord.source import TFRecordSource
+from raydata_feed.formats.tfrecord.writer import TFRecordWriter
 
 
 def write(path, rows, **options):

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.control import reader
-from raydata_feed.control.watchdog import Watchdog
+from raydata_feed.reader import reader
+from raydata_feed.reader.watchdog import Watchdog
 
 STUCK = """
 import sys, time, raydata_feed as rf

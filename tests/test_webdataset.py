@@ -9,9 +9,9 @@ import pytest
 from feeding import order, run, sequence
 
 import raydata_feed as rf
-from raydata_feed.formats import records
+from raydata_feed.formats.records import source as records
 from raydata_feed.formats.source import Block, Report
-from raydata_feed.formats.webdataset import WebDatasetSource
+from raydata_feed.formats.webdataset.source import WebDatasetSource
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.formats.example_encoding import encode_example
+from raydata_feed.formats.tfrecord.example_encoding import encode_example
 
 CLIPS = [
     {"id": 1, "labels": [4, 5], "words": [[7, 8], [9]], "frames": [[0.5, 1.5], [2.5, 3.5]]},

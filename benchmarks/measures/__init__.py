@@ -27,7 +27,7 @@ class Settings(NamedTuple):
 @contextlib.contextmanager
 def cluster_for(mode: str) -> Iterator[None]:
     """Keeps Ray mode's cluster up from one feed to the next."""
-    from raydata_feed.runtimes.cluster import attach
+    from raydata_feed.runtimes.ray.cluster import attach
 
     with contextlib.ExitStack() as stack:
         if mode == "ray":

@@ -11,14 +11,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from raydata_feed.api.dataset import Dataset
 from raydata_feed.cli.detection import detect
 from raydata_feed.cli.flags import READERS, flag, given_options
 from raydata_feed.cli.terminal import remark
-from raydata_feed.dataset import Dataset
 from raydata_feed.errors import DataError
-from raydata_feed.formats.features import FixedLen, VarLen
-from raydata_feed.formats.files import list_files
-from raydata_feed.formats.remote_address import public
+from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
+from raydata_feed.storage.listing import list_files
+from raydata_feed.storage.remote.address import public
 
 
 @dataclass

@@ -8,13 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from raydata_feed.api.writing import write_parquet, write_tfrecord
 from raydata_feed.cli.call import Call
 from raydata_feed.cli.flags import add_source_arguments, names, whole
 from raydata_feed.cli.terminal import Progress, counted, remark, say
 from raydata_feed.cli.walking import estimate
 from raydata_feed.formats.source import Source
-from raydata_feed.formats.tfrecord import TFRecordSource
-from raydata_feed.writing import write_parquet, write_tfrecord
+from raydata_feed.formats.tfrecord.source import TFRecordSource
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

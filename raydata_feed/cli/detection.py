@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_feed.errors import DataError
-from raydata_feed.formats.compression import Compression, InflateError, Inflater, probe, spread
 from raydata_feed.formats.image_folder import image_type
-from raydata_feed.formats.storage import Storage
-from raydata_feed.formats.tfrecord_framing import TFRecordFraming
+from raydata_feed.formats.tfrecord.framing import TFRecordFraming
+from raydata_feed.storage.base import Storage
+from raydata_feed.storage.compression import Compression, InflateError, Inflater, probe, spread
 
 _FILES, _HEAD = 32, 32 << 10
 _SUFFIXES = {

@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed import sources
-from raydata_feed.dataset import Dataset
-from raydata_feed.formats.features import Feature, FixedLen, VarLen
+from raydata_feed.api import sources
+from raydata_feed.api.dataset import Dataset
+from raydata_feed.formats.tfrecord.features import Feature, FixedLen, VarLen
 
 READERS: dict[str, Callable[..., Dataset]] = {
     "tfrecord": sources.read_tfrecord,

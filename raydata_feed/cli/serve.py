@@ -11,13 +11,13 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
+from raydata_feed.api.feed import LAST_WORD_SECONDS, PARTING_SECONDS, Feed, link_to
 from raydata_feed.cli.flags import numbers, whole
 from raydata_feed.cli.target import load_dataset
 from raydata_feed.cli.terminal import counted, remark
 from raydata_feed.errors import FeedError
-from raydata_feed.feed import LAST_WORD_SECONDS, PARTING_SECONDS, Feed, link_to
-from raydata_feed.runtimes.cluster import attach
-from raydata_feed.runtimes.link import Link
+from raydata_feed.protocol.coordinator import Link
+from raydata_feed.runtimes.ray.cluster import attach
 
 _LOOK_SECONDS = 0.1  # between looks for a signal
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from raydata_feed.cli.terminal import counted, remark, say
 from raydata_feed.errors import FeedError
-from raydata_feed.runtimes.listing import Clusters, Found
+from raydata_feed.runtimes.ray.listing import Clusters, Found
 
 WATCH_SECONDS = 2.0
 _CLEAR = "\x1b[H\x1b[2J"

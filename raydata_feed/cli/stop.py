@@ -7,7 +7,7 @@ import argparse
 from raydata_feed.cli.status import unknown
 from raydata_feed.cli.terminal import remark
 from raydata_feed.errors import FeedError
-from raydata_feed.runtimes.listing import Clusters
+from raydata_feed.runtimes.ray.listing import Clusters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from raydata_feed.dataset import Dataset
+from raydata_feed.api.dataset import Dataset
 
 _LIBRARIES = ("raydata_feed", "ray")  # readers have these, even where they lie in the current folder
 

@@ -6,6 +6,7 @@ import argparse
 
 import numpy as np
 
+from raydata_feed.api.dataset import Dataset
 from raydata_feed.cli.call import Call
 from raydata_feed.cli.detection import idx_layout
 from raydata_feed.cli.flags import add_source_arguments
@@ -13,13 +14,12 @@ from raydata_feed.cli.messages import describe
 from raydata_feed.cli.terminal import Progress, counted, remark, say
 from raydata_feed.cli.walking import Notifying, walk
 from raydata_feed.columns.origin import Rows
-from raydata_feed.dataset import Dataset
 from raydata_feed.errors import DataError
-from raydata_feed.formats.files import list_files
 from raydata_feed.formats.fixed_length import FixedLengthSource
-from raydata_feed.formats.remote_address import spelled_as
 from raydata_feed.formats.source import Report, Source
 from raydata_feed.stages.stage import Context, RowStage
+from raydata_feed.storage.listing import list_files
+from raydata_feed.storage.remote.address import spelled_as
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

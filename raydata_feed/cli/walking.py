@@ -8,7 +8,7 @@ from contextlib import closing
 from raydata_feed.columns.origin import Rows, origin
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError
-from raydata_feed.formats.parquet import ParquetSource
+from raydata_feed.formats.parquet.source import ParquetSource
 from raydata_feed.formats.source import Block, Report, Source
 
 _FIRST_STEP, _LARGEST_STEP = 16 << 10, 1 << 20

@@ -11,9 +11,9 @@ from raydata_feed import checks
 from raydata_feed.columns.buffers import strings, wrap
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
 from raydata_feed.errors import DataError
-from raydata_feed.formats.files import Paths, list_files, relative_names
 from raydata_feed.formats.source import Report, Source
-from raydata_feed.formats.storage import Ints
+from raydata_feed.storage.base import Ints
+from raydata_feed.storage.listing import Paths, list_files, relative_names
 
 OnError: TypeAlias = Literal["raise", "skip"]
 

@@ -20,12 +20,12 @@ from raydata_feed.checks import whole
 from raydata_feed.columns import buffers
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
-from raydata_feed.formats.compression import Compressions, InflateError, Inflater, other_compression, spread
 from raydata_feed.formats.file_source import FileSource, OnError
-from raydata_feed.formats.files import Paths
-from raydata_feed.formats.framing import binary_column
+from raydata_feed.formats.records.framing import binary_column
 from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Stream, block_table
-from raydata_feed.formats.storage import Bytes, Ints
+from raydata_feed.storage.base import Bytes, Ints
+from raydata_feed.storage.compression import Compressions, InflateError, Inflater, other_compression, spread
+from raydata_feed.storage.listing import Paths
 
 RECORD_LIMIT = 1 << 30
 _ORIGIN_BYTES = 32  # what a row costs besides its record while a batch is made

@@ -14,9 +14,9 @@ from raydata_feed.columns.buffers import running_total, strings, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.file_source import FileSource, OnError
-from raydata_feed.formats.files import NoFilesError, Paths, entries, folders_named
 from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards
-from raydata_feed.formats.storage import PASSED_OVER, Ints, Storage, shared_folder
+from raydata_feed.storage.base import PASSED_OVER, Ints, Storage, shared_folder
+from raydata_feed.storage.listing import NoFilesError, Paths, entries, folders_named
 
 FILE_BYTES = 1 << 30  # the largest file that becomes one value
 SAMPLE_FILES = 64

@@ -13,11 +13,11 @@ from raydata_feed import _native
 from raydata_feed.checks import whole
 from raydata_feed.columns.buffers import offsets_of
 from raydata_feed.formats.file_source import OnError
-from raydata_feed.formats.files import Paths
-from raydata_feed.formats.framing import FAR, Records, binary_column
-from raydata_feed.formats.lines import LineFraming, LineSource, offsets_in
-from raydata_feed.formats.records import Decoded
-from raydata_feed.formats.storage import Bytes, Ints
+from raydata_feed.formats.records.framing import FAR, Records, binary_column
+from raydata_feed.formats.records.lines import LineFraming, LineSource, offsets_in
+from raydata_feed.formats.records.source import Decoded
+from raydata_feed.storage.base import Bytes, Ints
+from raydata_feed.storage.listing import Paths
 
 _SCHEMA = pa.schema([("text", pa.large_string())])
 _LF, _CR = b"\n\r"

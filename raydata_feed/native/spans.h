@@ -1,4 +1,4 @@
-/* What every framer is given and gives back. formats/framing.py says what the fields mean. */
+/* What every framer is given and gives back. formats/records/framing.py says what the fields mean. */
 #ifndef RAYDATA_FEED_SPANS_H
 #define RAYDATA_FEED_SPANS_H
 

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from raydata_feed import checks
 from raydata_feed.columns.buffers import offsets_of, ragged, spread, tensor, validity, wrap
 from raydata_feed.columns.origin import Rows
-from raydata_feed.formats.features import MOST_VALUES
+from raydata_feed.formats.tfrecord.features import MOST_VALUES
 from raydata_feed.stages.cast import as_number_dtype
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context

@@ -15,15 +15,15 @@ import pyarrow as pa
 from raydata_feed.columns.buffers import binary
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
-from raydata_feed.formats.files import FileSystem, NoFilesError, Path, is_local, list_files
 from raydata_feed.formats.image_folder import FILE_BYTES, read_whole, too_large
-from raydata_feed.formats.remote import REQUEST_BYTES
-from raydata_feed.formats.remote_address import URI, Address, is_remote, public
-from raydata_feed.formats.remote_requests import current_caller, side_by_side
-from raydata_feed.formats.remote_store import Store, Stores
-from raydata_feed.formats.storage import LocalStorage, Storage
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context, TooLarge
+from raydata_feed.storage.base import LocalStorage, Storage
+from raydata_feed.storage.listing import FileSystem, NoFilesError, Path, is_local, list_files
+from raydata_feed.storage.remote.address import URI, Address, is_remote, public
+from raydata_feed.storage.remote.objects import REQUEST_BYTES
+from raydata_feed.storage.remote.requests import current_caller, side_by_side
+from raydata_feed.storage.remote.store import Store, Stores
 
 
 class LoadFiles(ColumnStage):

@@ -10,9 +10,9 @@ import pyarrow as pa
 from raydata_feed import checks
 from raydata_feed.columns.buffers import offsets_of, unsliced, validity, wrap
 from raydata_feed.columns.origin import Rows
-from raydata_feed.formats.example import ExampleParser
-from raydata_feed.formats.features import Feature
 from raydata_feed.formats.file_source import OnError
+from raydata_feed.formats.tfrecord.example import ExampleParser
+from raydata_feed.formats.tfrecord.features import Feature
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context
 

@@ -7,7 +7,7 @@ import tarfile
 
 import raydata_feed as rf
 from fuzz.cases import pieces
-from raydata_feed.formats.tar import Kind, Members, TarFraming
+from raydata_feed.formats.webdataset.tar import Kind, Members, TarFraming
 
 WORDS = (b"\0", b" ", b"7", b"/", b".", b"x", b"L", b"K", b"g", b"\x80", b"\xff" * 12, b"7" * 11, b"9" * 20, b"\n")
 WORDS += (b"12 size=513\n", b"12 path=a.b\n", bytes(512))

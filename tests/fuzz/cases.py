@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from raydata_feed import DataError
-from raydata_feed.formats.framing import FAR, Records, Spans, State
+from raydata_feed.formats.records.framing import FAR, Records, Spans, State
 from raydata_feed.formats.source import Block, Report
 
 

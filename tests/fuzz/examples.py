@@ -12,8 +12,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 import raydata_feed as rf
 from fuzz.cases import exact, pieces
 from raydata_feed import _native
-from raydata_feed.formats.example import FOREIGN_MESSAGE, ExampleParser
-from raydata_feed.formats.tfrecord_framing import TFRecordFraming, frame_payload
+from raydata_feed.formats.tfrecord.example import FOREIGN_MESSAGE, ExampleParser
+from raydata_feed.formats.tfrecord.framing import TFRecordFraming, frame_payload
 
 WORDS = (b"\0", b"\x0a", b"\x12", b"\x1a", b"\x08", b"\x0d", b"\x0b", b"\x0c", b"\x0b\x0c", b"\x7f", b"\x80", b"\xff")
 WORDS += (b"\x80" * 9, b"\xff" * 9 + b"\x01", b"\xff" * 10, b"\xff\xff\xff\xff\x0f", b"\xed\xa0\x80", b"\xf4\x8f\xbf")

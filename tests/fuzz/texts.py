@@ -19,9 +19,9 @@ from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.framing import CsvFraming, Dialect
 from raydata_feed.formats.csv.layout import Layout
-from raydata_feed.formats.jsonl_parser import JsonParser, Problem
-from raydata_feed.formats.jsonl_types import Kind, declare, infer, object_shape
-from raydata_feed.formats.lines import LineFraming
+from raydata_feed.formats.jsonl.parser import JsonParser, Problem
+from raydata_feed.formats.jsonl.shapes import Kind, declare, infer, object_shape
+from raydata_feed.formats.records.lines import LineFraming
 
 MARK = b"\xef\xbb\xbf"
 WORDS = (b"\n", b"\r", b"\r\n", b"\0", b" ", MARK, b"\xc0\x80", b"\xed\xa0\x80", b"\xf4\x90\x80\x80", b"\xf0\x9f\x98")

@@ -31,7 +31,7 @@ _NUMBER = re.compile(rb"\s*(?:[-+]|\xe2\x88\x92)?[\d.,]*\d(?:[eE][-+]?\d+)?\s*")
 
 
 class Kind(IntEnum):
-    """As in native/csv.h."""
+    """As in native/csv/csv.h."""
 
     INT = 0
     UINT = 1

@@ -19,15 +19,15 @@ from raydata_feed.columns.infer import from_values
 from raydata_feed.formats.csv.columns import TEXT, Column, Kind
 from raydata_feed.formats.csv.framing import Dialect
 from raydata_feed.formats.csv.layout import Layout
-from raydata_feed.formats.framing import Records
-from raydata_feed.formats.records import Decoded
-from raydata_feed.formats.storage import Bytes, Ints
+from raydata_feed.formats.records.framing import Records
+from raydata_feed.formats.records.source import Decoded
+from raydata_feed.storage.base import Bytes, Ints
 
 _KEPT_PLANS = 1024
 
 
 class Outcome(IntEnum):
-    """As in native/csv.h."""
+    """As in native/csv/csv.h."""
 
     ROW = 0
     NO_ROW = 1

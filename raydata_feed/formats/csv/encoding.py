@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from raydata_feed.formats.compression import Compression, InflateError, Inflater
-from raydata_feed.formats.storage import Ints, Storage
+from raydata_feed.storage.base import Ints, Storage
+from raydata_feed.storage.compression import Compression, InflateError, Inflater
 
 _STEP = 1 << 20
 _MARK = "raydata_feed.mark"

@@ -1,4 +1,4 @@
-"""Where a CSV file's records lie, and the fields in one. The rules are in native/csv.h."""
+"""Where a CSV file's records lie, and the fields in one. The rules are in native/csv/csv.h."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.formats.framing import FAR, Frames, Framing, Spans
-from raydata_feed.formats.storage import Bytes, Ints
+from raydata_feed.formats.records.framing import FAR, Frames, Framing, Spans
+from raydata_feed.storage.base import Bytes, Ints
 
 RECORD_LIMIT = 64 << 20
 _SEARCH_STEP = 1 << 20

@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.errors import DataError
-from raydata_feed.formats.compression import InflateError, spread
 from raydata_feed.formats.csv.columns import BYTES, Ambiguous, Column, Inference
 from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
@@ -23,11 +22,12 @@ from raydata_feed.formats.csv.framing import RECORD_LIMIT, CsvFraming, Dialect, 
 from raydata_feed.formats.csv.layout import Layout, Unclear
 from raydata_feed.formats.csv.options import Options
 from raydata_feed.formats.file_source import OnError
-from raydata_feed.formats.files import Paths
-from raydata_feed.formats.framing import FAR, Records
-from raydata_feed.formats.records import Decoded, RecordSource
+from raydata_feed.formats.records.framing import FAR, Records
+from raydata_feed.formats.records.source import Decoded, RecordSource
 from raydata_feed.formats.source import Shards
-from raydata_feed.formats.storage import Ints
+from raydata_feed.storage.base import Ints
+from raydata_feed.storage.compression import InflateError, spread
+from raydata_feed.storage.listing import Paths
 
 # These decide types, and so shape the order.
 _SAMPLE_FILES, _SAMPLE_BYTES = 8, 1 << 20

@@ -1,0 +1,1 @@
+"""The public calls, which the top-level package exports."""

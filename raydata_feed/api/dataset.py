@@ -1,0 +1,280 @@
+"""The Dataset: an immutable description of a pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from raydata_feed import checks
+from raydata_feed.api.feed import Feed
+from raydata_feed.columns.origin import Rows
+from raydata_feed.formats.file_source import OnError
+from raydata_feed.formats.image_folder import ImageFolderSource
+from raydata_feed.formats.live import QueueSource
+from raydata_feed.formats.tfrecord.features import Feature
+from raydata_feed.plan.checkpoint import Checkpoint
+from raydata_feed.plan.identity import identify
+from raydata_feed.plan.passes import extended
+from raydata_feed.plan.pipeline import Mixture, Pipeline
+from raydata_feed.plan.program import compile_pipeline
+from raydata_feed.reader.reader import Reader
+from raydata_feed.reader.tasks.survey import survey
+from raydata_feed.runtimes import launchers
+from raydata_feed.stages.cast import Cast
+from raydata_feed.stages.column_stage import ColumnStage
+from raydata_feed.stages.decode_raw import DecodeRaw
+from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
+from raydata_feed.stages.images.crops import Cropping
+from raydata_feed.stages.images.decode import DecodeImage
+from raydata_feed.stages.load_files import LoadFiles
+from raydata_feed.stages.order import CACHE_BYTES, Batch, Cache, Remainder, Shuffle
+from raydata_feed.stages.padding import CheckLengths, Padding, Shapes
+from raydata_feed.stages.parse_example import ParseExample
+from raydata_feed.stages.slices import Skip, Slice, Take
+from raydata_feed.stages.stage import Stage
+from raydata_feed.stages.text.bucket import Bucket
+from raydata_feed.stages.text.pack import Pack, Token
+from raydata_feed.storage.listing import FileSystem, Path
+
+TABLE_ROWS = 256
+
+
+class Dataset:
+    """A source and its stages. Each method returns a new dataset, and nothing is decoded until one is iterated or fed.
+
+    A row is a dict of column names to values. A class given in place of a function is built once for each reader.
+    """
+
+    def __init__(self, pipeline: Pipeline):
+        launchers.allow_in_data_loader(Dataset)
+        self.pipeline = pipeline
+        self._passes = itertools.count()
+
+    def map(self, fn: Callable[..., Any]) -> Dataset:
+        """Replaces each row with `fn(row)`. After `batch`, `fn` gets a whole batch, in the trainer's process."""
+        return self._then(Map(fn))
+
+    def random_map(self, fn: Callable[..., Any], *, seed: int | None = None) -> Dataset:
+        """Replaces each row with `fn(row, rng)`. The numpy Generator depends on the seed, epoch and row alone."""
+        return self._then(RandomMap(fn, seed))
+
+    def filter(self, fn: Callable[..., Any]) -> Dataset:
+        """Keeps the rows for which `fn(row)` is true."""
+        return self._then(Filter(fn))
+
+    def map_batches(self, fn: Callable[..., Any], *, format: str = "numpy") -> Dataset:
+        """Replaces runs of rows with `fn(columns)`, which may return any number of rows."""
+        return self._then(MapBatches(fn, format))
+
+    def load_files(self, column: str, *, root: Path | None = None, filesystem: FileSystem | None = None) -> Dataset:
+        """Replaces each path in `column` with the file's bytes. Relative ones start at `root`, else where you are."""
+        return self._then(LoadFiles(column, root, filesystem))
+
+    def decode_image(
+        self,
+        column: str,
+        *,
+        size: int | tuple[int, int] | None = None,
+        crop: str | None = None,
+        resize_shorter: int | None = None,
+        flip: bool = False,
+        channels: int = 3,
+        dtype: Any = "uint8",
+        seed: int | None = None,
+        on_error: OnError = "raise",
+    ) -> Dataset:
+        """Replaces JPEG or PNG bytes with an upright array of (height, width, channels). Floats run from 0 to 1.
+
+        `size` is (height, width); without it the column is ragged. ImageNet's training crop is `size=224,
+        crop="random", flip=True`, and its evaluation crop is `size=224, crop="center", resize_shorter=256`.
+        """
+        cropping = Cropping.checked(size, crop, resize_shorter)
+        return self._then(DecodeImage(column, cropping, flip, channels, dtype, seed, on_error))
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names of a dataset that starts with `read_images`, in the order of their labels."""
+        if not isinstance(self.pipeline.source, ImageFolderSource):
+            raise AttributeError(f"only read_images has classes, and this source is {self.pipeline.source.kind}")
+        return list(self.pipeline.source.classes)
+
+    def parse_example(
+        self,
+        column: str,
+        features: Mapping[str, Feature] | None,
+        sequence_features: Mapping[str, Feature] | None = None,
+        *,
+        on_error: OnError = "raise",
+    ) -> Dataset:
+        """Replaces a column of serialized Examples or SequenceExamples with one column a feature."""
+        return self._then_checked(ParseExample(column, features, sequence_features, on_error))
+
+    def decode_raw(self, column: str, dtype: DTypeLike, shape: int | Sequence[int] | None = None) -> Dataset:
+        """Reads a column's bytes as numbers, in the dtype's byte order. Bytes of a wrong length are a DataError.
+
+        The column is ragged without `shape`, even if all lengths are equal, and with a shape that starts with -1.
+        """
+        return self._then_checked(DecodeRaw(column, dtype, shape))
+
+    def cast(self, /, **dtypes: DTypeLike) -> Dataset:
+        """Converts columns to a number's dtype, "bool", "str" or "bytes", inside tensors and ragged columns too.
+
+        A float is rounded to the nearest that its dtype has. Any other change of value is a DataError.
+        """
+        return self._then_checked(Cast(dtypes))
+
+    def take(self, n: int) -> Dataset:
+        """Keeps the first `n` rows, or after `batch`, steps. After `shuffle`, they are others in each epoch."""
+        return self._then(Take(checks.whole("n", n, 0)))
+
+    def skip(self, n: int) -> Dataset:
+        """Leaves out the first `n` rows, or after `batch`, steps. It cannot follow `shuffle`."""
+        return self._then(Skip(checks.whole("n", n, 0)))
+
+    def pack(
+        self,
+        column: str | Sequence[str],
+        length: int,
+        *,
+        mode: Literal["whole", "concat"] = "whole",
+        eos: Token | None = None,
+        pad: Token = 0,
+    ) -> Dataset:
+        """Fills rows of `length` with token sequences, and adds `segment_ids` (from 1; 0 is padding) and `positions`.
+
+        A sequence stays whole unless it is longer than a row; "concat" joins and cuts them. `eos` ends each one. A list
+        of columns is packed in parallel, and other columns are left out.
+        """
+        return self._then_checked(Pack(column, length, mode, eos, pad))
+
+    def cache(self, *, max_bytes: int = CACHE_BYTES, folder: Path | None = None) -> Dataset:
+        """Keeps the rows so far on each reader's disk, up to `max_bytes` a reader, for as long as the feed runs."""
+        if self.pipeline.live:
+            raise ValueError("a generator or a queue cannot be cached. Use from_items, or write it with write_tfrecord")
+        if isinstance(self.pipeline.source, Mixture):
+            raise ValueError("cache cannot follow mix. Cache each source, before its shuffle")
+        if folder and "://" in os.fsdecode(folder):
+            raise ValueError(f"folder is {folder!r}, but the cache is on each reader's own disk. Give a local path")
+        place = os.path.abspath(os.path.expanduser(folder)) if folder else None
+        return self._then(Cache(checks.whole("max_bytes", max_bytes, 0), place))
+
+    def shuffle(self, *, seed: int = 0, buffer_bytes: int | None = None) -> Dataset:
+        """Gives each epoch a new order, mixing about `buffer_bytes` of decoded rows at a time.
+
+        The default is 128 MiB. The sources of a mixture share twice that.
+        """
+        if isinstance(self.pipeline.source, Mixture):
+            raise ValueError("shuffle cannot follow mix: it would undo the shares. Shuffle each source before the mix")
+        size = None if buffer_bytes is None else checks.whole("buffer_bytes", buffer_bytes, 1)
+        return self._then(Shuffle(checks.whole("seed", seed), size))
+
+    def batch(self, size: int, *, remainder: Remainder | None = None) -> Dataset:
+        """Gives each trainer `size` rows a step.
+
+        An epoch's last rows are spread evenly over the ranks ("keep", the default), dropped ("drop"), or filled up,
+        with a boolean column `_valid` in every batch ("pad").
+        """
+        return self._then(Batch(checks.whole("size", size, 1), remainder))
+
+    def padded_batch(
+        self,
+        size: int,
+        padded_shapes: Shapes | None = None,
+        padding_values: Any = None,
+        *,
+        remainder: Remainder | None = None,
+    ) -> Dataset:
+        """Like `batch`, but pads each ragged column into a tensor, and adds `<name>_length` for its first dimension.
+
+        `padded_shapes` gives columns a size for each dimension; None is the batch's longest. A longer row is an error.
+        `padding_values` is one value or a dict by column; the default is 0 or "".
+        """
+        padding = Padding(padded_shapes, padding_values)
+        batch = Batch(checks.whole("size", size, 1), remainder, padding)
+        return (self._then(CheckLengths(padding)) if padding.fixed else self)._then(batch)
+
+    def bucket_by_length(
+        self,
+        column: str,
+        size: int,
+        padded_shapes: Shapes | None = None,
+        padding_values: Any = None,
+        *,
+        remainder: Remainder | None = None,
+    ) -> Dataset:
+        """Like `padded_batch`, but all the rows of a step have about the same length in `column`.
+
+        The order depends on `size` times the number of trainers, so a resume must keep that product.
+        """
+        return self._then_checked(Bucket(column)).padded_batch(size, padded_shapes, padding_values, remainder=remainder)
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns of the rows, before any batching. Stages are run on a sample to find them."""
+        rows = self._again("schema")
+        with contextlib.closing(Reader(compile_pipeline(rows.pipeline).work)) as reader:
+            schema = survey(reader).schema
+        if schema is not None:
+            return schema
+        with contextlib.closing(rows._tables(1)) as tables:  # no row of the sample came through
+            return next((table.schema for table in tables), pa.schema([]))
+
+    def count(self) -> int:
+        """The rows in the first epoch, before any batching. Unless the source knows, they are read."""
+        rows = self._again("count")
+        known = rows.pipeline.known_rows()
+        return sum(table.num_rows for table in rows._tables()) if known is None else known
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch in local mode, the next on each pass. Without `batch`, it yields rows."""
+        epoch = next(self._passes)
+        start = Checkpoint(epoch).to_dict(identify(self.pipeline)) if epoch else None
+        with Feed(self, epochs=epoch + 1, resume=start) as feed:
+            yield from feed.loader()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self.pipeline,)
+
+    def __repr__(self) -> str:
+        steps = [self.pipeline.source.kind, *(stage.kind for stage in self.pipeline.stages)]
+        return f"<Dataset {' -> '.join(steps)}>"
+
+    def _tables(self, most_rows: int = TABLE_ROWS) -> Generator[Rows, None, None]:
+        """The first epoch's rows, in runs of any size."""
+        if any(isinstance(stage, Batch) for stage in self.pipeline.stages[:-1]):
+            raise ValueError("this needs rows, and the dataset has functions after batch. Move them before it")
+        with Feed(self._rows().batch(most_rows), epochs=1) as feed:
+            for table in feed.loader(format="arrow"):
+                yield from table.to_batches()
+
+    def _then_checked(self, stage: ColumnStage) -> Dataset:
+        """Refuses a wrong column at once, where the columns are known without running anything."""
+        source, stages = self.pipeline.source, self.pipeline.stages
+        if not self.pipeline.live and source.schema and all(isinstance(each, Shuffle | Cache) for each in stages):
+            stage.check(source.schema)
+        return self._then(stage)
+
+    def _rows(self) -> Dataset:
+        """This dataset up to its batching, as one trainer would take it."""
+        stages: list[Stage] = []
+        for stage in self.pipeline.stages:
+            if isinstance(stage, Batch):
+                stages = [type(each)(each.rows(stage.size)) if isinstance(each, Slice) else each for each in stages]
+                break
+            if not isinstance(stage, Bucket):
+                stages.append(stage)
+        return Dataset(Pipeline(self.pipeline.source, tuple(stages)))
+
+    def _again(self, asked: str) -> Dataset:
+        if any(isinstance(part.source, QueueSource) for part in self.pipeline.parts()):
+            raise ValueError(f"{asked} would have to take rows from the queue, which cannot be replayed")
+        return self._rows()
+
+    def _then(self, stage: Stage) -> Dataset:
+        return Dataset(Pipeline(self.pipeline.source, extended(self.pipeline.stages, stage)))

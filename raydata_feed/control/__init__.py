@@ -1,1 +1,0 @@
-"""Planning, shuffling and coordinating, as plain classes that do not import Ray."""

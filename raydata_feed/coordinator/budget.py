@@ -1,0 +1,56 @@
+"""How much work a feed keeps under way. None of this shapes the order, so it may follow the machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from raydata_feed.plan.shuffler import CHUNK_BYTES
+from raydata_feed.plan.windows import CALL_BYTES
+
+PREFETCH_BYTES = 128 << 20
+PREFETCH_BYTES_A_RANK = 8 << 20
+DELIVERY_BYTES = 16 << 20  # of one rank's rows that its loader copies at once, unless one batch is larger
+STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
+
+
+@dataclass(frozen=True)
+class Budget:
+    trainers: int
+    asked: int | None = None  # prefetch_bytes
+    store: float = float("inf")  # the bytes of the object stores that readers fill
+    local: bool = False
+
+    @property
+    def prefetch(self) -> int:
+        usual = max(PREFETCH_BYTES, PREFETCH_BYTES_A_RANK * self.trainers)
+        return self.asked or int(min(usual, self.store / 8))
+
+    @property
+    def output_bytes(self) -> int:
+        """The chunks that one output of a gather may hold. Ray spends milliseconds on each stored object."""
+        # In local mode a batch is a view of its output, and keeps all of it alive.
+        return min(self.prefetch // 2, CHUNK_BYTES if self.local else 4 * CHUNK_BYTES)
+
+    @property
+    def lease_bytes(self) -> int:
+        """One rank's rows in a lease."""
+        return min(max(DELIVERY_BYTES, self.prefetch // (2 * self.trainers)), 4 * DELIVERY_BYTES)
+
+    def windows(self, readers: int, buffers: int) -> int:
+        """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.
+
+        While a window is mixed, it is in memory twice.
+        """
+        return int(max(1, min(2 + readers // 8, self._room * 0.75 / (2 * buffers))))
+
+    def calls(self, readers: int, share: float = 1) -> int:
+        """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""
+        return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / CALL_BYTES)))
+
+    def calls_a_task(self, readers: int) -> int:
+        """The most calls of a stage that share a task, and so one stored object."""
+        return 1 if self.local else int(max(1, min(4, self._room * 0.25 / (CALL_BYTES * self.calls(readers)))))
+
+    @property
+    def _room(self) -> float:
+        return self.store * STORE_SHARE - self.prefetch

@@ -1,0 +1,1 @@
+"""The nodes of a running pipeline, each of which gives chunks in order."""

@@ -1,0 +1,133 @@
+"""Runs a pipeline's graph: each node turns an epoch and a restart point into chunks, in order, working ahead.
+
+A node never waits on timing to decide anything. What it yields is fixed by the data, the pipeline and the epoch.
+"""
+
+from __future__ import annotations
+
+from contextlib import aclosing
+from typing import Any
+
+from raydata_feed.coordinator.budget import Budget
+from raydata_feed.coordinator.chunks import Chunks, Run, Tally
+from raydata_feed.coordinator.nodes.live import Tapping
+from raydata_feed.coordinator.nodes.mix import Mixing
+from raydata_feed.coordinator.nodes.proving import Scanners
+from raydata_feed.coordinator.nodes.read import Windows
+from raydata_feed.coordinator.nodes.transform import Transforming
+from raydata_feed.coordinator.pool.pool import Pool
+from raydata_feed.coordinator.waiting import Slots, ahead
+from raydata_feed.errors import FeedError
+from raydata_feed.plan.positions import Position, digest_in, without_digest
+from raydata_feed.plan.program import ChainNode, Graph, MixNode, Node, ReadNode, SliceNode, TapNode
+from raydata_feed.plan.shuffler import ShufflerLink
+from raydata_feed.reader.tasks.survey import Cuts
+
+
+class Flow:
+    def __init__(
+        self, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink, scanners: Scanners
+    ):
+        self._graph, self._cuts, self._budget, self._pool = graph, cuts, budget, pool
+        self._shuffler, self._scanners = shuffler, scanners
+        self._windows: dict[int, Windows] = {}
+        self._chains: dict[int, Transforming] = {}
+        self._mixes: dict[int, Mixing] = {}
+        self._taps: dict[int, Tapping] = {}
+
+    def epoch(self, run: Run, position: Position) -> Chunks:
+        """An epoch's chunks from `position` on. None is empty."""
+        chunks = self._from(self._graph.root, run, position)
+        return run.claims.finished(chunks) if run.claims else chunks
+
+    async def _from(self, node: Node, run: Run, position: Position, may_end: bool = False) -> Chunks:
+        restart, skip = position or (None, 0)
+        expected = digest_in(restart)
+        async with aclosing(self._chunks(node, run, without_digest(restart))) as chunks:
+            async for chunk in chunks:
+                # The position may lie between two chunks, and have the digest of either.
+                if expected is not None and digest_in(chunk.restart) in (expected, None):
+                    expected = None
+                if skip and run.claims:
+                    run.claims.skipped(chunk.head(skip))
+                if skip < chunk.rows:
+                    if expected is not None:
+                        await self._recheck(node, run, position, expected)
+                        expected = None
+                    yield chunk.after(skip) if skip else chunk
+                skip = max(0, skip - chunk.rows)
+                del chunk
+        if expected is not None:
+            await self._recheck(node, run, position, expected)
+        if skip and not may_end:
+            raise FeedError(
+                "the checkpoint's position lies past the rows that the pipeline gives. Either a stage now gives fewer "
+                "rows than when it was taken, or the checkpoint is damaged"
+            )
+
+    async def _recheck(self, node: Node, run: Run, position: Position, digest: int) -> None:
+        """No chunk had the position's digest. Raises, unless the rows are the same and only cut into other chunks."""
+        restart, skip = without_digest(position[0]), position[1]
+        while isinstance(node, SliceNode):  # past skipped rows, a position is the input's
+            node = node.input
+        if isinstance(node, ReadNode) and await self._windows[node.source].began_with(run, restart[0], skip, digest):
+            return
+        if isinstance(node, ChainNode) and not node.grouped:
+            input = self._apart(node.input, Run(run.epoch, Tally(lambda line: None)), restart)
+            if await self._chains[node.chain].began_with(run, input, skip, digest):
+                return
+        raise FeedError(_moved(node))
+
+    def _apart(self, node: Node, run: Run, position: Position) -> Chunks:
+        """Chunks that are only looked at. They come from nodes of their own, and so take no epoch's slots."""
+        apart = Flow(self._graph, self._cuts, self._budget, self._pool, self._shuffler, self._scanners)
+        return apart._from(node, run, position)
+
+    def _chunks(self, node: Node, run: Run, restart: Any) -> Chunks:
+        match node:
+            case ReadNode():
+                if node.source not in self._windows:
+                    parts = self._graph, self._cuts, self._budget, self._pool, self._shuffler, self._scanners
+                    self._windows[node.source] = Windows(node, *parts)
+                return self._windows[node.source].chunks(run, restart)
+            case TapNode():
+                return self._taps.setdefault(node.source, Tapping(node.source, self._pool)).chunks(run)
+            case ChainNode():
+                made = Transforming(node, self._cuts.chain_rows[node.chain], self._budget, self._pool)
+                return self._chains.setdefault(node.chain, made).chunks(run, self._from(node.input, run, restart))
+            case MixNode():
+                if node.source not in self._mixes:
+                    self._mixes[node.source] = Mixing(node, self._from, self._apart, self._cuts, self._pool)
+                slots = Slots(lambda: self._budget.calls(self._pool.size, node.share))
+                return ahead(self._mixes[node.source].jobs(run, restart), slots)
+            case SliceNode(take=True):
+                return self._take(node, run, restart)
+            case SliceNode():
+                # Past the skipped rows, a position is simply the input's.
+                if restart is None:
+                    return self._from(node.input, run, [None, node.rows], may_end=True)
+                return self._chunks(node.input, run, restart)
+
+    async def _take(self, node: SliceNode, run: Run, restart: Any) -> Chunks:
+        """The restart point is a position in the input, and the rows taken before it."""
+        position, taken = restart or (None, 0)
+        async with aclosing(self._from(node.input, run, position)) as chunks:
+            while taken < node.rows and (chunk := await anext(chunks, None)):
+                yield chunk.head(node.rows - taken)._replace(restart=[chunk.position(), taken], skip=0)
+                taken += chunk.rows
+                del chunk
+
+
+def _moved(node: Node) -> str:
+    if isinstance(node, ReadNode) and node.shuffle:
+        cause = (
+            "a stage before shuffle now keeps other rows or makes them another size, so they would be mixed otherwise"
+        )
+    elif isinstance(node, ChainNode) and node.grouped:
+        cause = "other rows, or rows of other lengths, now reach pack or bucket_by_length"
+    else:
+        cause = "a filter or map_batches now keeps other rows"
+    return (
+        f"the checkpoint cannot be resumed without losing or repeating rows: at its position, {cause}. Undo that edit, "
+        "or start afresh. A checkpoint from an epoch's end allows such an edit"
+    )

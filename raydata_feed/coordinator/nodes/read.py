@@ -1,0 +1,402 @@
+"""The node that reads a source, window by window, and mixes each window if the source is shuffled.
+
+A window is read in lanes. A lane whose rows decode to more than its share of the buffer comes in several pieces. The
+lanes give their pieces in rounds, and a window that comes out too large is mixed in several parts. The restart point is
+`[window, part, edges]`, where `edges` is the hash of the record boundaries found before the window.
+
+A part goes out only once the boundaries that its blocks start at are proved. If one is not, its file is scanned and the
+window is read again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from operator import xor
+from typing import Any, NamedTuple, cast
+
+from raydata_feed import hashing
+from raydata_feed.coordinator.budget import Budget
+from raydata_feed.coordinator.chunks import Chunk, Chunks, Run
+from raydata_feed.coordinator.nodes.proving import Boundary, Frontier, Scanners
+from raydata_feed.coordinator.pool.jobs import Member, Output, Priority
+from raydata_feed.coordinator.pool.pool import Pool
+from raydata_feed.coordinator.waiting import Slots, ahead, all_of, spawn
+from raydata_feed.errors import FeedError, afresh
+from raydata_feed.formats.source import Proof
+from raydata_feed.plan.positions import with_digest
+from raydata_feed.plan.program import Graph, ReadNode
+from raydata_feed.plan.shuffler import ShufflerLink
+from raydata_feed.plan.windows import CALL_BYTES, Lane, Plan
+from raydata_feed.reader.reader import Outcome
+from raydata_feed.reader.tasks.read import Gather, Hold, Piece, Read, Release, Share
+from raydata_feed.reader.tasks.recheck import RecheckLane
+from raydata_feed.reader.tasks.survey import Cuts
+from raydata_feed.reader.tasks.transform import Blame
+
+# The sample's estimate is never exact. These two shape the order.
+PIECE_SLACK = 1.5  # a piece may hold this much of its lane's share of the buffer
+PART_SLACK = 1.25  # a part takes more pieces until it holds this much of the buffer
+
+CALLS_A_READER = 2  # in a window, where it has that many lanes
+QUICK_SECONDS = 0.05  # a window that takes each reader less than this goes before all other work
+
+
+class _Rows(NamedTuple):
+    """Rows within an output, or within what a reader holds."""
+
+    place: Output | Read
+    first: int
+    rows: int
+    size: int
+
+
+@dataclass
+class _Lane:
+    """A lane that is being read."""
+
+    share: Share  # its next piece
+    after: asyncio.Future[Member] | None  # the reader that has its stream open, once the call before has ended
+    ended: asyncio.Future[Member]
+    reader: Member | None = None
+    ready: tuple[_Rows, Piece] | None = None  # that piece, once it is read
+
+
+@dataclass
+class _Window:
+    """A window that is being read."""
+
+    number: int
+    all_lanes: list[_Lane]
+    priority: Priority
+    attempt: int = 0
+    seconds: float = 0  # that readers have spent on it
+    part: int = -1
+    holder: Member | None = None  # the reader that both reads and gathers its first part, if one does
+    digest: int = 0  # of the rows in each part so far
+    edges: dict[int, int] = field(default_factory=dict)
+    # The latest part's:
+    chunks: deque[Chunk] = field(default_factory=deque)  # as yet without their restart point
+    outcomes: list[Outcome] = field(default_factory=list)
+    loose: list[Boundary] = field(default_factory=list)
+    error: FeedError | None = None
+
+    def __post_init__(self) -> None:
+        self.lanes = deque(self.all_lanes)  # those with pieces left, in the order in which they give them
+
+    def afresh(self) -> _Window:
+        lanes = [_Lane(lane.share._replace(piece=0), None, lane.ended) for lane in self.all_lanes]
+        return _Window(self.number, lanes, self.priority, self.attempt + 1)
+
+
+class Windows:
+    def __init__(
+        self,
+        node: ReadNode,
+        graph: Graph,
+        cuts: Cuts,
+        budget: Budget,
+        pool: Pool,
+        shuffler: ShufflerLink,
+        scanners: Scanners,
+    ):
+        self._node, self._budget, self._pool, self._shuffler = node, budget, pool, shuffler
+        self._layout, self._rules, self._buffers = cuts.layouts[node.source], cuts.rules, graph.buffers
+        self._plan = Plan(*graph.shards[node.source], self._layout)
+        self._buffer = (self._layout.buffer or node.shuffle.buffer()) if node.shuffle else 0
+        self._stage_rows = 0 if node.next_chain is None else cuts.chain_rows[node.next_chain]
+        self._streams_go_on = bool(node.shuffle) and self._plan.windows > 1  # from one window into the next
+        self._scanner = scanners.of(node.source, self._plan)
+        self._scans_first = node.proof == Proof.SCAN or (node.proof == Proof.CONFIRM and self._plan.scattered)
+        self._chained = node.proof in (Proof.CONFIRM, Proof.TRUST) and not self._plan.scattered
+        # Counted from the window's start, a position stays right when an edit changes the size of rows.
+        self._counts_whole = not node.shuffle and cuts.rules.whole_windows
+        self._holders: set[Member] = set()
+        self._begun = False
+        self._oversized = not node.bare  # whether the latest window had several parts, or the first may have
+        self._seconds = float("inf")  # spent on reading the latest window
+        # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
+        self._slots = Slots(self._under_way)
+
+    def _under_way(self) -> int:
+        if not self._node.shuffle:
+            return self._budget.calls(self._pool.size, self._node.share)
+        return 1 if self._oversized else self._budget.windows(self._pool.size, self._buffers)
+
+    async def chunks(self, run: Run, restart: list[int] | None) -> Chunks:
+        if restart is not None and not (isinstance(restart, list) and restart[0] < self._plan.windows):
+            raise FeedError("the checkpoint is damaged: its position is not in this dataset")
+        first, first_part, edges = restart or (0, 0, 0)
+        unmatched: dict[int, int] = {}
+        frontier = await self._frontier(run, first, edges)
+        async with aclosing(ahead(self._jobs(run, first, first_part), self._slots)) as windows:
+            async for window in windows:
+                found: dict[int, int] = {}
+                async with aclosing(self._parts(run, window, frontier, edges, found)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                        del chunk
+                edges = reduce(xor, found.values(), edges)
+                _merge(unmatched, found)
+        if edges and self._node.proof == Proof.TRUST and not self._chained:
+            await self._disagree(unmatched, whole_epoch=first == 0)
+
+    async def began_with(self, run: Run, window: int, skip: int, digest: int) -> bool:
+        """Whether a window's first rows have this digest, however they are cut into pieces. Never under a shuffle."""
+        if not self._counts_whole:
+            return False
+        [lane] = self._plan.in_order(window)
+        if self._node.proof != Proof.NOT_NEEDED and not lane.streamed and lane.blocks[0, 1]:
+            await self._scanner.scan([int(lane.blocks[0, 0])])
+        task = RecheckLane(self._node.chain, run.epoch, skip, digest, lane, self._scanner.proved([lane]))
+        return bool((await self._pool.run(task)).outcome.value)
+
+    async def _frontier(self, run: Run, window: int, edges: int) -> Frontier:
+        node = self._node
+        if not (window and self._chained):
+            return Frontier()
+        if node.shuffle:
+            cuts = await self._shuffler("open_cuts", node.source, self._layout, node.shuffle.seed, run.epoch, window)
+        else:
+            cuts = self._plan.open_cuts(0, window)
+        return await self._scanner.resumed(cuts, edges) if len(cuts) else Frontier()
+
+    async def _jobs(
+        self, run: Run, first: int, first_part: int
+    ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, _Window]], None]:
+        node, ends = self._node, dict[int, asyncio.Future[Member]]()
+        for number in range(first, self._plan.windows):
+            if node.shuffle:
+                lanes = await self._shuffler("window", node.source, self._layout, node.shuffle.seed, run.epoch, number)
+            else:
+                lanes = self._plan.in_order(number)
+            if self._scans_first:
+                inner = (lane.blocks[lane.blocks[:, 1] > 0, 0].tolist() for lane in lanes if not lane.streamed)
+                await self._scanner.scan({shard for shards in inner for shard in shards})
+            size = sum(lane.size for lane in lanes)
+            priority: Priority = (run.priority, number)
+            if node.shuffle and self._seconds < QUICK_SECONDS * self._pool.size and not run.background:
+                # Behind the stages' calls it would be read only once they ran out, and most readers would then idle.
+                priority = (-1, *priority)
+            window = _Window(number, [self._lane(lane, size, ends) for lane in lanes], priority)
+            yield partial(self._next_part, run, window, first_part if number == first else 0)
+        run.all_read.set()
+
+    def _lane(self, lane: Lane, size: int, ends: dict[int, asyncio.Future[Member]]) -> _Lane:
+        node = self._node
+        budget = self._buffer * lane.size / size if node.shuffle else CALL_BYTES
+        # In file order one stream follows another, so they all count as one lane here.
+        line = lane.number if node.shuffle else 0
+        after = ends.get(line) if lane.continues(self._layout) else None
+        ended = asyncio.get_running_loop().create_future()
+        if lane.streamed:
+            ends[line] = ended
+        return _Lane(Share(lane, max(1, int(budget * PIECE_SLACK))), after, ended)
+
+    async def _parts(self, run: Run, window: _Window, frontier: Frontier, edges: int, found: dict[int, int]) -> Chunks:
+        """The window's chunks. Leaves the hashes of its boundaries in `found`."""
+        node = self._node
+        whole, first_part, before = self._counts_whole, window.part, 0
+        while True:
+            window = await self._proved(run, window, frontier)
+            part = first_part if whole else window.part
+            digest = window.digest if node.shuffle or node.selects or part else None
+            chunks, restart = window.chunks, with_digest([window.number, part, edges], digest)
+            window.chunks, following = deque(), None
+            try:
+                while chunks:
+                    if window.lanes and len(chunks) == 1:  # any sooner, two parts would be in memory
+                        following = spawn(self._next_part(run, window, window.part + 1))
+                    skip, before = chunks[0].skip + before, before + chunks[0].rows if whole else 0
+                    yield chunks.popleft()._replace(restart=restart, skip=skip)
+                if following is None and not window.lanes:
+                    found.update(window.edges)
+                    return
+                await (following or self._next_part(run, window, window.part + 1))
+            finally:
+                if following:
+                    following.cancel()
+
+    async def _proved(self, run: Run, window: _Window, frontier: Frontier) -> _Window:
+        """The window, read again if its latest part rests on a guess that nothing confirms. Raises its error."""
+        while unproved := frontier.advance(window.loose):
+            await self._scanner.scan(unproved)
+            window = await self._next_part(run, window.afresh(), window.part)
+        if window.error is not None:
+            raise window.error
+        for outcome in window.outcomes:
+            run.tally.note(outcome)
+        window.loose, window.outcomes = [], []
+        return window
+
+    async def _next_part(self, run: Run, window: _Window, part: int) -> _Window:
+        """Reads on to the end of `part`, and leaves its chunks in `window.chunks`, or its error in `window.error`."""
+        holder = window.holder = None if part else self._holder(window)
+        try:
+            pieces: list[_Rows] = []
+            while window.part < part:
+                window.part += 1
+                pieces.clear()
+                window.outcomes.clear()
+                await self._read_part(run, window, pieces)
+            if self._node.shuffle:
+                self._oversized = bool(window.part or window.lanes)
+                self._slots.resized()
+            if pieces and self._node.shuffle:
+                window.chunks.extend(await self._mix(run, window, self._node.shuffle.seed, pieces))
+            else:  # there is one lane, and so at most one piece
+                window.chunks.extend(Chunk(cast(Output, one.place), 0, one.rows, one.size, None, 0) for one in pieces)
+        except FeedError as error:
+            window.part, window.error = part, afresh(error)
+            window.loose += error._guesses
+        except asyncio.CancelledError:
+            if window.holder is not None and not window.holder.gone:
+                spawn(self._pool.run(Release(self._node.source, run.epoch, window.number), reader=window.holder))
+            raise
+        finally:
+            self._holders.discard(holder)
+        self._seconds = window.seconds
+        return window
+
+    def _holder(self, window: _Window) -> Member | None:
+        """Where there is a window under way for each reader, none need store its pieces for another to gather.
+
+        The first window is shared all the same, since a trainer waits for it; and so is any with stages to run.
+        """
+        node, begun, self._begun = self._node, self._begun, True
+        if not (begun and node.shuffle and node.bare) or self._pool.size > self._slots.size():
+            return None
+        idle = [member for member in self._pool.roster.members if member.host and member not in self._holders]
+        if not idle or any(map(self._is_bound, window.lanes)):
+            return None
+        self._holders.add(idle[0])
+        return idle[0]
+
+    async def _mix(self, run: Run, window: _Window, seed: int, pieces: list[_Rows]) -> list[Chunk]:
+        rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
+        mix = await self._shuffler("mix", seed, run.epoch, window.number, window.part, rows, size, self._stage_rows)
+        inputs = list(dict.fromkeys(piece.place for piece in pieces if isinstance(piece.place, Output)))
+        held = next((piece.place for piece in pieces if isinstance(piece.place, Read)), None)
+        spans: list[tuple[int, int, int]] = []
+        for place, first, count, _ in pieces:
+            input = inputs.index(place) if isinstance(place, Output) else len(inputs)
+            if spans and spans[-1][0] == input and sum(spans[-1][1:]) == first:
+                first, count = spans[-1][1], spans.pop()[2] + count
+            spans.append((input, first, count))
+        # Each output has a cost, but one of several chunks would be sent whole to every node that needs one of them.
+        most = self._budget.output_bytes if self._pool.roster.on_one_node else 0
+        task = Gather(mix.key, mix.chunk_rows * max(1, most * rows // (size * mix.chunk_rows)), spans, held)
+        done = await self._pool.run(task, inputs, priority=window.priority, reader=window.holder)
+        chunks = []
+        for skip in range(0, rows, mix.chunk_rows):
+            number, first = divmod(skip, task.output_rows)
+            whole = Chunk(done.outputs[number], 0, done.outcome.counts[number], done.outcome.sizes[number], None, 0)
+            chunks.append(whole.after(first).head(mix.chunk_rows)._replace(skip=skip))
+        return chunks
+
+    async def _read_part(self, run: Run, window: _Window, pieces: list[_Rows]) -> None:
+        """Takes pieces until a round ends with enough for a part, or the part is too large to wait for that."""
+        enough = self._buffer * PART_SLACK or 1
+        most = max(self._buffer * PIECE_SLACK, CALL_BYTES) + 1 if self._rules.part_limit else math.inf
+        size, latest_round = 0, None
+        by_lane: dict[tuple[bool, int], list[tuple[_Rows, Piece]]] = {}
+        while window.lanes and size < (most if window.lanes[0].share.piece == latest_round else enough):
+            lane = window.lanes[0]
+            if lane.ready is None:
+                await self._read_round(run, window, most - size)
+                continue
+            (rows, piece), lane.ready, latest_round = lane.ready, None, lane.share.piece
+            lane.share = lane.share._replace(piece=latest_round + 1)
+            window.lanes.popleft()
+            if piece.rows:
+                by_lane.setdefault((lane.share.lane.streamed, lane.share.lane.number), []).append((rows, piece))
+                size += piece.size
+            if piece.more:
+                window.lanes.append(lane)
+        # In file order, so that the mix of data that fits one window does not depend on how it was cut or compressed.
+        contents = []
+        for name, taken in sorted(by_lane.items()):
+            pieces += [rows for rows, _ in taken]
+            contents.append(
+                (name, sum(rows.rows for rows, _ in taken), sum(piece.digest for _, piece in taken) % 2**64)
+            )
+        if self._counts_whole:
+            window.digest += sum(digest for _, _, digest in contents)
+        else:
+            window.digest = hashing.key(window.digest, window.number, str(contents))
+
+    async def _read_round(self, run: Run, window: _Window, room: float) -> None:
+        """Reads the first lane's piece, and those of the others in its round until `room` bytes are ready."""
+        round_, lanes = window.lanes[0].share.piece, window.lanes
+        calls = self._calls(window, [lane for lane in lanes if lane.share.piece == round_ and lane.ready is None])
+        # Stages may make rows of any size, so only a few calls are made before their sizes are seen.
+        at_once = asyncio.Semaphore(len(calls) if self._node.bare else CALLS_A_READER * self._pool.size)
+
+        async def read(call: list[_Lane]) -> None:
+            async with at_once:
+                if call is calls[0] or sum(lane.ready[1].size for lane in lanes if lane.ready) < room:
+                    await self._read_pieces(run, window, call)
+
+        await all_of(map(read, calls))
+
+    def _is_bound(self, lane: _Lane) -> bool:
+        """Whether a lane has state on one reader."""
+        return self._node.cached or bool(lane.share.piece) or (lane.share.lane.streamed and self._streams_go_on)
+
+    def _calls(self, window: _Window, lanes: list[_Lane]) -> list[list[_Lane]]:
+        """Lanes share a call where readers are few. The order does not change."""
+        if any(map(self._is_bound, lanes)):
+            return [[lane] for lane in lanes]
+        count = 1 if window.holder else min(len(lanes), CALLS_A_READER * self._pool.size)
+        return [lanes[len(lanes) * call // count : len(lanes) * (call + 1) // count] for call in range(count)]
+
+    async def _read_pieces(self, run: Run, window: _Window, lanes: list[_Lane]) -> None:
+        node, first = self._node, lanes[0]
+        if first.after is not None:
+            first.reader, first.after = await asyncio.shield(first.after), None
+        holds = window.holder is not None and not first.share.piece
+        shares = [lane.share for lane in lanes]
+        proved = self._scanner.proved(share.lane for share in shares)
+        where = node.source, node.chain, run.epoch, window.number
+        read = Read(*where, shares, bool(node.shuffle), proved, self._chained, window.attempt)
+        done = await self._pool.run(
+            Hold(read) if holds else read,
+            priority=window.priority,
+            lane=first.share.lane.number if len(lanes) == 1 else None,
+            pinned=node.cached or (first.share.lane.streamed and self._streams_go_on),
+            reader=window.holder if holds else first.reader,
+        )
+        pieces, edges, loose = done.outcome.value
+        _merge(window.edges, edges)
+        window.outcomes.append(done.outcome)
+        window.loose += loose
+        window.seconds += sum(done.outcome.seconds.values())
+        if holds:
+            window.holder = done.reader
+        row = 0
+        for lane, piece in zip(lanes, pieces, strict=False):
+            lane.ready = _Rows(read if holds else done.outputs[0], row, piece.rows, piece.size), piece
+            lane.reader = done.reader
+            if not piece.more and not lane.ended.done():
+                lane.ended.set_result(done.reader)
+            row += piece.rows
+
+    async def _disagree(self, unmatched: dict[int, int], whole_epoch: bool) -> None:
+        cause = (
+            "two neighbouring blocks disagree on where a record starts, so this epoch has wrong or missing rows. "
+            "A record holds text or bytes that look like other records: leave out scan=False"
+        )
+        if not whole_epoch:
+            cause = f"in this file or another of the source, {cause}"
+        await self._pool.run(Blame(self._node.source, min(unmatched, default=0), cause))
+
+
+def _merge(hashes: dict[int, int], more: dict[int, int]) -> None:
+    for shard, value in more.items():
+        if value := hashes.pop(shard, 0) ^ value:
+            hashes[shard] = value

@@ -1,0 +1,166 @@
+"""The node that runs a chain of stages over its input, in calls whose rows do not depend on where they run."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from raydata_feed import hashing
+from raydata_feed.coordinator.budget import Budget
+from raydata_feed.coordinator.chunks import Chunk, Chunks, Run
+from raydata_feed.coordinator.pool.pool import Pool
+from raydata_feed.coordinator.waiting import Slots, ahead
+from raydata_feed.errors import FeedError
+from raydata_feed.plan.positions import digest_in, with_digest
+from raydata_feed.plan.program import ChainNode, ReadNode
+from raydata_feed.reader.tasks.recheck import RecheckCall
+from raydata_feed.reader.tasks.survey import LEAST_CALL_ROWS
+from raydata_feed.reader.tasks.transform import Transform
+
+TASK_SECONDS = 0.25  # quicker calls may share a task
+
+_Call: TypeAlias = list[Chunk]
+
+
+class _Split(NamedTuple):
+    """A call that came out too large."""
+
+    call: _Call
+    rows: int  # in each of the calls that replace it
+
+
+_Result: TypeAlias = tuple[list[Chunk | _Split], FeedError | None]  # for each call, up to one that failed
+_Jobs: TypeAlias = AsyncGenerator[Callable[[], Coroutine[Any, Any, _Result]], None]
+
+
+class Transforming:
+    def __init__(self, node: ChainNode, call_rows: int, budget: Budget, pool: Pool):
+        self._node, self._call_rows, self._budget, self._pool = node, call_rows, budget, pool
+        self._row_seconds = float("inf")  # in the latest task
+
+    def chunks(self, run: Run, input: Chunks) -> Chunks:
+        if self._node.grouped:
+            return self._results(run, self._groups(run, input))
+        return self._results(run, self._calls(run, run.claims.calls(self._node.chain, input) if run.claims else input))
+
+    async def began_with(self, run: Run, input: Chunks, skip: int, digest: int) -> bool:
+        """Whether the first rows that it makes of `input` have this digest, however they are cut into calls."""
+        call: _Call = []
+        async with aclosing(input):
+            while (room := self._call_rows - sum(chunk.rows for chunk in call)) and (chunk := await anext(input, None)):
+                call += [chunk.head(room)] if chunk.rows else []
+        spans = [(chunk.start, chunk.rows) for chunk in call]
+        task = RecheckCall(self._node.chain, run.epoch, skip, digest, spans)
+        return bool(call and (await self._pool.run(task, [chunk.output for chunk in call])).outcome.value)
+
+    def _slots(self) -> int:
+        calls = self._budget.calls(self._pool.size, self._node.share)
+        return min(calls, 1 + self._pool.size) if self._node.grouped else calls
+
+    async def _results(self, run: Run, jobs: _Jobs) -> Chunks:
+        async with aclosing(ahead(jobs, Slots(self._slots))) as results:
+            async for made, error in results:
+                while made:
+                    if isinstance(made[0], _Split):
+                        async with aclosing(self._in_smaller_calls(run, made[0])) as chunks:
+                            async for chunk in chunks:
+                                yield chunk
+                                del chunk
+                    else:
+                        yield made[0]
+                    del made[0]
+                if error is not None:
+                    raise error
+
+    async def _in_smaller_calls(self, run: Run, split: _Split) -> Chunks:
+        """Their positions count from the start of the whole call, since only that says how it is split."""
+
+        async def jobs() -> _Jobs:
+            for chunk in split.call:
+                for first in range(0, chunk.rows, split.rows):
+                    yield partial(self._transform, run, [[chunk.after(first).head(split.rows)]])
+
+        start, skip, digest = split.call[0].position(), 0, None
+        async with aclosing(self._results(run, jobs())) as chunks:
+            async for chunk in chunks:
+                if (own := digest_in(chunk.restart)) is not None:
+                    digest = (digest or 0) + own
+                yield chunk._replace(restart=with_digest(start, digest), skip=skip)
+                skip += chunk.rows
+                del chunk
+
+    async def _calls(self, run: Run, input: Chunks) -> _Jobs:
+        ramp = isinstance(self._node.input, ReadNode) and self._node.input.shuffle is not None
+        calls: list[_Call] = []
+        async with aclosing(input):
+            async for chunk in input:
+                while chunk.rows:
+                    # Calls start small after each restart point, so that a slow function soon gives its first batch.
+                    most = max(LEAST_CALL_ROWS, 3 * chunk.skip) if ramp else self._call_rows
+                    calls.append([chunk.head(min(self._call_rows, most))])
+                    chunk = chunk.after(calls[-1][0].rows)
+                    # The rest of a gather's output is at hand, so no call waits here for others to share its task.
+                    if not ramp or chunk.start == chunk.output.rows or len(calls) >= self._calls_a_task():
+                        yield partial(self._transform, run, calls)
+                        calls = []
+                del chunk
+
+    def _calls_a_task(self) -> float:
+        if self._node.cached or self._pool.survey is None:
+            return 1
+        readers = self._pool.size
+        # A small epoch must still have tasks enough for every reader.
+        spare = self._pool.survey.records / (self._call_rows * 2 * readers)
+        return min(
+            self._budget.calls_a_task(readers), spare // 1, TASK_SECONDS // (self._row_seconds * self._call_rows)
+        )
+
+    async def _groups(self, run: Run, input: Chunks) -> _Jobs:
+        calls: list[_Call] = []
+        group: _Call = []
+        room = self._call_rows
+        async with aclosing(input):
+            async for chunk in input:
+                while chunk.rows >= room:
+                    calls.append([*group, chunk.head(room)])
+                    chunk, group, room = chunk.after(room), [], self._call_rows
+                    if chunk.rows < room or len(calls) >= self._calls_a_task():
+                        yield partial(self._transform, run, calls)
+                        calls = []
+                if chunk.rows:
+                    group.append(chunk)
+                    room -= chunk.rows
+                del chunk
+        if group:
+            yield partial(self._transform, run, [group])
+
+    async def _transform(self, run: Run, calls: list[_Call]) -> _Result:
+        node, chunks, error = self._node, list[Chunk | _Split](), None
+        # Before a cache nothing is random, so a position holds the same rows in every epoch.
+        name = str(calls[0][0].position()) if node.cached else None
+        while calls and error is None:
+            inputs = list(dict.fromkeys(chunk.output for call in calls for chunk in call))
+            spans = [[(inputs.index(chunk.output), chunk.start, chunk.rows) for chunk in call] for call in calls]
+            task, lane = Transform(node.chain, run.epoch, spans, name), None if name is None else hashing.key(name)
+            priority = (run.priority, -node.chain)
+            try:
+                done = await self._pool.run(task, inputs, priority=priority, lane=lane, pinned=node.cached)
+            except FeedError as failure:
+                return chunks, failure
+            run.tally.note(done.outcome)
+            (made, error, split), start = done.outcome.value, 0
+            for call, (rows, size, digest) in zip(calls, made, strict=False):
+                chunks.append(
+                    chunk := Chunk(done.outputs[0], start, rows, size, with_digest(call[0].position(), digest), 0)
+                )
+                if run.claims:
+                    await run.claims.transformed(node.chain, call, chunk)
+                start += rows
+            if given := sum(chunk.rows for call in calls[: len(made)] for chunk in call):
+                self._row_seconds = max(sum(done.outcome.seconds.values()), 1e-6) / given
+            calls = calls[len(made) :]
+            if split:
+                chunks.append(_Split(calls.pop(0), split))
+        return chunks, error

@@ -1,0 +1,1 @@
+"""The readers, and the tasks that wait for them."""

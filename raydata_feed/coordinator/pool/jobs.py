@@ -1,0 +1,85 @@
+"""What the pool keeps track of: tasks, their attempts and outputs, and the readers that run them."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+from raydata_feed.protocol.reader import Host, ReaderLost, Worker
+from raydata_feed.reader.reader import Outcome, Task
+from raydata_feed.reader.tasks.survey import Survey
+
+Priority: TypeAlias = tuple[int, ...]
+BACKGROUND = sys.maxsize  # first in the priority of a task that no other may have to wait for
+
+
+class Output:
+    """Rows that a task made. `ref` is the runtime's reference to them, and `serial` changes whenever `ref` does."""
+
+    def __init__(self, job: Job, index: int):
+        self.job, self.index = job, index
+        self.ref: Any = None
+        self.serial, self.node = -1, ""
+
+    @property
+    def rows(self) -> int:
+        return self.job.counts[self.index]
+
+
+class Done(NamedTuple):
+    outcome: Outcome
+    outputs: list[Output]
+    reader: Member
+
+
+@dataclass(eq=False)
+class Member:
+    """One reader of the pool."""
+
+    worker: Worker
+    late: bool  # until it has started, the others take its lanes
+    host: Host | None = None  # known once it has started
+    gone: bool = False
+    survey: Survey | None = None
+    running: deque[Attempt] = field(default_factory=deque)
+    queue: list[tuple[Priority, int, Attempt]] = field(default_factory=list)
+
+    def release_queue(self) -> None:
+        """Sends the attempts that wait for it back to the pool."""
+        for _, _, attempt in self.queue:
+            if not attempt.sent and not attempt.answer.done():
+                attempt.answer.set_exception(ReaderLost())
+        self.queue.clear()
+
+
+@dataclass(eq=False)
+class Job:
+    """A task and where its inputs came from, so that it can be run again."""
+
+    task: Task
+    inputs: list[tuple[Job, int]]
+    priority: Priority
+    lane: int | None
+    pinned: bool
+    counts: list[int] = field(default_factory=list)
+    outputs: WeakValueDictionary[int, Output] = field(default_factory=WeakValueDictionary)
+    redo: asyncio.Task[None] | None = None
+    deaths: int = 0  # since it last succeeded
+
+    @property
+    def background(self) -> bool:
+        return self.priority[:1] == (BACKGROUND,)
+
+
+@dataclass(eq=False)
+class Attempt:
+    job: Job
+    refs: list[Any]
+    answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]]
+    sent: bool = False
+    guilty: bool = True  # false until a reader that it may have killed is known to have been alive

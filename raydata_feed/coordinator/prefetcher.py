@@ -1,0 +1,247 @@
+"""Keeps the ledgers filled: runs epoch after epoch, as far ahead of the slowest rank as the prefetch budget allows."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from raydata_feed.coordinator.budget import Budget
+from raydata_feed.coordinator.chunks import Run, Tally
+from raydata_feed.coordinator.epoch_buffer import Ledger
+from raydata_feed.coordinator.loans import Loans
+from raydata_feed.coordinator.nodes.graph import Flow
+from raydata_feed.coordinator.nodes.proving import Scanners
+from raydata_feed.coordinator.pool.pool import Pool
+from raydata_feed.coordinator.waiting import Signal, spawn
+from raydata_feed.errors import FeedError, portable
+from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
+from raydata_feed.plan.positions import Position
+from raydata_feed.plan.program import Graph
+from raydata_feed.plan.shuffler import Epoch, ShufflerLink
+from raydata_feed.protocol.messages import Point, Terms
+from raydata_feed.reader.tasks.find_slices import FindMarks
+from raydata_feed.reader.tasks.survey import MakeSurvey, Survey
+
+UNLOGGED_LINES = 100_000  # that may wait for rank 0, which logs them
+COUNTING_SECONDS = 1.0  # an epoch that all ranks have left runs on for this long, in case its end is near
+
+
+@dataclass
+class Account:
+    """An epoch's rows. It is closed when all ranks have left the epoch and its total is known."""
+
+    tally: Tally
+    total: int | None = None
+    taken: int = 0
+    ranks: int = 0
+
+
+class Supply:
+    def __init__(
+        self,
+        graph: Graph,
+        terms: Terms,
+        budget: Budget,
+        max_skipped_share: float,
+        pool: Pool,
+        shuffler: ShufflerLink,
+        fail: Callable[[FeedError], None],
+        loans: Loans,
+    ):
+        self._graph, self._terms, self._pool, self._shuffler, self._fail = graph, terms, pool, shuffler, fail
+        self._budget, self._share, self._loans = budget, max_skipped_share, loans
+        self._records = 0.0  # an estimate of an epoch's
+        self._ledgers: defaultdict[tuple[int, int], Ledger] = defaultdict(lambda: Ledger(terms.steps))
+        self._survey = spawn(self._make_survey())
+        self._slowest = self._fastest = Point(0, terms.start.epoch, 0)
+        self._changed = Signal()
+        self._repeated = False  # whether a rank has been through more than one epoch
+        self._running = spawn(self._run(0, terms.start))
+        self.lines: deque[str] = deque(maxlen=UNLOGGED_LINES)
+        self._scanners = Scanners(pool, self.lines.append)
+        self._counting: set[asyncio.Task[int | None]] = set()  # of what the mixtures of settled epochs left
+        self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.lines.append)))
+        self.dropped = self.skipped = self.ignored = self.uncounted = 0
+        self.epoch_rows = graph.rows  # as known beforehand, or of the latest epoch read from its start to its end
+
+    @property
+    def held(self) -> int:
+        return sum(ledger.held for ledger in self._ledgers.values())
+
+    def ledger(self, point: Point) -> Ledger:
+        """The ledger that a rank asks for a step."""
+        if point[:2] > self._fastest[:2]:
+            self._fastest = point
+            self._changed.notify()
+        return self._ledgers[point.generation, point.epoch]
+
+    def move(self, slowest: Point, start: Checkpoint) -> None:
+        """Takes note that no rank needs a step before `slowest`, whose generation began at `start`."""
+        before, self._slowest = self._slowest, slowest
+        if slowest.generation > before.generation:
+            self._running.cancel()
+            self._running = spawn(self._run(slowest.generation, start))
+            for key in [key for key in self.accounts if key[0] < slowest.generation]:
+                account = self.accounts.pop(key)
+                self.skipped += account.tally.skipped
+                self.ignored += account.tally.ignored
+                for count in account.tally.counting:
+                    count.cancel()
+                self.uncounted += account.ranks == self._terms.steps.trainers
+        for key in [key for key in self._ledgers if key < slowest[:2]]:
+            self._ledgers.pop(key).abandon()
+        self.ledger(slowest).release(slowest.step)
+        self._changed.notify()
+
+    def leave(self, generation: int, epoch: int, rows: int) -> None:
+        """Takes note that a rank has left an epoch, having taken `rows` rows of it."""
+        if generation < self._slowest.generation:
+            return
+        account = self.accounts[generation, epoch]
+        self._repeated |= epoch > self._terms.start.epoch
+        account.taken += rows
+        account.ranks += 1
+        self._settle((generation, epoch))
+
+    async def counted(self) -> None:
+        """Waits, briefly, for the totals of the epochs that all ranks have left."""
+        trainers = self._terms.steps.trainers
+        await self._changed.until(
+            lambda: not self._counting and all(account.ranks < trainers for account in self.accounts.values()),
+            2 * COUNTING_SECONDS,
+        )
+
+    def close(self) -> None:
+        self._survey.cancel()
+        self._running.cancel()
+        self._scanners.close()
+        for count in [*self._counting, *(count for each in self.accounts.values() for count in each.tally.counting)]:
+            count.cancel()
+        for ledger in self._ledgers.values():
+            ledger.abandon()
+
+    async def _make_survey(self) -> Survey:
+        done = await self._pool.run(MakeSurvey())
+        if self._graph.live and self._pool.roster.lost:
+            raise FeedError("a reader died while it read a generator or a queue, which cannot be replayed")
+        self._pool.roster.surveyor = done.reader
+        survey: Survey = done.outcome.value
+        return survey
+
+    async def _run(self, generation: int, start: Checkpoint) -> None:
+        fills: set[asyncio.Task[None]] = set()
+        try:
+            survey = await asyncio.shield(self._survey)
+            cuts = survey.cuts if start.cuts is None else start.cuts.completed(survey.cuts)
+            if self._graph.marked and start.cuts is None:
+                cuts = (await self._pool.run(FindMarks(survey))).outcome.value
+            self._pool.survey = survey = replace(survey, cuts=cuts)
+            self._records = survey.records
+            flow = Flow(self._graph, survey.cuts, self._budget, self._pool, self._shuffler, self._scanners)
+            epoch, position, previous = start.epoch, start.position, None
+            while self._terms.epochs is None or epoch < self._terms.epochs:
+                key = (generation, epoch)
+                await self._changed.until(partial(self._is_near, key))
+                run = Run(Epoch(epoch), self.accounts[key].tally)
+                run.claims = await self._loans.begin(epoch, run.tally)
+                fills.add(previous := spawn(self._fill(flow, key, run, position, previous)))
+                previous.add_done_callback(fills.discard)
+                await run.all_read.wait()
+                epoch, position = epoch + 1, None
+            await asyncio.gather(*fills)
+        except Exception as error:
+            self._fail(portable(error, "The coordinator"))
+        finally:
+            for fill in list(fills):
+                fill.cancel()
+
+    def _is_near(self, key: tuple[int, int]) -> bool:
+        """Whether an epoch may begin. Short ones need a lead of two, which a loop over one epoch would only waste."""
+        lead = 2 if self._repeated and not self._graph.live else 1
+        return key <= (self._fastest.generation, self._fastest.epoch + lead)
+
+    async def _fill(
+        self, flow: Flow, key: tuple[int, int], run: Run, position: Position, previous: asyncio.Task[None] | None
+    ) -> None:
+        ledger = self._ledgers[key]
+        if key < self._slowest[:2]:
+            self._ledgers.pop(key).abandon()
+        pump = spawn(self._pump(flow, key, ledger, run, position, previous))
+        pump.add_done_callback(lambda _: self._changed.notify())
+        del previous
+        try:
+            await self._changed.until(lambda: pump.done() or ledger.abandoned)
+            if not self._graph.live and (position is not None or self.epoch_rows is None):
+                await self._changed.until(pump.done, COUNTING_SECONDS)
+            if ledger.error is not None:
+                # Reading on is of use only to ranks that leave the epoch before they come to the error.
+                await self._changed.until(lambda: ledger.abandoned)
+        finally:
+            pump.cancel()
+            run.all_read.set()
+        total = ledger.rows
+        if ledger.ended and ledger.error is None:
+            self.epoch_rows = total if position is None else self.epoch_rows
+        elif position is None and self.epoch_rows is not None and not self._graph.live:
+            total = max(total, self.epoch_rows)
+        else:
+            self.uncounted += 1
+        self.accounts[key].total = total
+        self._settle(key)
+
+    async def _pump(
+        self,
+        flow: Flow,
+        key: tuple[int, int],
+        ledger: Ledger,
+        run: Run,
+        position: Position,
+        previous: asyncio.Task[None] | None,
+    ) -> None:
+        def has_room() -> bool:
+            # The slowest rank's next step is made whatever the budget, or a step larger than it would never come.
+            needed = key == self._slowest[:2] and not ledger.ready(self._slowest.step)
+            return needed or ledger.abandoned or self.held < self._budget.prefetch
+
+        try:
+            if position != EPOCH_END:
+                async with aclosing(flow.epoch(run, position)) as chunks:
+                    async for chunk in chunks:
+                        if previous is not None:
+                            # The epoch has been set going, but the budget belongs to the one before until that ends.
+                            await asyncio.wait([previous])
+                            previous = None
+                        run.tally.check(self._share, 2 * self._records)  # the estimate may be low
+                        ledger.add(chunk)
+                        del chunk
+                        await self._changed.until(has_room)
+            run.tally.check(self._share, None if position is None else self._records)
+            ledger.end()
+        except Exception as error:
+            ledger.end(portable(error, "The coordinator"))
+
+    def _settle(self, key: tuple[int, int]) -> None:
+        account = self.accounts[key]
+        if account.total is not None and account.ranks == self._terms.steps.trainers:
+            self.dropped += account.total - account.taken + account.tally.left_over
+            self.skipped += account.tally.skipped
+            self.ignored += account.tally.ignored
+            if counts := account.tally.counting:
+                self.uncounted += 1
+                self._counting.update(counts)
+                spawn(self._add_counts(counts))
+            del self.accounts[key]
+            self._changed.notify()
+
+    async def _add_counts(self, counts: list[asyncio.Task[int | None]]) -> None:
+        try:
+            found = await asyncio.gather(*counts)
+            self.dropped += sum(filter(None, found))
+            self.uncounted -= None not in found
+        finally:
+            self._counting.difference_update(counts)
+            self._changed.notify()

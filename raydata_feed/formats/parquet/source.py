@@ -1,0 +1,266 @@
+"""Parquet files as a source.
+
+A row group belongs to the block or stream in which its first byte lies. A stream's rows are spread evenly over its
+bytes. A row's offset is its number in the file, from 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cached_property, partial
+from itertools import starmap
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.checks import column_names
+from raydata_feed.columns.buffers import empty
+from raydata_feed.columns.casts import settled
+from raydata_feed.columns.joining import join
+from raydata_feed.columns.origin import Rows
+from raydata_feed.columns.sizes import total_size
+from raydata_feed.errors import DataError
+from raydata_feed.formats.declarations import by_column
+from raydata_feed.formats.file_source import FileSource, OnError
+from raydata_feed.formats.parquet.columns import Choice, Columns, Partitions
+from raydata_feed.formats.parquet.file import Damage, Footer, Footers
+from raydata_feed.formats.parquet.group import WIDE_LEAVES, RowGroup, TooLarge, fetch_bytes
+from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
+from raydata_feed.storage.compression import spread
+from raydata_feed.storage.listing import Paths
+
+# The schema and the sample shape the order, so a change to any of these breaks checkpoints.
+_SCHEMA_FILES, _SEARCHED_FILES = 16, 256
+_SAMPLE_FILES, _SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_SHARE = 8, 1024, 4 << 20, 1 / 20
+_FIRST_PAGES = 2 << 20  # what a column's first row usually costs to read: a dictionary and a page
+
+_COUNTED_FILES = 256  # on local storage; elsewhere, no more than give the schema
+
+
+class ParquetSource(FileSource):
+    kind = "read_parquet"
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None = None,
+        defaults: Mapping[str, object] | Sequence[object] | None = None,
+        *,
+        on_error: OnError = "raise",
+        key_column: str | None = None,
+    ):
+        chosen = None if columns is None else column_names("columns", columns)
+        fills = by_column("defaults", defaults, chosen)
+        super().__init__(paths, on_error=on_error, key_column=key_column)
+        self.shards = Shards(self.names, self.storage.sizes, np.zeros(len(self.names), np.bool_))
+        self._footers = Footers(self.storage)
+        self._surveyed = self._survey(chosen)
+        footers = ((self.storage.paths[shard], self._footers[shard]) for shard in self._surveyed)
+        self._columns = Columns(footers, Partitions(self.storage.paths, self.names), chosen, fills)
+        if not len(self._columns.schema):
+            raise DataError("the file has no columns", self.storage.paths[self._surveyed[0]])
+        self.set_columns(self._columns.schema)
+        for shard in self._surveyed:
+            self._choose(shard, self._footers[shard])
+
+    def known_count(self) -> int | None:
+        return self._count
+
+    def sample(self) -> Sample:
+        parts: list[Rows] = []
+        size, extents = 0.0, [np.zeros(1, np.int64)]
+        filled = np.array([shard for shard in self._surveyed if self._footers[shard].first_rows[-1]], np.int64)
+        shards = spread(filled, _SAMPLE_FILES).tolist()
+        allowance = float(self.storage.sizes.sum()) * _SAMPLE_SHARE
+        for shard in shards:
+            footer, file_size = self._footers[shard], int(self.storage.sizes[shard])
+            extents.append(np.diff(footer.starts, append=file_size - footer.stored_size).clip(0))
+            # On an object store the sample is downloaded a second time, so it stays a small share of the data.
+            if allowance > 0 or not parts:
+                head, cost = self._head(shard, footer, len(shards))
+                parts += head
+                size += sum(rows.num_rows for rows in head) * file_size / int(footer.first_rows[-1])
+                allowance -= 2 * cost
+        ordered = np.sort(np.concatenate(extents))
+        grain = ordered[np.cumsum(ordered).searchsorted(ordered.sum() / 2)]  # the group that the median byte is in
+        return Sample(join(parts) if parts else self._number(empty(self._columns.schema), 0, 0), size, int(grain))
+
+    def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
+        for block in blocks:
+            with closing(self.stream(block)) as stream:
+                yield from stream.read(block.stop, report)
+
+    def stream(self, segment: Block) -> Stream:
+        try:
+            return _Groups(self, segment, self._footers[segment.shard])
+        except Damage as damage:
+            return _Unreadable(self, segment, damage)
+
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        return DataError(f"row {offset}: {cause}", self.storage.paths[shard])
+
+    def decode(self, shard: int, footer: Footer, index: int, fetch: int, wanted: int | None = None) -> Generator[Rows]:
+        """A row group's finished rows; it may stop after the `wanted` first. Raises Damage."""
+        choice, row = self._choose(shard, footer), int(footer.first_rows[index])
+
+        def finished(count: int, stored: Rows | None) -> Rows:
+            nonlocal row
+            row += count
+            return self._number(self._columns.conform(choice, count, stored), shard, row - count)
+
+        with closing(self._group(shard, footer, index, choice).batches(fetch, wanted)) as batches:
+            yield from starmap(finished, batches)  # a loop's variable would keep each batch until the next
+
+    def file_error(self, shard: int, damage: Damage) -> DataError:
+        fix = "the whole file is lost" if self.on_error == "skip" else "mend or remove it, or pass on_error='skip'"
+        return DataError(f"{damage}; {fix}", self.storage.paths[shard])
+
+    @cached_property
+    def _count(self) -> int | None:
+        filled = np.flatnonzero(self.storage.sizes).tolist()
+        if self.on_error == "raise" and len(filled) <= (_COUNTED_FILES if self.storage.local else _SCHEMA_FILES):
+            with suppress(Damage):  # it is raised when the file's turn comes
+                return sum(int(self._footers[shard].first_rows[-1]) for shard in filled)
+        return None
+
+    def _survey(self, chosen: Sequence[str] | None) -> list[int]:
+        """The files that give the schema: a few, and more while no row or no type for some column has been seen."""
+        filled = np.flatnonzero(self.storage.sizes)
+        first = spread(filled, _SCHEMA_FILES).tolist()
+        found, rows, failure = [], 0, None
+        types: dict[str, pa.DataType] = {}
+        for shard in dict.fromkeys(first + spread(filled, _SEARCHED_FILES).tolist()):
+            if shard not in first and rows and not any(map(_untyped, types.values())):
+                break
+            try:
+                footer = self._footers[shard]
+            except Damage as damage:
+                failure = failure or self.file_error(shard, damage)
+                if self.on_error == "raise":
+                    raise failure from None
+                continue
+            found.append(shard)
+            rows += int(footer.first_rows[-1])
+            for name, type in footer.types.items():
+                if chosen is None or name in chosen:
+                    types[name] = settled(types.get(name, type), type)
+        if not found:
+            raise failure or DataError("the file is empty, so it has no schema; write it again", self.storage.paths[0])
+        return sorted(found)
+
+    def _head(self, shard: int, footer: Footer, files: int) -> tuple[list[Rows], int]:
+        """This file's share of the sample, and about how many bytes were read for it."""
+        index = int(np.flatnonzero(np.diff(footer.first_rows))[0])
+        parts, count, room, cost = [], _SAMPLE_ROWS // files, _SAMPLE_BYTES // files, 0
+        with suppress(Damage), closing(self.decode(shard, footer, index, 256 << 10, count)) as batches:
+            ranges = self._group(shard, footer, index, self._choose(shard, footer)).ranges
+            cost = sum(min(stop - start, _FIRST_PAGES) for start, stop in ranges)
+            for rows in batches:
+                parts.append(rows.slice(0, count))
+                count, room = count - parts[-1].num_rows, room - total_size(parts[-1])
+                if count <= 0 or room <= 0:
+                    break
+        return parts, cost
+
+    def _choose(self, shard: int, footer: Footer) -> Choice:
+        return self._columns.choose(self.storage.paths[shard], shard, footer)
+
+    def _group(self, shard: int, footer: Footer, index: int, choice: Choice) -> RowGroup:
+        return RowGroup(self.storage, shard, footer, index, choice.leaves, self._columns.added)
+
+    def _number(self, rows: Rows, shard: int, first: int) -> Rows:
+        return self.finish(rows, np.full(rows.num_rows, shard), np.arange(first, first + rows.num_rows))
+
+
+def _untyped(type: pa.DataType) -> bool:
+    return pa.types.is_null(type) or any(_untyped(type.field(index).type) for index in range(type.num_fields))
+
+
+def _kept(rows: Rows) -> Callable[[], Rows]:
+    """Gives the rows back when called. Wide ones wait as bytes, since Arrow's objects outweigh a few rows' values."""
+    if rows.num_columns <= WIDE_LEAVES:
+        return lambda: rows
+    return partial(pa.ipc.read_record_batch, rows.serialize(), rows.schema)
+
+
+class _Groups(Stream):
+    """The row groups that start in a segment. Rows that damage takes keep their places, so no later row moves."""
+
+    def __init__(self, source: ParquetSource, segment: Block, footer: Footer):
+        self._source, self._segment, self._footer = source, segment, footer
+        groups = footer.groups(segment.start, segment.stop)
+        self._first, self._end = footer.first_rows[[groups.start, groups.stop]].tolist()
+        self._row: int = self._first  # the next to be decoded or taken from `_held`
+        self._group_end, self._offset = self._row, segment.start
+        self._batches: Generator[Rows] | None = None
+        self._held: Callable[[], Rows] | None = None
+
+    def read(self, stop: int, report: Report) -> Iterator[Rows]:
+        source, shard, target = self._source, self._segment.shard, self._row_at(stop)
+        fetch, self._offset = fetch_bytes(source.storage, stop - self._offset), stop
+        while self._row < target:
+            try:
+                rows = self._next(fetch) if self._held is None else self._held()
+            except Damage as damage:
+                lost = self._group_end - self._row
+                mend = "write smaller rows" if isinstance(damage, TooLarge) else "copy the file again"
+                fix = f"{mend}, or pass on_error='skip'"
+                fix = f"its remaining {lost:,} rows are lost" if source.on_error == "skip" else fix
+                source.reject(shard, self._row, f"{damage}; {fix}", report, lost)
+                self._row = self._group_end
+                continue
+            self._held = None
+            if rows.num_rows > target - self._row:
+                rows, self._held = rows.slice(0, target - self._row), _kept(rows.slice(target - self._row))
+            self._row += rows.num_rows
+            if self._row == self._group_end:
+                self.close()
+            yield rows
+
+    def skip(self, stop: int) -> None:
+        first_rows = self._footer.first_rows
+        start = int(first_rows[first_rows.searchsorted(self._row_at(stop), "right") - 1])
+        if start > self._row:
+            self.close()
+            self._row = self._group_end = start
+        for _ in self.read(stop, Report()):  # any damage was counted when this part was first read
+            pass
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+        self._batches = self._held = None
+
+    def _row_at(self, offset: int) -> int:
+        _, start, stop = self._segment
+        return int(self._first + (self._end - self._first) * (offset - start) // max(stop - start, 1))
+
+    def _next(self, fetch: int) -> Rows:
+        if self._batches is None or self._row == self._group_end:
+            index = int(self._footer.first_rows.searchsorted(self._row, "right")) - 1
+            self._group_end = int(self._footer.first_rows[index + 1])
+            self._batches = self._source.decode(self._segment.shard, self._footer, index, fetch)
+        return next(self._batches)
+
+
+class _Unreadable(Stream):
+    """A segment of a file without a sound footer. The file's first block counts it, as one row."""
+
+    def __init__(self, source: ParquetSource, segment: Block, damage: Damage):
+        self._error = source.file_error(segment.shard, damage)
+        self._due = segment.start == 0
+        if source.on_error == "raise":
+            raise self._error from None
+
+    def read(self, stop: int, report: Report) -> Iterator[Rows]:
+        if self._due:
+            report.skip(self._error)
+        self._due = False
+        return iter(())
+
+    def skip(self, stop: int) -> None:
+        self._due = False
+
+    def close(self) -> None:
+        """Nothing is open."""

@@ -1,0 +1,1 @@
+"""Finds the boundaries of records that follow each other in a file."""

@@ -1,0 +1,185 @@
+"""WebDataset tar files as a source: a row for each sample, with its key and a column for each extension."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.checks import column_names
+from raydata_feed.columns.buffers import bitmap, empty, values_of
+from raydata_feed.columns.origin import Rows, origin
+from raydata_feed.formats.file_source import OnError
+from raydata_feed.formats.records.framing import Records, binary_column
+from raydata_feed.formats.records.source import Decoded, RecordSource
+from raydata_feed.formats.source import Block, Boundaries, Report, Sample, Stream
+from raydata_feed.formats.webdataset.tar import PROBLEMS, Kind, Members, TarFraming, move_cuts
+from raydata_feed.formats.webdataset.tar_gaps import Gaps
+from raydata_feed.formats.webdataset.values import KEY, Values
+from raydata_feed.storage.base import Bytes, Ints
+from raydata_feed.storage.listing import Paths
+
+_SORT = "the members of a sample must lie side by side; pack the files again with `tar --sort=name`"
+
+
+class WebDatasetSource(RecordSource):
+    """`decode` gives every member as bytes. They are converted afterwards, since one may inflate to any size."""
+
+    kind, placed = "read_webdataset", False
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None = None,
+        raw: bool = False,
+        *,
+        on_error: OnError = "raise",
+        key_column: str | None = None,
+        scan: bool = True,
+    ):
+        chosen = None if columns is None else column_names("columns", columns)
+        if not isinstance(raw, bool):
+            raise TypeError(f"raw is {raw!r}; it must be True or False")
+        framing = TarFraming(holds_tars=any(name.lower().endswith("tar") for name in chosen or ()))
+        super().__init__(paths, framing, on_error=on_error, key_column=key_column, scan=scan)
+        self._gaps = Gaps()
+        records, damage = self.heads.records, self.heads.damage
+        if damage and not len(records.starts):
+            raise damage
+        members = Members.of(records)
+        seen, codes = _extensions(members)
+        self._check_grouping(records, members, seen, codes, declared=chosen is not None)
+        self._all, self._columns = chosen is None, chosen or [KEY, *sorted(set(seen) - {KEY})]
+        wanted = [name.lower() for name in self._columns if name != KEY]
+        if len(set(wanted)) < len(wanted):
+            raise ValueError(f"columns is {chosen}, but letter case does not tell extensions apart; name each once")
+        if seen and wanted and not set(wanted) & set(seen):
+            raise ValueError(f"columns is {chosen}, but the first samples have {sorted(seen)}; name extensions so")
+        self._sample_bytes = int((records.stops - records.starts).sum()) // max(len(records.starts), 1)
+        self._holds_tars = framing.misleads(records)
+        self._values = Values(self._columns, raw)
+        self.set_columns(self._values.schema)
+
+    def decode(self, records: Records) -> Decoded:
+        members, count = Members.of(records), len(records.starts)
+        seen, codes = _extensions(members)
+        errors = {index: PROBLEMS[members.problems[index]] for index in np.flatnonzero(members.problems).tolist()}
+        errors |= self._gaps.errors(records, members, self.scan)
+
+        def fault(which: Ints, cause: str) -> None:
+            for member in which.tolist():
+                name = members.names[members.name_starts[member] : members.name_stops[member]].tobytes()
+                errors.setdefault(int(members.records[member]), f"{name.decode(errors='replace')!r} {cause}")
+
+        places = {name.lower(): index for index, name in enumerate(self._columns) if name != KEY}
+        columns = np.array([places.get(name, -1) for name in seen], np.int64)[codes]
+        if self._all:
+            cause = "has an extension that the first samples lack; name the extensions to read in columns="
+            fault(np.flatnonzero(columns < 0), cause)
+        taken = np.flatnonzero(columns >= 0)
+        cause = "is a link or a sparse file; pack it with `tar --dereference --hard-dereference`, without --sparse"
+        fault(taken[members.kinds[taken] == Kind.NO_DATA], cause)
+        table = np.full((len(self._columns), count), -1)  # the member in each cell
+        table[columns[taken], members.records[taken]] = taken
+        cause = "is in this sample twice; give each sample its own key, which ends at the first dot of the base name"
+        fault(taken[table[columns[taken], members.records[taken]] != taken], cause)
+
+        any_member = np.full(count, -1)
+        any_member[members.records] = np.arange(len(members.records))
+        any_member[list(errors)] = -1
+        kept = any_member >= 0
+        arrays = [
+            _column(members.names, members.name_starts, members.key_stops, any_member[kept])
+            if name == KEY
+            else _column(records.data, members.starts, members.stops, cells[kept])
+            for name, cells in zip(self._columns, table, strict=True)
+        ]
+        kept[list(errors)] = True
+        omitted = None if kept.all() else np.flatnonzero(~kept)
+        return Decoded(pa.RecordBatch.from_arrays(arrays, self._columns), sorted(errors.items()), omitted)
+
+    def finish(self, rows: Rows, shards: Ints, offsets: Ints) -> Rows:
+        return super().finish(rows, shards, self._gaps.past_padding(shards, offsets))
+
+    def sample(self) -> Sample:
+        stored, none = super().sample(), np.zeros(0, np.int64)
+        for rows, _ in self._values.convert(stored.rows):
+            if rows.num_rows:
+                return Sample(rows, stored.size * rows.num_rows / stored.rows.num_rows)
+        return Sample(self.finish(empty(self._values.schema), none, none), 0)
+
+    def move_cuts(self, shards: Ints, cuts: Ints) -> Ints:
+        # A cut inside an inner tar would move less far than one before it, and the blocks would overlap.
+        if self._holds_tars:
+            return cuts
+        fresh = (np.diff(shards, prepend=-1) != 0) | (np.diff(cuts, prepend=-1) != 0)
+        moved: Ints = move_cuts(self.storage, shards[fresh], cuts[fresh], self._sample_bytes)[np.cumsum(fresh) - 1]
+        return moved
+
+    def read_proved(self, blocks: Sequence[Block], report: Report, proved: Boundaries) -> Iterator[Rows]:
+        return self.convert(super().read_proved(blocks, report, proved), report)
+
+    def stream(self, segment: Block) -> Stream:
+        return _Converted(self, super().stream(segment))
+
+    def convert(self, batches: Iterable[Rows], report: Report) -> Iterator[Rows]:
+        for stored in batches:
+            shards, offsets = origin(stored)
+            for rows, errors in self._values.convert(stored):
+                for index, cause in errors:
+                    self.reject(int(shards[index]), int(offsets[index]), cause, report)
+                if rows.num_rows:
+                    yield rows
+
+    def _check_grouping(self, records: Records, members: Members, seen: list[str], codes: Ints, declared: bool) -> None:
+        """Refuses a tar in the file system's own order, which would give a row for each half of a sample."""
+        keys = binary_column(members.names, members.name_starts, members.key_stops).to_pylist()
+        runs: dict[tuple[int, bytes], dict[int, set[int]]] = {}
+        for key, record, code in zip(keys, members.records.tolist(), codes.tolist(), strict=True):
+            if not members.problems[record]:
+                runs.setdefault((int(records.shards[record]), key), {}).setdefault(record, set()).add(code)
+        parted = [place for place, found in runs.items() if len(found) > 1 and not set.intersection(*found.values())]
+        # A long name has no checksum, so damage to one can part a sample too.
+        if len(parted) > (len(runs) // 4 if self.on_error == "skip" else 0):
+            shard, key = parted[0]
+            cause = f"the key {key.decode(errors='replace')!r} comes again after other keys, but {_SORT}"
+            raise self.error(shard, int(records.offsets[max(runs[shard, key])]), cause)
+        # In a large tar the other halves lie beyond the sample, and what shows is labels that stand alone.
+        usual = [name for name, count in zip(seen, np.bincount(codes), strict=True) if count >= len(codes) / 5]
+        alone = len(runs) >= max(0.95 * len(codes), 32)
+        if not declared and alone and len(usual) > 1 and {"cls", "txt", "json"} & set(usual):
+            cause = f"the members {usual} hardly ever share a sample, but {_SORT}. If that is meant, pass columns="
+            raise self.error(int(records.shards[0]), 0, cause)
+
+
+class _Converted(Stream):
+    def __init__(self, source: WebDatasetSource, stream: Stream):
+        self._source, self._stream = source, stream
+
+    def read(self, stop: int, report: Report) -> Iterator[Rows]:
+        return self._source.convert(self._stream.read(stop, report), report)
+
+    def skip(self, stop: int) -> None:
+        self._stream.skip(stop)
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def _extensions(members: Members) -> tuple[list[str], Ints]:
+    """The extensions in lower case, and the index of each member's."""
+    encoded = binary_column(members.names, members.key_stops + 1, members.name_stops).dictionary_encode()
+    distinct: dict[str, int] = {}
+    spellings = (value.decode(errors="backslashreplace").lower() for value in encoded.dictionary.to_pylist())
+    codes = np.array([distinct.setdefault(name, len(distinct)) for name in spellings], np.int64)
+    return list(distinct), codes[values_of(encoded.indices, np.int32)]
+
+
+def _column(data: Bytes, starts: Ints, stops: Ints, members: Ints) -> pa.Array:
+    """The bytes of these members, with a null for -1."""
+    valid = members >= 0
+    array = binary_column(data, starts[members] * valid, stops[members] * valid)
+    if valid.all():
+        return array
+    return pa.Array.from_buffers(array.type, len(array), [bitmap(valid), *array.buffers()[1:]])

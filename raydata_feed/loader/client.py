@@ -1,0 +1,385 @@
+"""A rank's connection to its coordinator.
+
+Two threads serve it. The fetcher asks for leases and turns them into batches, a little ahead of the trainer. The
+watcher waits for notices, and tells the coordinator where the trainer is. The trainer takes what is ready, and
+runs the functions after `batch` on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from raydata_feed.errors import FeedError, FeedTimeout, afresh, portable
+from raydata_feed.loader.batches import Batcher
+from raydata_feed.plan.checkpoint import Checkpoint
+from raydata_feed.protocol.coordinator import Link
+from raydata_feed.protocol.messages import Lease, Notice, Point, Progress, Reply, Terms
+from raydata_feed.protocol.reader import InputLost
+from raydata_feed.runtimes.cleanup import start_thread
+
+DELIVERIES_AHEAD = 2
+PARTING_SECONDS = 10.0  # how long a last word to the coordinator may take
+
+
+@dataclass
+class Delivery:
+    """A lease, or one step of it, made into batches."""
+
+    point: Point  # before its first step
+    lease: Lease
+    batches: deque[Any]
+    error: FeedError | None = None
+
+    @property
+    def end(self) -> int:
+        """The epoch's steps up to its last."""
+        return self.point.step + (self.lease.cut.count if self.lease.cut else 0)
+
+    @property
+    def share(self) -> float:
+        """How much of a full delivery it is. The short ones that end an epoch must not hold up the next one's first."""
+        return max((self.end - self.point.step) / self.lease.at_once, 1 / 3)
+
+
+class Stopped(Exception):
+    """The feed has stopped before the point that was asked for."""
+
+
+class Client:
+    def __init__(self, link: Link, terms: Terms, rank: int, batcher: Batcher):
+        self._link, self._epochs, self._rank, self._batcher = link, terms.epochs, rank, batcher
+        self._steps = terms.steps
+        self._lock = threading.RLock()  # quicker to enter than its condition
+        self._changed = threading.Condition(self._lock)
+        self._telling = threading.RLock()  # progress is sent in the order in which it was taken
+        self._notice: Notice = link.call("connect", rank).result()
+        self._halted = self._notice.stopping
+        self._closed = self._done = self._cut_off = False
+        self._numbers = itertools.count()
+        self._left: list[tuple[int, int, int]] = []
+        self._deliveries: deque[Delivery] = deque()
+        self._wanted: Point | None = Point(0, terms.start.epoch, 0)  # what the fetcher asks for next
+        self._began: float | None = None
+        self._waiting_since: float | None = None
+        self._waited = self._elapsed = 0.0
+        self.point = Point(0, terms.start.epoch, -1)
+        self.rows = 0
+        self.failed = False
+        self._fetcher = start_thread("fetcher", self._fetch_all)
+        self._watcher = start_thread("watcher", self._watch)
+
+    @property
+    def holds_up_others(self) -> bool:
+        """Whether there are other ranks, and this one has not had its last step."""
+        return self._steps.trainers > 1 and not self._done
+
+    def begin(self, point: Point) -> None:
+        """Passes the start of an epoch, and lets go of all that is before it. Raises Stopped."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._open_to(point))
+            self.point = point
+            self._go_to(point)
+
+    def take(self, point: Point, timeout: float | None) -> tuple[Delivery, Any]:
+        """Passes `point` and returns its batch, or None if the epoch has no such step. Raises Stopped."""
+        with self._lock:
+            if self._halted or not self._deliveries:
+                self._wait_for_data(point, timeout)
+            delivery = self._deliveries[0]
+            if delivery.error is not None:
+                self._stop_for(delivery.error)
+            batch, cut = None, delivery.lease.cut
+            if cut is not None:
+                batch, self.point = delivery.batches.popleft(), point
+            if not delivery.batches:
+                self._deliveries.popleft()
+                self._changed.notify_all()
+            if self._began is None:
+                self._began = time.perf_counter()
+            if cut is None:
+                return delivery, None
+            if not self._batcher.needs_finish:
+                self.rows += cut.size
+                return delivery, batch
+        batch = self._finished(batch, delivery, point)
+        self.rows += cut.size
+        return delivery, batch
+
+    def leave_epoch(self, epoch: Point, rows: int) -> None:
+        """The watcher tells the coordinator, since a call would keep the trainer waiting."""
+        with self._changed:
+            self._left.append((epoch.generation, epoch.epoch, rows))
+            self._go_to(Point(epoch.generation, epoch.epoch + 1, 0))
+
+    def seek(self, start: Checkpoint) -> None:
+        point = Point(self.point.generation + 1, start.epoch, -1)
+        with self._changed:
+            self._changed.wait_for(lambda: self._open_to(point))
+            self.point, self._done, self._wanted = point, False, None
+            self._deliveries.clear()
+        self.flush()  # of the epochs that it has left, which count for nothing once the feed has moved
+        self._link.call("seek", self._rank, point.generation, start).result()
+        with self._changed:
+            self._go_to(point._replace(step=0))
+        self.report()
+
+    def finish(self) -> None:
+        """Says that the trainer has reached the epoch limit or the stop."""
+        if not self._done:
+            self._elapsed, self._done = self._progress_seconds(), True
+            self.flush()
+
+    def halt(self) -> None:
+        """Takes no more steps until a stop, which someone has requested, is settled. Safe in a signal handler."""
+        self._halted = True
+
+    def fail(self, error: FeedError) -> None:
+        """Takes note that the coordinator is gone."""
+        known = self._notice.error
+        self._adopt(self._notice._replace(stopping=True, error=known or error, urgent=True, closed=known is None))
+
+    def at_stop(self) -> bool:
+        """Whether the trainer has come to the stop."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._halted or self._notice.stop or self._notice.urgent or self._closed)
+            stop = self._notice.stop
+            return self._closed or self._notice.urgent or (stop is not None and self.point >= stop)
+
+    def report(self) -> Future[Reply]:
+        return self._tell("report")
+
+    def flush(self) -> None:
+        """Brings the coordinator's figures up to date."""
+        with contextlib.suppress(FeedError, TimeoutError):
+            self.report().result(PARTING_SECONDS)
+
+    def close(self, error: FeedError | None, urgent: bool) -> None:
+        with self._changed:
+            self._closed = self._halted = True
+            while self._deliveries:
+                self._deliveries.pop().batches.clear()
+            self._changed.notify_all()
+        with contextlib.suppress(FeedError, TimeoutError):
+            self._tell("disconnect", error, urgent).result(PARTING_SECONDS)
+        for thread in (self._fetcher, self._watcher):
+            thread.join(PARTING_SECONDS)
+
+    def _tell(self, method: str, *args: Any) -> Future[Reply]:
+        with self._telling:
+            future = self._link.call(method, self._rank, self._progress(), *args)
+        future.add_done_callback(_log)
+        return future
+
+    def _open_to(self, point: Point) -> bool:
+        """Whether the trainer may pass `point` now. Raises if it never may."""
+        notice = self._notice
+        if not self._halted:
+            return True
+        if self._closed or notice.urgent or (notice.stop is not None and point > notice.stop):
+            if notice.error is not None:
+                self._raise(notice.error)
+            raise Stopped
+        return notice.stop is not None
+
+    def _finished(self, batch: Any, delivery: Delivery, point: Point) -> Any:
+        """Runs the user's functions, without the lock, so that a stop is settled meanwhile. It counts as waiting."""
+        self._waiting_since = time.perf_counter()
+        try:
+            return self._batcher.finish(batch, point.epoch, delivery.lease, point.step - delivery.point.step - 1)
+        except BaseException as error:
+            # The step was not taken, and it cannot be tried again: the function may have changed its batch.
+            failure = portable(error, "The loader")
+            with self._lock:
+                self.point = point._replace(step=point.step - 1)
+                self._deliveries.appendleft(Delivery(self.point, Lease(None, False, []), deque(), failure))
+            if not isinstance(error, Exception):
+                raise  # Ctrl-C, or an exit, is the trainer's own
+            self._stop_for(failure)
+        finally:
+            self._stop_waiting()
+
+    def _stop_for(self, error: FeedError) -> NoReturn:
+        """Raises an error that belongs to the next step, and has the other ranks raise it at the stop."""
+        self.halt()
+        self._link.call("request_stop", error, False)
+        self._raise(error)
+
+    def _raise(self, error: FeedError) -> NoReturn:
+        error = afresh(error)
+        error._reaches_all = self.failed = True
+        raise error
+
+    def _wait_for_data(self, point: Point, timeout: float | None) -> None:
+        self._waiting_since = None if self._began is None else time.perf_counter()
+        try:
+            ready = self._changed.wait_for(lambda: self._open_to(point) and self._deliveries, timeout)
+        finally:
+            self._stop_waiting()
+        if not ready:
+            raise FeedTimeout(
+                f"rank {self._rank} got no batch within timeout={timeout:g} s, at epoch {point.epoch}. Either the "
+                "readers are slow, or another rank is far behind or has not connected: see feed.stats()"
+            )
+
+    def _go_to(self, point: Point) -> None:
+        point = point._replace(step=0)
+        while self._deliveries and self._deliveries[0].point < point:
+            self._deliveries.popleft().batches.clear()  # the loader may still hold it, for its position
+        if not self._deliveries and (self._wanted is None or self._wanted < point):
+            self._wanted = point
+        self._changed.notify_all()
+
+    def _stop_waiting(self) -> None:
+        with self._lock:
+            self._waited, self._waiting_since = self._seconds_waited(), None
+
+    def _seconds_waited(self) -> float:
+        return self._waited + (0 if self._waiting_since is None else time.perf_counter() - self._waiting_since)
+
+    def _progress_seconds(self) -> float:
+        return self._elapsed if self._done or self._began is None else time.perf_counter() - self._began
+
+    def _progress(self) -> Progress:
+        with self._changed:
+            left, self._left = self._left, []
+            number, elapsed = next(self._numbers), self._progress_seconds()
+            seconds = dict(self._batcher.seconds)
+            return Progress(
+                number, self.point, self._halted, self._done, self.rows, self._seconds_waited(), elapsed, seconds, left
+            )
+
+    def _answer(self, future: Future[Any], wanted: Any = lambda: True) -> Any:
+        """The future's result, or None if the client closes or `wanted` turns false first."""
+
+        def wake(_: object) -> None:
+            with self._changed:
+                self._changed.notify_all()
+
+        future.add_done_callback(wake)
+        with self._changed:
+            self._changed.wait_for(lambda: future.done() or self._closed or not wanted())
+        return future.result() if future.done() else None
+
+    def _watch(self) -> None:
+        seen = self._notice.number
+        while not self._closed:
+            try:
+                watch = self._tell("watch", seen)
+                while (reply := self._answer(watch, lambda: not self._left)) is None and not self._closed:
+                    self.report()
+            except FeedError as error:
+                self.fail(error)
+                self._let_go()
+                return
+            if reply is not None:
+                seen = reply.notice.number
+                self._adopt(reply.notice)
+
+    def _let_go(self) -> None:
+        """Closes the link without waiting for the trainer to: Ray kills a process that outlives its cluster."""
+        with self._changed:
+            self._cut_off = True
+            self._changed.notify_all()
+        self._fetcher.join()
+        self._link.close()
+
+    def _adopt(self, notice: Notice) -> None:
+        with self._changed:
+            if self._notice.urgent:
+                return
+            # The end of the feed is no error for a rank that has had all its steps.
+            if notice.closed and (self._done or (notice.stop is not None and self.point >= notice.stop)):
+                notice = notice._replace(stop=self.point, error=None, urgent=False)
+            self._notice = notice
+            self._halted |= notice.stopping
+            self._changed.notify_all()
+
+    def _fetch_all(self) -> None:
+        def has_work() -> bool:
+            wanted = self._wanted
+            if wanted is None or self._notice.urgent or wanted.epoch > self.point.epoch + 1:
+                return False
+            room = sum(each.share for each in self._deliveries) < DELIVERIES_AHEAD
+            return room and (self._epochs is None or wanted.epoch < self._epochs)
+
+        def has_moved() -> bool:
+            return expected is not None and self._wanted != expected
+
+        deliveries: Iterator[Delivery] = iter(())
+        expected: Point | None = None  # where `deliveries` goes on
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or self._cut_off or has_moved() or has_work())
+                if self._closed or self._cut_off:
+                    return
+                if has_moved() or (point := self._wanted) is None:
+                    deliveries, expected = iter(()), None  # and with them the rest of a lease's rows
+                    continue
+            expected = point
+            try:
+                delivery = next(deliveries, None)
+                if delivery is None:
+                    deliveries = self._fetch(point)
+                    delivery = next(deliveries, None)
+            except BaseException as error:
+                delivery = Delivery(point, Lease(None, False, []), deque(), portable(error, "The loader"))
+            with self._changed:
+                if delivery is None:  # the trainer has moved on, or the feed is ending
+                    self._changed.wait_for(lambda point=point: not self._wants(point))  # type: ignore[misc]
+                elif self._wanted == point:
+                    self._deliveries.append(delivery)
+                    self._wanted = expected = _following(delivery)
+                    self._changed.notify_all()
+            del delivery
+
+    def _wants(self, point: Point) -> bool:
+        return self._wanted == point and not self._closed and not self._cut_off
+
+    def _fetch(self, point: Point) -> Iterator[Delivery]:
+        def wanted() -> bool:
+            return self._wants(point)
+
+        if self._steps.eager:
+            self.report()  # a queue keeps its items until it hears that they were taken
+        lost: list[tuple[int, int]] = []
+        while wanted():
+            lease: Lease | None = self._answer(self._link.call("lease", self._rank, point, lost), wanted)
+            if lease is None:
+                break
+            try:
+                chunks = self._link.fetch(self._batcher.spans(lease), lease.dealt, wanted)
+            except InputLost:
+                lost = [(part.first, part.serial) for part in lease.parts if part.ref is not None]
+                continue
+            if chunks is None:
+                lost = []
+                continue
+            pieces = self._batcher.deliver(lease, chunks)
+            del lease, chunks  # so that the stored rows can go
+            for piece, batches in pieces:
+                yield (delivery := Delivery(point, piece, deque(batches)))
+                point = point._replace(step=delivery.end)
+            return
+
+
+def _log(future: Future[Reply]) -> None:
+    for line in () if future.exception() else future.result().lines:
+        logging.getLogger("raydata_feed").warning("%s", line)
+
+
+def _following(delivery: Delivery) -> Point | None:
+    point = delivery.point
+    if delivery.error is not None:
+        return None
+    if delivery.lease.last:
+        return Point(point.generation, point.epoch + 1, 0)
+    return point._replace(step=delivery.end)

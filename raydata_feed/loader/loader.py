@@ -1,0 +1,374 @@
+"""The Loader: epochs, steps and checkpoints, as a trainer sees them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import importlib.util
+import pickle
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import TracebackType
+from typing import Any, Self, get_args
+
+from raydata_feed import checks
+from raydata_feed.errors import EpochLimitReached, FeedError, portable
+from raydata_feed.loader import sending
+from raydata_feed.loader.batches import Batcher, Format
+from raydata_feed.loader.client import Client, Delivery, Stopped
+from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
+from raydata_feed.protocol.coordinator import Link
+from raydata_feed.protocol.messages import Point, Terms
+from raydata_feed.runtimes import launchers
+from raydata_feed.runtimes.cleanup import Closer, fatal_error
+
+UNWINDING_SECONDS = 0.5  # for an exception that has dropped a loader to end the script
+
+
+class _Phase(enum.Enum):
+    """Where the loader is with its current epoch."""
+
+    AHEAD = enum.auto()  # not begun
+    OPEN = enum.auto()  # begun, and the next pass goes on with it
+    PASSING = enum.auto()  # a pass has it, so the next pass leaves it
+    LEFT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Taste:
+    """How a rank wants its batches."""
+
+    format: Format
+    timeout: float | None
+    device: Any = None
+
+    def __post_init__(self) -> None:
+        if self.format not in get_args(Format):
+            raise ValueError(f"format is {self.format!r}; it must be one of {', '.join(map(repr, get_args(Format)))}")
+        if self.device is not None and self.format != "torch":
+            raise ValueError(f"device= moves tensors, and format is {self.format!r}. Pass format='torch'")
+        if self.format == "torch" and importlib.util.find_spec("torch") is None:
+            raise ModuleNotFoundError("format='torch' needs PyTorch: pip install torch", name="torch")
+        object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
+
+
+class _Ending:
+    """Closes what a loader holds. It stands apart so that it can run after the loader has been dropped."""
+
+    def __init__(self, loader: Loader, link: Link, after: Callable[[bool], None] | None):
+        """`after` is told whether the trainer has seen an error."""
+        self._loader, self._link, self._rank, self._after = weakref.ref(loader), link, loader.rank, after
+        self.client: Client | None = None
+        self.error: BaseException | None = None
+
+    def __call__(self) -> None:
+        # An exception in `for batch in load(...)` drops the loader first, and ends the script a moment later.
+        dropped_early = self._loader() is None and self.client is not None and self.client.holds_up_others
+        error = self.error or fatal_error(UNWINDING_SECONDS if dropped_early else 0.0)
+        try:
+            if self.client is not None:
+                if error is None:
+                    self.client.close(None, urgent=False)
+                else:
+                    # The other ranks come to the feed's own errors by themselves, at the same step.
+                    urgent = not (isinstance(error, FeedError) and error._reaches_all)
+                    self.client.close(portable(error, f"The trainer of rank {self._rank}"), urgent)
+        finally:
+            self._link.close()
+            if self._after is not None:
+                self._after(error is not None or (self.client is not None and self.client.failed))
+
+
+class Loader:
+    """One rank's batches. Each pass over it is the next epoch. Get one from `load`, `connect` or `Feed.loader`."""
+
+    def __init__(
+        self,
+        link: Link,
+        rank: int,
+        taste: Taste,
+        functions: sending.Functions | bytes,
+        *,
+        terms: Terms | None = None,
+        owner: object = None,
+        after_close: Callable[[bool], None] | None = None,
+    ):
+        launchers.allow_in_data_loader(Loader)
+        self.rank = rank
+        self._link, self._taste = link, taste
+        self._functions = functions  # those after `batch`; pickled, if this loader came from another process
+        if terms is not None:
+            self._terms = terms
+        self._owner = owner  # the feed runs for as long as one of its loaders is in use
+        self._ending = _Ending(self, link, after_close)
+        self._closer = Closer(self, self._ending)
+        self._sent_away = self._stop_requested = False
+        self._phase = _Phase.AHEAD
+        self._generation = self._passes = 0
+        self._epoch_steps: int | None = None
+        self._rows_before = 0  # that this rank had taken when the epoch began
+        # The epoch's steps taken so far, and the delivery of the latest. One value, so a signal handler sees it whole.
+        self._taken: tuple[int, Delivery | None] = 0, None
+
+    @cached_property
+    def _terms(self) -> Terms:
+        terms: Terms = self._link.call("terms").result()
+        return terms
+
+    @cached_property
+    def _start(self) -> Checkpoint:
+        """Where the current epoch began, or was resumed."""
+        return self._terms.start
+
+    @property
+    def _client(self) -> Client:
+        if self._ending.client is None:
+            if self._closer.closed:
+                raise FeedError("this loader is closed")
+            terms = self._terms  # first, since it joins the cluster, whose objects the functions may hold
+            functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
+            batcher = Batcher(terms, functions, self._taste.format, self._taste.device, self.rank)
+            self._ending.client = Client(self._link, terms, self.rank, batcher)
+            if self._stop_requested:
+                self._ending.client.halt()
+        return self._ending.client
+
+    @property
+    def world_size(self) -> int:
+        return self._terms.steps.trainers
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch under way, or of the latest one, counting from 0."""
+        return self._start.epoch
+
+    @property
+    def step(self) -> int:
+        """The steps taken in all epochs, those before a resume included."""
+        return self._start.step + self._taken[0]
+
+    @property
+    def epoch_complete(self) -> bool:
+        """Whether the epoch's last step has been taken. It is false after a stop or a `break` in mid-epoch."""
+        taken, delivery = self._taken
+        if delivery is None:
+            return bool(self._start.position == EPOCH_END)
+        return delivery.lease.last and taken == delivery.end
+
+    def __iter__(self) -> Iterator[Any]:
+        """The next epoch's batches. The first pass after a resume goes on from the checkpoint."""
+        self._check_open()
+        if self._beyond_limit(self.epoch + (self._phase in (_Phase.PASSING, _Phase.LEFT))):
+            raise EpochLimitReached(
+                f"the feed has had its {self._terms.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
+            )
+        return self._pass()
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
+        if self._terms.epoch_rows is not None:
+            return self._terms.steps.count(self._terms.epoch_rows)
+        if self._epoch_steps is not None:
+            return self._epoch_steps
+        raise TypeError(
+            "the steps in an epoch are not known until a whole one has been taken. dataset.count() reads the rows"
+            if self._terms.steady
+            else "the steps in an epoch cannot be known: this dataset's epochs may differ in length"
+        )
+
+    def __bool__(self) -> bool:
+        return True
+
+    def epochs(self) -> Iterator[int]:
+        """Yields epoch numbers until the limit or a stop. Pass over the loader once for each."""
+        while self._enter(leave=self._phase is _Phase.PASSING):
+            entered = self._generation, self.epoch
+            yield self.epoch
+            if self._phase is _Phase.OPEN and entered == (self._generation, self.epoch):
+                self._phase = _Phase.PASSING
+
+    def steps(self, n: int) -> Iterator[Any]:
+        """Yields batches, across epochs, until `step` is `n`, or the epoch limit or a stop comes first."""
+        return self._steps(checks.whole("n", n, 0))
+
+    def request_stop(self, error: BaseException | None = None) -> None:
+        """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
+        if not self._closer.closed:
+            sent = None if error is None else portable(error, f"The trainer of rank {self.rank}")
+            # Not by way of `_client`: a signal may come while that connects.
+            self._stop_requested = True
+            if self._ending.client is not None:
+                self._ending.client.halt()
+            self._link.call("request_stop", sent, error is not None)
+
+    def should_stop(self) -> bool:
+        """Whether this rank has had its last step, by a stop or by the epoch limit."""
+        if self._closer.closed or self._beyond_limit(self.epoch + (self._phase is _Phase.LEFT)):
+            return True
+        return self._client.at_stop()
+
+    def stats(self) -> dict[str, Any]:
+        """The figures of its feed, as `Feed.stats` gives them. The loader must be open."""
+        self._check_open()
+        if self._ending.client is not None:
+            self._ending.client.flush()
+        stats: dict[str, Any] = self._link.call("stats").result()
+        return stats
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint of the steps consumed, as JSON. It is the same on every rank at the same step."""
+        return self._checkpoint(leave=self._phase is _Phase.LEFT).to_dict(self._terms.identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Moves the feed to a checkpoint. Every rank must call it, with the same one."""
+        self._check_open()
+        if self._terms.steps.eager:
+            raise ValueError("a generator or a queue cannot be replayed, so its feed cannot be moved to a checkpoint")
+        start = Checkpoint.from_dict(state, self._terms.identity)
+        try:
+            self._client.seek(start)
+        except Stopped:
+            raise FeedError("the feed has stopped, so it cannot be moved. Make a new one with resume=") from None
+        self._generation += 1
+        self._passes += 1
+        self._start, self._taken, self._phase = start, (0, None), _Phase.AHEAD
+
+    def close(self) -> None:
+        """Leaves the feed. The other ranks stop too, but none before the step that this one reached."""
+        if self._ending.client is None and not self._sent_away and not self._closer.closed:
+            with contextlib.suppress(FeedError):
+                self._client  # noqa: B018  (the others must not wait for a rank that leaves before its first batch)
+        self._closer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        clean = isinstance(error, GeneratorExit | EpochLimitReached) or (
+            isinstance(error, SystemExit) and not error.code
+        )
+        self._ending.error = None if clean else error
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._ending.client is not None:
+            raise TypeError(f"the loader of rank {self.rank} is in use here. Send a loader away before its first use")
+        pickle.dumps(self._link)  # a local feed's refuses, before any work is spent on the functions
+        functions = self._functions
+        if functions and not isinstance(functions, bytes):
+            functions = sending.pickled(functions)  # the caller's pickler may not know lambdas
+        self._sent_away = True
+        return Loader, (self._link, self.rank, self._taste, functions)
+
+    def _check_open(self) -> None:
+        launchers.refuse_in_data_loader()
+        if self._closer.closed:
+            raise FeedError("this loader is closed")
+
+    def _beyond_limit(self, epoch: int) -> bool:
+        return self._terms.epochs is not None and epoch >= self._terms.epochs
+
+    def _checkpoint(self, leave: bool) -> Checkpoint:
+        (taken, delivery), start = self._taken, self._start
+        if delivery is not None:
+            index = taken - delivery.point.step - 1
+            position = EPOCH_END if self.epoch_complete else delivery.lease.position(index)
+            start = Checkpoint(start.epoch, start.step + taken, position, start.cuts)
+        return replace(start, epoch=start.epoch + 1, position=None) if leave else start
+
+    def _enter(self, leave: bool) -> bool:
+        """Opens an epoch, the next if the current one is over or `leave` is set. False at the limit or a stop."""
+        self._check_open()
+        client = self._client
+        if self._phase is not _Phase.AHEAD and self._phase is not _Phase.LEFT and not leave:
+            return True
+        start = self._checkpoint(leave=self._phase is not _Phase.AHEAD)
+        try:
+            client.begin(Point(self._generation, start.epoch, 0))
+        except Stopped:
+            client.finish()
+            return False
+        self._leave()
+        if self._beyond_limit(start.epoch):
+            client.finish()
+            return False
+        self._start, self._taken, self._phase = start, (0, None), _Phase.OPEN
+        self._passes += 1
+        self._rows_before = client.rows
+        return True
+
+    def _leave(self) -> None:
+        if self._phase in (_Phase.OPEN, _Phase.PASSING):
+            self._phase = _Phase.LEFT
+            self._client.leave_epoch(Point(self._generation, self.epoch, 0), self._client.rows - self._rows_before)
+            if self._beyond_limit(self.epoch + 1):
+                self._client.finish()
+
+    def _pass(self) -> Iterator[Any]:
+        if self._enter(leave=self._phase is _Phase.PASSING):
+            self._phase = _Phase.PASSING
+            yield from self._batches(None)
+
+    def _steps(self, n: int) -> Iterator[Any]:
+        while self.step < n and self._enter(leave=False):
+            self._phase, generation, whole = _Phase.OPEN, self._generation, self._start.position is None
+            if not (yield from self._batches(n)) and generation == self._generation:
+                return
+            if whole and generation == self._generation and not self._taken[0] and self._terms.epochs is None:
+                raise FeedError(
+                    f"epoch {self.epoch} has no batches, so step {n} may never come. The dataset is empty, or "
+                    "remainder='drop' leaves nothing of it"
+                )
+
+    def _batches(self, until: int | None) -> Any:
+        """Yields the open epoch's batches, up to step `until`. Returns whether the epoch ended."""
+        client, passes, generation, epoch = self._client, self._passes, self._generation, self.epoch
+        take, timeout = client.take, self._taste.timeout
+        while passes == self._passes:
+            taken, delivery = self._taken
+            if delivery is not None and delivery.lease.last and taken == delivery.end:
+                if self._terms.steady and self._start.position is None:
+                    self._epoch_steps = taken
+                self._leave()
+                return True
+            if until is not None and self._start.step + taken >= until:
+                break
+            try:
+                delivery, batch = take(Point(generation, epoch, taken + 1), timeout)
+            except Stopped:
+                client.finish()
+                break
+            if not taken and delivery.lease.cuts is not None:
+                self._start = replace(self._start, cuts=delivery.lease.cuts)
+            self._taken = taken + (batch is not None), delivery
+            if batch is not None:
+                yield batch
+                del batch
+        return False
+
+
+# For the package's own use. As methods, these would be part of the public API.
+
+
+def connected(loader: Loader) -> Loader:
+    """Connects at once, where a loader would wait for its first use. A failure closes it."""
+    try:
+        loader._client  # noqa: B018
+    except BaseException:
+        loader._closer()
+        raise
+    return loader
+
+
+def client_of(loader: Loader) -> Client | None:
+    """Its client, if it is connected and open."""
+    return None if loader._closer.closed else loader._ending.client
+
+
+def dismiss(loader: Loader) -> None:
+    """Closes it without first connecting, for a feed that is ending."""
+    loader._closer()

@@ -1,0 +1,1 @@
+"""The forms that a batch can take, one a module."""

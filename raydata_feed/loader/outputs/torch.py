@@ -1,0 +1,75 @@
+"""Batches as torch tensors, and their way to a device. Imported only for `format="torch"`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from raydata_feed.errors import FeedError
+from raydata_feed.loader.batches import map_leaves
+
+
+def to_tensors(batch: Any) -> Any:
+    """Numbers become tensors over the same memory, ragged columns and text become lists, and times stay in numpy."""
+    if type(batch) is dict:
+        return {name: _tensor(value, name) for name, value in batch.items()}
+    return _tensor(batch, "the batch")
+
+
+def _tensor(value: Any, name: str) -> Any:
+    if not isinstance(value, np.ndarray):
+        return map_leaves(value, lambda leaf: _tensor(leaf, name) if isinstance(leaf, np.ndarray) else leaf)
+    if type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise FeedError(
+            f"column {name!r} has a missing value, which a tensor of {value.dtype} cannot hold. Give it a default: "
+            f"defaults={{{name!r}: 0}} in the reader or FixedLen(..., default=0), or cast it to a float to get NaN"
+        )
+    if value.dtype.kind in "biuf":
+        return torch.from_numpy(np.asarray(value))
+    if value.dtype.kind != "O":
+        return value
+    items = value.tolist()
+    nested = isinstance(next((item for item in items if item is not None), None), np.ndarray)
+    return [_tensor(item, name) for item in items] if nested else items
+
+
+class Mover:
+    """Copies batches to a device. For CUDA that is through pinned memory on a side stream, so it overlaps the step."""
+
+    def __init__(self, device: Any):
+        """Must be called on the trainer's thread, whose current device "cuda" means."""
+        self._device = torch.empty(0, device=device).device
+        self._stream: Any = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None  # type: ignore[no-untyped-call, unused-ignore]
+
+    def send(self, batch: Any) -> tuple[Any, Any]:
+        """Starts the copy. `receive` takes the result."""
+        if self._stream is None:
+            return _each(batch, lambda tensor: tensor.to(self._device)), None
+        maker = torch.cuda.current_stream(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            moved = _each(batch, lambda tensor: self._copy(tensor, maker))
+            return moved, self._stream.record_event()
+
+    def receive(self, sent: tuple[Any, Any]) -> Any:
+        """Makes the trainer's stream, not its thread, wait for the copy."""
+        batch, copied = sent
+        if copied is not None:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(copied)
+            # Or else the side stream could reuse a freed batch's memory while the trainer's still reads it.
+            _each(batch, lambda tensor: tensor.record_stream(stream))
+        return batch
+
+    def _copy(self, tensor: torch.Tensor, maker: Any) -> torch.Tensor:
+        if tensor.device.type == "cpu":
+            tensor = tensor.pin_memory()
+        else:  # a function after `batch` made it, and its kernels may still be running
+            self._stream.wait_stream(maker)
+        return tensor.to(self._device, non_blocking=True)
+
+
+def _each(batch: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    return map_leaves(batch, lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else leaf)

@@ -1,0 +1,249 @@
+"""Turns a pipeline into what each party runs: a graph for the coordinator, work for readers, batching for loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydata_feed import hashing
+from raydata_feed.formats.live import LiveSource
+from raydata_feed.formats.source import Proof, Source
+from raydata_feed.plan.pipeline import WHOLE, Mixture, Pipeline
+from raydata_feed.plan.windows import Ints
+from raydata_feed.stages.groups import GroupStage, ShuffleGroups
+from raydata_feed.stages.order import Batch, Cache, Shuffle
+from raydata_feed.stages.slices import Slice, Take
+from raydata_feed.stages.stage import RowStage, Stage
+
+MIXTURE_MEMORY = 2  # a mixture of any number of sources takes the buffers of this many. It shapes the order
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Row stages that run one after the other in a single reader call."""
+
+    source: int
+    stages: tuple[RowStage, ...]
+    keys: tuple[int, ...]  # each stage's seed, hashed with its place among the random stages
+    keep_origin: bool  # whether a later stage needs it
+    share: float = 1  # of the usual memory; less in a mixture of many sources
+    cache: Cache | None = None
+    cached: int = 0  # the stages whose result it holds
+
+    @property
+    def selects(self) -> bool:
+        """Whether the stages may decide which rows come out or in what order, so that an edit can move rows."""
+        return any(stage.on_error or not (stage.keeps_count and stage.row_by_row) for stage in self.stages)
+
+
+@dataclass(frozen=True)
+class ReadNode:
+    source: int
+    chain: int
+    shuffle: Shuffle | None
+    next_chain: int | None  # the chain that takes its chunks, if one does
+    cached: bool = False
+    bare: bool = True  # whether no stage runs with the read
+    selects: bool = False  # as for its chain
+    share: float = 1  # as for its chain
+    proof: Proof = Proof.NOT_NEEDED
+
+
+@dataclass(frozen=True)
+class TapNode:
+    source: int
+
+
+@dataclass(frozen=True)
+class ChainNode:
+    input: Node
+    chain: int
+    grouped: bool  # its one stage takes fixed groups of rows
+    cached: bool
+    share: float  # as for its chain
+
+
+@dataclass(frozen=True)
+class SliceNode:
+    input: Node
+    take: bool  # or else skip
+    rows: int
+
+
+@dataclass(frozen=True)
+class MixNode:
+    inputs: tuple[Node, ...]
+    source: int
+    chain: int  # it has no stages, and stands for the size of a call
+    weights: tuple[int, ...]
+    until_all: bool
+    share: float  # as for its chain
+    totals: tuple[int | None, ...]  # by input, its rows, where known without reading
+    steady: tuple[bool, ...]
+    live: tuple[bool, ...]
+
+
+Node: TypeAlias = ReadNode | TapNode | ChainNode | SliceNode | MixNode
+
+
+def reads(node: Node) -> Iterator[ReadNode]:
+    if isinstance(node, ReadNode):
+        yield node
+    elif isinstance(node, MixNode):
+        for input in node.inputs:
+            yield from reads(input)
+    elif not isinstance(node, TapNode):
+        yield from reads(node.input)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What the coordinator knows of a pipeline. It holds no user code and no data."""
+
+    root: Node
+    shards: tuple[tuple[Ints, NDArray[np.bool_]], ...]  # for each source, its shards' sizes and which are streamed
+    buffers: int  # the sum of its shuffles' buffers
+    marked: bool  # whether a `take` or `skip` comes before a shuffle
+    live: bool
+    rows: int | None  # in an epoch, where that is known without reading
+
+
+@dataclass(frozen=True)
+class Work:
+    """What readers know of a pipeline."""
+
+    root: Node
+    sources: tuple[Source, ...]
+    chains: tuple[Chain, ...]
+    step_rows: int
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What loaders know of a pipeline."""
+
+    batch: Batch | None  # None delivers single rows
+    stages: tuple[tuple[RowStage, int], ...]  # those written after `batch`, each with its key
+
+
+@dataclass(frozen=True)
+class Program:
+    graph: Graph
+    work: Work
+    batching: Batching
+
+
+def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
+    keyed = _keyed(pipeline)
+    count = len(list(takewhile(lambda pair: not isinstance(pair[0], Batch), keyed)))
+    batch = next((stage for stage in pipeline.stages if isinstance(stage, Batch)), None)
+    after = tuple((stage, key) for stage, key in keyed[count + 1 :] if isinstance(stage, RowStage))
+    compiler = _Compiler(batch.size * trainers if batch else 1)
+    root = compiler.node(pipeline.source, keyed[:count], origin=False, part=1)
+    sources = tuple(compiler.sources)
+    graph = Graph(
+        root,
+        tuple((source.shards.sizes, source.shards.streamed) for source in sources),
+        buffers=sum(node.shuffle.buffer(node.share) for node in reads(root) if node.shuffle),
+        marked=any(isinstance(stage, Slice) for chain in compiler.chains for stage in chain.stages),
+        live=pipeline.live,
+        rows=pipeline.known_rows(compiler.step_rows),
+    )
+    return Program(graph, Work(root, sources, tuple(compiler.chains), compiler.step_rows), Batching(batch, after))
+
+
+_Keyed: TypeAlias = list[tuple[Stage, int]]
+
+
+def _keyed(pipeline: Pipeline) -> _Keyed:
+    """Each stage with its key, which is 0 unless it is random."""
+    keyed: _Keyed = []
+    # Counted on from a mixture's sources, so that a stage after it never draws what one within it drew.
+    inner = [stage for part in list(pipeline.parts())[1:] for stage in part.stages]
+    randoms = sum(isinstance(stage, RowStage) and stage.random for stage in inner)
+    for stage in pipeline.stages:
+        key = 0
+        if isinstance(stage, Shuffle) and pipeline.live:
+            stage = ShuffleGroups(stage)
+        if isinstance(stage, RowStage) and stage.random:
+            key = hashing.key("stage", (pipeline.seed or 0) if stage.own_seed is None else stage.own_seed, randoms)
+            randoms += 1
+        keyed.append((stage, key))
+    return keyed
+
+
+class _Compiler:
+    def __init__(self, step_rows: int):
+        self.step_rows = step_rows
+        self.sources: list[Source] = []
+        self.chains: list[Chain] = []
+
+    def node(self, source: Source, written: _Keyed, origin: bool, part: float) -> Node:
+        """`origin` says whether what takes the node's rows needs theirs. `part` is its part of the whole mixture."""
+        index, share = len(self.sources), min(1, part * MIXTURE_MEMORY)
+        self.sources.append(source)
+        # The nodes are the same with a cache as without, so that a checkpoint fits both.
+        stages = [pair for pair in written if not isinstance(pair[0], Cache)]
+        cache = next((stage for stage, _ in written if isinstance(stage, Cache)), None)
+        cached = len(list(takewhile(lambda pair: pair[0] is not cache, written)))
+
+        def chain(start: int, stop: int, first: bool = False) -> int:
+            rows = tuple(stage for stage, _ in stages[start:stop] if isinstance(stage, RowStage))
+            keys = tuple(key for _, key in stages[start:stop])
+            made = Chain(index, rows, keys, origin or _needs_origin(stages[stop:]), share)
+            if cache is not None and (first or start < cached):
+                made = replace(made, cache=cache, cached=min(cached, stop) - start)
+            self.chains.append(made)
+            return len(self.chains) - 1
+
+        node: Node
+        done = 0
+        if isinstance(source, LiveSource):
+            node = TapNode(index)
+        elif isinstance(source, Mixture):
+            parts, keep = source.pipelines, origin or _needs_origin(stages)
+            # Half by weight, so that the sources that give most rows mix best, and half equally, so that none starves.
+            sizes = [(weight / WHOLE + 1 / len(parts)) / 2 for weight in source.weights]
+            if len(parts) <= MIXTURE_MEMORY:
+                sizes = [1 / len(parts)] * len(parts)
+            inputs = tuple(
+                self.node(each.source, _keyed(each), keep, part * size) for each, size in zip(parts, sizes, strict=True)
+            )
+            facts = zip(*((each.known_rows(), each.steady, each.live) for each in parts), strict=True)
+            node = MixNode(inputs, index, chain(0, 0), source.weights, source.until == "all", share, *facts)
+        else:
+            shuffle = next((stage for stage, _ in stages if isinstance(stage, Shuffle)), None)
+            if shuffle is not None:
+                done = len(list(takewhile(lambda pair: pair[0] is not shuffle, stages)))
+            elif not source.shards.streamed.any():
+                # A stream in file order keeps one reader busy, so its stages go to the whole pool, not with the read.
+                done = _plain(stages)
+            first = chain(0, done, first=True)
+            done += shuffle is not None
+            following = first + 1 if _plain(stages[done:]) else None
+            bare, selects = not self.chains[first].stages, self.chains[first].selects
+            node = ReadNode(index, first, shuffle, following, cache is not None, bare, selects, share, source.proof)
+        while done < len(stages):
+            stage, stop = stages[done][0], done + max(1, _plain(stages[done:]))
+            if isinstance(stage, Slice):
+                node = SliceNode(node, isinstance(stage, Take), stage.rows(self.step_rows))
+            else:
+                number = chain(done, stop)
+                grouped = isinstance(stage, GroupStage)
+                node = ChainNode(node, number, grouped, self.chains[number].cache is not None, share)
+            done = stop
+        return node
+
+
+def _needs_origin(stages: _Keyed) -> bool:
+    return any(isinstance(stage, RowStage) and not isinstance(stage, Slice) for stage, _ in stages)
+
+
+def _plain(stages: _Keyed) -> int:
+    """How many of the first stages can share a call."""
+    return len(list(takewhile(lambda pair: not isinstance(pair[0], Slice | GroupStage), stages)))

@@ -1,0 +1,59 @@
+"""The one place that decides each epoch's mix. It sees plans and row counts, never rows, and keeps no state."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydata_feed import hashing
+from raydata_feed.plan.windows import Ints, Lane, Layout, Plan
+
+CHUNK_BYTES = 16 << 20
+MOST_CHUNKS = 256
+
+
+class Epoch(NamedTuple):
+    """An epoch as a source sees it. A mixture may go through a small source in several turns."""
+
+    number: int
+    turn: int = 0
+
+
+class Mix(NamedTuple):
+    """How the rows of a window become chunks."""
+
+    key: int  # of the permutation
+    chunk_rows: int
+
+
+class Shuffler:
+    def __init__(self, shards: Sequence[tuple[Ints, NDArray[np.bool_]]]):
+        """Takes, for each source, its shards' sizes and which of them are streamed."""
+        self._shards = shards
+        self._plans: dict[int, Plan] = {}
+
+    def window(self, source: int, layout: Layout, seed: int, epoch: Epoch, window: int) -> list[Lane]:
+        """The blocks that are mixed together."""
+        return self._plan(source, layout).shuffled(hashing.key("blocks", seed, *epoch), window)
+
+    def open_cuts(self, source: int, layout: Layout, seed: int, epoch: Epoch, window: int) -> Ints:
+        """Where the windows before this one stopped within a file."""
+        return self._plan(source, layout).open_cuts(hashing.key("blocks", seed, *epoch), window)
+
+    def _plan(self, source: int, layout: Layout) -> Plan:
+        if source not in self._plans or self._plans[source].layout != layout:
+            self._plans[source] = Plan(*self._shards[source], layout)
+        return self._plans[source]
+
+    def mix(self, seed: int, epoch: Epoch, window: int, part: int, rows: int, size: int, stage_rows: int) -> Mix:
+        """How to mix `rows` rows of `size` bytes, for stages that take `stage_rows` a call (0 if none follow)."""
+        key = hashing.key("rows", seed, *epoch, window, part)
+        if stage_rows:
+            return Mix(key, stage_rows * -(-rows // (stage_rows * MOST_CHUNKS)))
+        return Mix(key, -(-rows // max(1, size // CHUNK_BYTES)))
+
+
+ShufflerLink: TypeAlias = Callable[..., Awaitable[Any]]  # calls a method of the shuffler by name, wherever it runs

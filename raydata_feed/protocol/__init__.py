@@ -1,0 +1,1 @@
+"""What the processes of a feed say to each other."""

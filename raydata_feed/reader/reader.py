@@ -1,0 +1,277 @@
+"""A reader: runs tasks that read, transform and gather rows.
+
+A task is addressed by position, so any reader gives the same answer to it, any number of times. What a reader keeps
+between tasks (open streams, unfinished reads, a held window) only saves time.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+
+import pyarrow as pa
+
+from raydata_feed import hashing
+from raydata_feed.columns.joining import runs_of
+from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.sizes import total_size
+from raydata_feed.errors import DataError, FeedError, portable
+from raydata_feed.formats.live import LiveSource, Tap
+from raydata_feed.formats.source import Block, Report, Stream
+from raydata_feed.plan.program import Work
+from raydata_feed.plan.shuffler import Epoch
+from raydata_feed.reader.caching import Entry, Store
+from raydata_feed.reader.watchdog import Watchdog
+from raydata_feed.stages.slices import Slice
+from raydata_feed.stages.stage import Context, Meter, TooLarge
+from raydata_feed.storage.remote.requests import Caller, reading_for
+
+if TYPE_CHECKING:
+    from raydata_feed.reader.tasks.survey import Survey
+
+T = TypeVar("T")
+Runs: TypeAlias = list[Rows]  # rows on their way to a gather, which has no need for them to be joined
+
+LOGGED_SKIPS = 1000  # a call reports the place of this many; a file that is all damage must not flood the coordinator
+SPLIT_MARGIN = 8  # a call that came out too large is split into ones this much below the limit. It shapes the order
+
+
+@dataclass
+class Outcome:
+    """What the coordinator learns from a task. Its size does not depend on the size of a row."""
+
+    counts: list[int] = field(default_factory=list)  # the rows of each output
+    sizes: list[int] = field(default_factory=list)  # and their decoded bytes
+    value: Any = None  # the task's own answer
+    records: int = 0  # that it decoded
+    skipped: int = 0
+    undecoded: int = 0  # skipped by the source, and not by a stage
+    ignored: int = 0
+    skips: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    staged: float = 0  # those of the seconds that were not spent on reading or mixing
+
+
+class Task(ABC):
+    outputs: ClassVar[int] = 1
+
+    def output_count(self) -> int:
+        return self.outputs
+
+    @abstractmethod
+    def run(self, reader: Reader, inputs: Sequence[Any]) -> tuple[Sequence[Rows | Runs], Any]:
+        """Returns the outputs, and the outcome's value."""
+
+
+class Reader:
+    def __init__(self, work: Work, tell: Callable[[DataError], object] = lambda place: None):
+        """`tell` returns once the coordinator has heard of a place, so that it outlasts this reader's death."""
+        self.work, self.tell = work, tell
+        self.tracing = False
+        self._began = time.monotonic()
+        self.survey: Survey
+        self.report = Report()
+        self.interrupted = False  # set from another thread, to end a long task early
+        self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Runs, bool], None, None]] = {}
+        self.held: dict[int, tuple[tuple[Epoch, int], Runs]] = {}  # by source, a window that awaits its gather
+        self.uneven: set[int] = set()  # sources that have had a lane of several pieces
+        self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
+        self.taps: dict[int, Tap] = {}  # by source
+        self._stores: dict[int, Store] = {}  # by source
+        self._states: dict[tuple[int, int], dict[str, object]] = {}
+        self._seconds: Counter[str] = Counter()
+        self._staged = 0.0
+        self._watchdog = Watchdog(lambda: self.interrupted)
+
+    def run(self, task: Task, inputs: Sequence[Rows | Runs]) -> tuple[Outcome | FeedError, Sequence[Rows | Runs]]:
+        """Never raises: a failure is returned, in a form that any process can unpickle."""
+        self.report.clear()
+        self._seconds.clear()
+        self._staged = 0.0
+        try:
+            with reading_for(Caller(self.check_open, self._began)):
+                outputs, value = task.run(self, inputs)
+        except BaseException as error:  # a user's function may raise SystemExit
+            return portable(error, "A reader"), []
+        parts = [output if isinstance(output, list) else [output] for output in outputs]
+        counts = [sum(rows.num_rows for rows in part) for part in parts]
+        sizes = [sum(map(total_size, part)) for part in parts]
+        skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
+        tally = self.report.records, self.report.skipped, self.report.undecoded, self.report.ignored
+        return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds), self._staged), outputs
+
+    def apply(
+        self,
+        chain: int,
+        rows: Rows,
+        epoch: Epoch,
+        left: list[int] | None = None,
+        start: int = 0,
+        stop: int | None = None,
+    ) -> Rows:
+        """Runs a chain's stages, or those from `start` to `stop`, over rows that have their origin.
+
+        `left` has, for each `take` or `skip` among them, the rows still to come before its cut. It is counted down.
+        Raises TooLarge, having changed neither that nor the report, if the rows must be split into smaller calls.
+        """
+        stages, rules = self.work.chains[chain].stages, self.survey.cuts.rules
+        limit = rules.call_limit if rows.num_rows > 1 else 0
+        slices = sum(isinstance(stage, Slice) for stage in stages[:start])
+        report, counts = self.report.copy(), list(left or ())
+        try:
+            for index, stage in enumerate(stages[start:stop], start):
+                if isinstance(stage, Slice) and left is not None:
+                    before = min(counts[slices], rows.num_rows)
+                    counts[slices] -= before
+                    rows, slices = stage.cut(rows, before), slices + 1
+                elif rows.num_rows:
+                    schema = self.survey.schemas[chain][index]
+                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules.follows_moves)
+        except TooLarge:
+            self.report.restore(report)
+            raise
+        if left is not None:
+            left[:] = counts
+        return rows
+
+    def apply_stage(
+        self,
+        chain: int,
+        index: int,
+        rows: Rows,
+        epoch: Epoch,
+        schema: pa.Schema | None,
+        limit: int,
+        follows_moves: bool,
+    ) -> Rows:
+        """`limit` is on the bytes that the stage makes; 0 for none."""
+        self.check_open()
+        stages = self.work.chains[chain]
+        state = self._states.setdefault((chain, index), {})
+        key = hashing.key(stages.keys[index], *epoch)
+        context = Context(
+            key,
+            schema,
+            self.report,
+            self.work.sources[stages.source].error,
+            state,
+            self.check_open,
+            self.work.step_rows,
+            Meter(rows.num_rows, limit or math.inf),
+            follows_moves,
+        )
+        stage = stages.stages[index]
+        if self.tracing:
+            for row in range(rows.num_rows):
+                self.tell(context.error(rows, row, f"{stage.label} had this row"))
+                with suppress(Exception):  # a function may refuse a call of one row
+                    stage.apply(rows.slice(row, 1), replace(context, meter=Meter()))
+            self.tell(context.error(rows, 0, f"{stage.label} had {rows.num_rows} rows, of which this is the first"))
+        began = time.perf_counter()
+        with self.timing(stage.label), self._watchdog.watching(stage.label, rows, context):
+            made = stage.apply(rows, context)
+        self._staged += time.perf_counter() - began
+        return made
+
+    def store(self, chain: int) -> Store:
+        stages = self.work.chains[chain]
+        assert stages.cache is not None
+        if stages.source not in self._stores:
+            self._stores[stages.source] = Store(stages.cache)
+        return self._stores[stages.source]
+
+    def remembered(self, chain: int, name: Hashable, make: Iterator[Rows]) -> Iterator[Rows]:
+        """The rows that the chain's cache holds under `name`; or else those of `make`, which it then keeps."""
+        store, key, entry = self.store(chain), (chain, name), Entry()
+        if key in store:
+            yield from self.timed("cache", store.read(key, self.report))
+            return
+        for rows in self.reported(make, entry.report):
+            with self.timing("cache"):
+                store.write(entry, rows)
+            yield rows
+        store.keep(key, entry)
+
+    def reported(self, batches: Iterator[Rows], copy: Report) -> Iterator[Rows]:
+        """Adds to `copy` what is reported while the batches are made, which may take several tasks."""
+        while True:
+            with self.report.watched(copy.add):
+                rows = next(batches, None)
+            if rows is None:
+                return
+            yield rows
+
+    def timed(self, label: str, batches: Iterator[Rows]) -> Iterator[Rows]:
+        while True:
+            self.check_open()
+            with self.timing(label):
+                rows = next(batches, None)
+            if rows is None:
+                return
+            yield rows
+
+    def check_open(self) -> None:
+        if self.interrupted:
+            raise FeedError("the feed was closed")
+
+    def finish(self, chain: int, rows: Rows) -> Rows:
+        """Leaves out the origin if no later stage needs it."""
+        return rows if self.work.chains[chain].keep_origin else visible(rows)
+
+    @contextmanager
+    def timing(self, label: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[label] += time.perf_counter() - began  # type: ignore[assignment]
+
+    def open_tap(self, source: int, round: int = 0) -> Tap:
+        live = self.work.sources[source]
+        assert isinstance(live, LiveSource)
+        if source in self.taps:
+            self.taps[source].close()
+        self.taps[source] = Tap(partial(live.items, round=round))
+        return self.taps[source]
+
+    def give_up(self, source: int, epoch: Epoch, window: int) -> Runs | None:
+        """That window's rows, if it held them until now."""
+        holds = source in self.held and self.held[source][0] == (epoch, window)
+        return self.held.pop(source)[1] if holds else None
+
+    def close(self) -> None:
+        self.forget()
+        self._watchdog.close()
+        for tap in self.taps.values():
+            tap.close()
+        for store in self._stores.values():
+            store.close()
+
+    def forget(self, before: float = float("inf")) -> None:
+        """Closes what is still open from the epochs before `before`."""
+        for read in [key for key in self.unfinished if key[0].number < before]:
+            self.unfinished.pop(read).close()
+        self.held = {source: held for source, held in self.held.items() if held[0][0].number >= before}
+        for stream in [key for key in self.streams if key[0].number < before]:
+            self.streams.pop(stream)[1].close()
+
+
+def smaller_call(rows: int, error: TooLarge) -> int:
+    """The rows in each of the calls that replace one of `rows` rows."""
+    return max(1, int(rows * error.share / SPLIT_MARGIN))
+
+
+def in_small_calls(call: Callable[[Rows], T], rows: Rows) -> Iterator[T]:
+    """The result of `call(rows)`, or, if that is too large, the results for smaller runs of the rows."""
+    try:
+        yield call(rows)
+        return
+    except TooLarge as error:
+        count = smaller_call(rows.num_rows, error)
+    for run in runs_of([rows], count):
+        yield from in_small_calls(call, run)

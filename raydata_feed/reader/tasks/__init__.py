@@ -1,0 +1,1 @@
+"""The tasks that the coordinator sends to readers, one kind a file."""

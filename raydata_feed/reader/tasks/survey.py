@@ -1,0 +1,281 @@
+"""Runs the pipeline over a fixed sample, to learn each stage's schema and how large rows become."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.from_python import from_rows
+from raydata_feed.columns.gathering import gather
+from raydata_feed.columns.joining import join
+from raydata_feed.columns.origin import Rows, origin, visible, with_origin
+from raydata_feed.columns.sizes import total_size
+from raydata_feed.columns.types import conform, unify
+from raydata_feed.errors import FeedError
+from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
+from raydata_feed.formats.source import Proof
+from raydata_feed.plan.pipeline import WHOLE, Mixture, shared_schema
+from raydata_feed.plan.program import ChainNode, MixNode, Node, ReadNode, SliceNode, TapNode, reads
+from raydata_feed.plan.shuffler import Epoch
+from raydata_feed.plan.windows import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, call_share, lay_out
+from raydata_feed.reader.reader import Reader, Task, in_small_calls
+from raydata_feed.stages.groups import GroupStage, ShuffleGroups
+from raydata_feed.stages.slices import Skip, Slice, Take
+from raydata_feed.stages.stage import RowStage
+
+STAGE_SAMPLE = 64  # rows; stages may be slow, and the first batch waits for them
+SAMPLE_BYTES = 64 << 20  # that a stage makes of the sample at once, and that later chains are given of it
+LEAST_CALL_ROWS = 16
+
+
+class Rules(NamedTuple):
+    """What shapes the order besides a source's own numbers. A checkpoint carries them."""
+
+    call_limit: int = 8 * CALL_BYTES  # a call that makes more bytes than this is split; 0 for no limit
+    part_limit: bool = True  # whether a window's part may end before each lane has added a piece
+    whole_windows: bool = True  # whether, without a shuffle, a position counts rows from its window's start
+    fresh_turns: bool = True  # whether a row that a mixture repeats draws other random numbers each time
+    follows_moves: bool = True  # whether rows that map_batches has permuted count as made, and draw as such
+
+
+RULES_OF_VERSION_1 = Rules(0, False, False, False, False)
+
+
+class Cuts(NamedTuple):
+    """Where the data is cut. A checkpoint carries it, so that mending a function cannot move the order."""
+
+    layouts: tuple[Layout, ...]  # by source
+    chain_rows: tuple[int, ...]  # by chain, the rows in one call
+    rules: Rules = Rules()
+
+    def completed(self, surveyed: Cuts) -> Cuts:
+        """With the survey's rows in a call for each chain that a checkpoint's pipeline did not have."""
+        rows = zip(self.chain_rows, surveyed.chain_rows, strict=True)
+        return self._replace(chain_rows=tuple(saved or found for saved, found in rows))
+
+
+@dataclass(frozen=True)
+class Survey:
+    cuts: Cuts
+    schemas: tuple[tuple[pa.Schema | None, ...], ...]  # by chain and stage; None where no row of the sample came out
+    schema: pa.Schema | None  # of the pipeline's rows
+    inlets: dict[int, pa.Schema | None]  # of the rows that come into each live source or mixture
+    records: float  # an estimate of those in an epoch
+
+
+@dataclass(frozen=True)
+class MakeSurvey(Task):
+    outputs = 0
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Survey]:
+        return [], survey(reader)
+
+
+@dataclass(frozen=True)
+class AdoptSurvey(Task):
+    """A reader's first task."""
+
+    outputs = 0
+    survey: Survey
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        reader.forget()
+        reader.survey = self.survey
+        return [], None
+
+
+def survey(reader: Reader) -> Survey:
+    surveyor = _Surveyor(reader, STAGE_SAMPLE)
+    if surveyor.unsettled:
+        # A filter let nothing through, or a column held only None: the whole sample may tell more.
+        surveyor = _Surveyor(reader, None)
+    if surveyor.unsettled and surveyor.sliced:
+        # The rows that `skip` leaves out are mostly like those that it keeps, but they may be a header.
+        with contextlib.suppress(Exception):
+            surveyor = _Surveyor(reader, STAGE_SAMPLE, obey_slices=False)
+    layouts, rows, schemas = (
+        tuple(value for _, value in sorted(found.items()))
+        for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
+    )
+    reader.report.clear()  # the sample's damage is counted when it is read for an epoch
+    return Survey(Cuts(layouts, rows), schemas, surveyor.schema, surveyor.inlets, surveyor.records)  # type: ignore[arg-type]
+
+
+def tapped_rows(rows: list[dict[str, Any]], first: int, schema: pa.Schema | None) -> Rows:
+    return with_origin(from_rows(rows, schema), 0, np.arange(first, first + len(rows)))
+
+
+class _Flow(NamedTuple):
+    """The sample at one point of the pipeline."""
+
+    rows: Rows
+    schema: pa.Schema | None
+    row_bytes: float
+    total: float  # an estimate of an epoch's rows; filters do not lower it, as they may favour the sample
+    group: int = 0  # the rows in a group, after a stage that takes groups
+
+
+class _Surveyor:
+    def __init__(self, reader: Reader, most_rows: int | None, obey_slices: bool = True):
+        self._reader, self._most_rows, self._obey_slices = reader, most_rows, obey_slices
+        self.layouts: dict[int, Layout] = {}
+        self.chain_rows: dict[int, int] = {}
+        self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
+        self.inlets: dict[int, pa.Schema | None] = {}
+        self.records = 0.0
+        self.unsettled = self.sliced = False
+        self.schema = self.node(reader.work.root).schema
+
+    def node(self, node: Node, sliced: bool = False) -> _Flow:
+        """`sliced` says that a `take` or `skip` follows."""
+        match node:
+            case ReadNode():
+                return self._read(node, sliced)
+            case ChainNode():
+                return self._chain(node.chain, self.node(node.input, sliced))
+            case TapNode():
+                return self._tap(node.source)
+            case MixNode():
+                return self._mix(node)
+            case SliceNode():
+                flow = self.node(node.input, sliced=True)
+                shuffled = any(read.shuffle for read in reads(node.input))
+                return flow if shuffled else self._slice(flow, (Take if node.take else Skip)(node.rows))
+
+    def _slice(self, flow: _Flow, stage: Slice) -> _Flow:
+        self.sliced = True
+        if not self._obey_slices:
+            return flow
+        return flow._replace(rows=stage.cut(flow.rows, min(stage.count, flow.rows.num_rows)))
+
+    def _mix(self, node: MixNode) -> _Flow:
+        mixture = self._reader.work.sources[node.source]
+        assert isinstance(mixture, Mixture)
+        flows, shares = [self.node(input) for input in node.inputs], [weight / WHOLE for weight in node.weights]
+        try:
+            schema = self.inlets[node.source] = shared_schema([flow.schema for flow in flows])
+        except ValueError as error:
+            raise FeedError(str(error)) from None
+        self.layouts[node.source] = Layout(1, 0, 0)
+        parts = [
+            mixture.labelled(number, flow.rows.slice(0, math.ceil(share * (self._most_rows or 1024))), schema)
+            for number, (flow, share) in enumerate(zip(flows, shares, strict=True))
+            if flow.rows.num_rows
+        ]
+        if schema is not None and mixture.column is not None:
+            schema = schema.append(pa.field(mixture.column, pa.int64()))
+        row_bytes = sum(flow.row_bytes * share for flow, share in zip(flows, shares, strict=True))
+        total = (max if node.until_all else min)(flow.total / share for flow, share in zip(flows, shares, strict=True))
+        return self._chain(node.chain, _Flow(join(parts), schema, row_bytes, total))
+
+    def _tap(self, source: int) -> _Flow:
+        reader = self._reader
+        tap = reader.taps.get(source) or reader.open_tap(source)
+        # A shuffle must not depend on timing. Otherwise the sample waits only for what the first step needs anyway.
+        fixed = any(isinstance(stage, GroupStage) for chain in reader.work.chains for stage in chain.stages)
+        count = STAGE_SAMPLE if fixed else reader.work.step_rows
+        while (found := tap.peek(count, POLL_SECONDS)) is None:
+            reader.check_open()
+        found = found[:count] if fixed else tap.peek(TAP_ROWS, POLL_SECONDS) or tap.peek(0, 0) or []
+        rows = tapped_rows(found, 0, None) if found else join([])
+        self.layouts[source], self.inlets[source] = Layout(1, 0, 0), visible(rows).schema if found else None
+        row_bytes = total_size(rows) / len(found) if found else 1024.0
+        return _Flow(rows.slice(0, self._most_rows), self.inlets[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
+
+    def _read(self, node: ReadNode, sliced: bool) -> _Flow:
+        source = self._reader.work.sources[node.source]
+        sample = source.sample()
+        rows, count = sample.rows, sample.rows.num_rows
+        record = sample.size / count if count and sample.size else 1024.0
+        row_bytes = total_size(rows) / count if count else record
+        records = max(int(source.shards.sizes.sum()) / record, 1)
+        self.records += records
+        stages = self._reader.work.chains[node.chain].stages
+        sliced = (sliced and not node.shuffle) or any(isinstance(stage, Slice) for stage in stages)
+        if sliced and self._obey_slices and count:
+            shards = origin(rows)[0]  # only the first shard's rows are at known places in the order
+            rows = rows.slice(0, min(int((shards == shards[0]).sum()), self._most_rows or count))
+        elif self._most_rows and count > self._most_rows:
+            spread = (np.arange(self._most_rows) * count // self._most_rows).astype(np.uint32)
+            rows = gather([rows], spread, self._most_rows)[0]
+        flow = self._chain(node.chain, _Flow(rows, source.schema, row_bytes, records))
+        stage_rows = self.chain_rows[node.chain] if stages else 0
+        grouped = any(isinstance(stage, GroupStage) for stage in stages)
+        decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
+        estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share)
+        buffer = node.shuffle.buffer(node.share) if node.shuffle else None
+        layout = lay_out(source.shards, estimate, buffer)
+        shared = node.shuffle and buffer != node.shuffle.buffer()
+        self.layouts[node.source] = layout._replace(buffer=buffer or 0) if shared else layout
+        return flow
+
+    def _chain(self, chain: int, start: _Flow) -> _Flow:
+        stages, share = self._reader.work.chains[chain].stages, self._reader.work.chains[chain].share
+        left = {index: stage.count for index, stage in enumerate(stages) if isinstance(stage, Slice)}
+        kept: list[Rows] = []
+        calls = []
+        # The sample is one call, unless a stage makes it too large for that.
+        for rows, found in in_small_calls(lambda rows: self._call(chain, start._replace(rows=rows), left), start.rows):
+            calls.append(found)
+            if rows.num_rows and sum(map(total_size, kept)) < SAMPLE_BYTES:
+                kept.append(rows)
+        flows = [_merged(found) for found in zip(*calls, strict=True)]
+        self.unsettled |= any(
+            flow.schema is None or any(map(pa.types.is_null, flow.schema.types))
+            for stage, flow in zip(stages, flows, strict=True)
+            if not isinstance(stage, Slice)
+        )
+        self.schemas[chain] = tuple(flow.schema for flow in flows)
+        widest = max([start.row_bytes, *(flow.row_bytes * flow.total / start.total for flow in flows)])
+        spread = max(start.total / EPOCH_CALLS, LEAST_CALL_ROWS)
+        most = min((stage.most_rows for stage in stages), default=RowStage.most_rows)
+        group = next((flow.group for flow in reversed(flows) if flow.group), 0)
+        self.chain_rows[chain] = group or max(1, int(min(CALL_BYTES * call_share(share) / widest, spread, most)))
+        if not flows:
+            return start
+        return flows[-1]._replace(rows=join([conform(rows, flows[-1].schema) for rows in kept]), group=0)
+
+    def _call(self, chain: int, flow: _Flow, left: dict[int, int]) -> tuple[Rows, list[_Flow]]:
+        """What a chain makes of some of the sample, and the flow after each stage, without its rows."""
+        work, flows, counts = self._reader.work, [], dict(left)
+        limit = SAMPLE_BYTES if flow.rows.num_rows > 1 else 0
+        for index, stage in enumerate(work.chains[chain].stages):
+            given, group = flow, 0
+            if isinstance(stage, Slice):
+                flow = self._slice(flow, replace(stage, count=counts[index]))
+                counts[index] = max(0, counts[index] - given.rows.num_rows)
+            else:
+                flow = self._stage(chain, index, flow, limit)
+            if isinstance(stage, GroupStage):
+                share = work.chains[chain].share
+                share = share if isinstance(stage, ShuffleGroups) else call_share(share)
+                group = stage.group_rows(given.rows, given.row_bytes, work.step_rows, share)
+            flows.append(flow._replace(rows=join([]), group=group))
+        left.update(counts)
+        return flow.rows, flows
+
+    def _stage(self, chain: int, index: int, flow: _Flow, limit: int) -> _Flow:
+        given = flow.rows.num_rows
+        rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None, limit, True)] if given else [])
+        if not rows.num_rows:
+            return flow._replace(rows=rows, schema=None)
+        growth = rows.num_rows / given
+        if not isinstance(self._reader.work.chains[chain].stages[index], GroupStage):
+            growth = max(1, growth)
+        return _Flow(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
+
+
+def _merged(flows: Sequence[_Flow]) -> _Flow:
+    """One stage's flow, from those of the calls that the sample was split into."""
+    filled = [flow for flow in flows if flow.schema is not None]
+    if len(filled) < 2:
+        return (filled or flows)[0]
+    schema = unify((flow.schema for flow in filled), any_shape=True)
+    row_bytes, total = np.mean([(flow.row_bytes, flow.total) for flow in filled], axis=0).tolist()
+    return filled[0]._replace(schema=schema, row_bytes=row_bytes, total=total)

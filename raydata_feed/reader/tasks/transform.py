@@ -1,0 +1,130 @@
+"""The tasks that work on rows already read."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata_feed import hashing
+from raydata_feed.columns.joining import join
+from raydata_feed.columns.origin import Rows, origin_hashes
+from raydata_feed.columns.sizes import total_size
+from raydata_feed.errors import DataError, FeedError, portable
+from raydata_feed.plan.shuffler import Epoch
+from raydata_feed.plan.windows import CALL_BYTES
+from raydata_feed.reader.reader import Reader, Task, smaller_call
+from raydata_feed.stages.groups import GroupStage
+from raydata_feed.stages.stage import TooLarge
+
+
+class Made(NamedTuple):
+    """What a Transform's calls gave."""
+
+    calls: list[tuple[int, int, int | None]]  # for each that is in the output: its rows, its bytes and its digest
+    error: FeedError | None  # of the call after those
+    split: int = 0  # if not 0, the call after those came out too large, and is to be made in calls of this many rows
+
+
+@dataclass(frozen=True)
+class Transform(Task):
+    """Runs a chain over the next rows, a call at a time, and joins the results.
+
+    It ends before a later call that fails, is too large or gives other types, so that sharing a task changes
+    nothing for a call.
+    """
+
+    chain: int
+    epoch: Epoch
+    calls: list[list[tuple[int, int, int]]]  # the rows of each: an input, the first row there, and the rows
+    name: str | None  # of the only call's rows, if the chain has a cache
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Made]:
+        made: list[Rows] = []
+        calls: list[tuple[int, int, int | None]] = []
+        error, split = None, 0
+        for spans in self.calls:
+            before = reader.report.copy()
+            given = join([inputs[input].slice(first, count) for input, first, count in spans])
+            try:
+                rows = self._call(reader, given)
+            except TooLarge as too_large:
+                split = smaller_call(given.num_rows, too_large)
+            except BaseException as failure:
+                if not made:
+                    raise
+                error = portable(failure, "A reader")
+            if error or split:
+                reader.report.restore(before)
+                break
+            digest, rows = self._digest(reader, rows), reader.finish(self.chain, rows)
+            if made and not rows.schema.equals(made[0].schema):
+                reader.report.restore(before)
+                break
+            made.append(rows)
+            calls.append((rows.num_rows, total_size(rows), digest))
+            if sum(size for _, size, _ in calls) > len(self.calls) * CALL_BYTES:
+                break
+        return [join(made)], Made(calls, error, split)
+
+    def _digest(self, reader: Reader, made: Rows) -> int | None:
+        """Of which rows a call gave, and for a group, in what order. None where no edit can change that."""
+        chain = reader.work.chains[self.chain]
+        if not chain.selects:
+            return None
+        hashes = origin_hashes(made)
+        ordered = isinstance(chain.stages[0], GroupStage)
+        return int((hashing.scramble(0, np.arange(len(hashes)), hashes) if ordered else hashes).sum())
+
+    def _call(self, reader: Reader, rows: Rows) -> Rows:
+        cached = reader.work.chains[self.chain].cached
+        if self.name is not None:
+
+            def make(given: Rows) -> Iterator[Rows]:
+                yield reader.apply(self.chain, given, self.epoch, stop=cached)
+
+            rows = join(list(reader.remembered(self.chain, (self.name, rows.num_rows), make(rows))))
+        return reader.apply(self.chain, rows, self.epoch, start=cached)
+
+
+@dataclass(frozen=True)
+class Blame(Task):
+    """Raises an error that names a shard, whose path only readers know."""
+
+    outputs = 0
+    source: int
+    shard: int
+    cause: str
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        raise DataError(self.cause, reader.work.sources[self.source].error(self.shard, 0, self.cause).path)
+
+
+class Ping(Task):
+    outputs = 0
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        return [], None
+
+
+@dataclass(frozen=True)
+class Trace(Task):
+    """Runs a task a block and a row at a time, saying where it is before each, and discards the result."""
+
+    outputs = 0
+    task: Task
+    pause: float  # seconds to wait first
+
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
+        time.sleep(self.pause)
+        reader.forget()
+        reader.tracing = True
+        try:
+            self.task.run(reader, inputs)
+        finally:
+            reader.tracing = False
+            reader.forget()
+        return [], None

@@ -1,0 +1,1 @@
+"""Local mode: the whole feed on one machine, without Ray."""

@@ -1,0 +1,1 @@
+"""Ray mode: the feed as actors."""

@@ -1,0 +1,1 @@
+"""Paths to bytes: listing, the disk, object stores and compression."""

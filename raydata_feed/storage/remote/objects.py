@@ -1,0 +1,242 @@
+"""Files in an object store, or any other pyarrow.fs file system, where a request costs far more than a byte.
+
+pyarrow cannot tie a read to one version of an object. So a file is compared with its listing when it is opened, and it
+is opened again for each new reader, after TRUST_SECONDS, after a failed read, and before damage in it is reported.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata_feed.errors import DataError
+from raydata_feed.storage.base import CHANGED, Bytes, Ints, OpenFile, Storage
+from raydata_feed.storage.remote.requests import REFUSED, current_caller, side_by_side
+from raydata_feed.storage.remote.store import Store
+
+REQUEST_BYTES = 4 << 20
+TRUST_SECONDS = 10.0
+KEPT_BYTES = 16 << 20  # the first bytes read are the sample's, which the first epoch needs again
+_LEAST_KEPT = 16 << 10  # what a smaller range counts as, so that there are few of them
+_GAP_SHARE = 32  # a gap is read with its neighbours if it is at most this fraction of the next range
+_OPEN_OBJECTS, _OPEN_FILES = 4096, 128  # an open S3 object is only a size; other files may hold a descriptor
+_FIRST_AHEAD, _MOST_AHEAD = 64 << 10, 2 << 20
+
+
+class _Range(NamedTuple):
+    shard: int
+    start: int
+    stop: int
+    place: int
+
+
+@dataclass
+class _Request:
+    shard: int
+    start: int
+    stop: int
+    ranges: list[_Range]
+
+
+@dataclass
+class _Opened:
+    file: Any
+    when: float
+    read: bool = False
+
+
+class RemoteStorage(Storage):
+    local = False
+
+    def __init__(self, paths: Sequence[str], stores: Sequence[Store], sizes: Ints, modified: Ints):
+        """One entry a file. Times are in nanoseconds, or 0 where the store has none."""
+        self.paths, self._stores, self.sizes, self._modified = paths, stores, sizes, modified
+        self._tags = np.zeros(len(paths), np.uint32)  # a hash of the ETag first seen, which a listing lacks
+        self._kept: dict[int, list[tuple[int, Bytes]]] = {}  # by shard, ascending; a list is replaced, never changed
+        self._room = KEPT_BYTES
+        self._most_open = _OPEN_OBJECTS if all(store.prefix == "s3://" for store in set(stores)) else _OPEN_FILES
+        self._opened: OrderedDict[int, _Opened] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return self.__dict__ | {"_kept": dict(self._kept), "_opened": OrderedDict(), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock(), _tags=state["_tags"].copy())
+
+    def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:
+        self._read(shards, starts, stops, out, places, keep=True)
+
+    def keep(self, shards: Ints) -> None:
+        sizes = self.sizes[shards]
+        ends = np.cumsum(sizes)
+        data = np.empty(int(sizes.sum()), np.uint8)
+        self._read(shards, np.zeros_like(sizes), sizes, data, ends - sizes, keep=False)
+        with self._lock:
+            for shard, start, stop in zip(shards.tolist(), (ends - sizes).tolist(), ends.tolist(), strict=True):
+                self._kept[shard] = [(0, data[start:stop])]
+
+    def confirm(self, shard: int) -> None:
+        if (opened := self._opened.get(shard)) and opened.read:
+            self._forget(shard)
+            self._check(shard)
+
+    def open(self, shard: int) -> OpenFile:
+        return _ReadAhead(self, shard)
+
+    def _read(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints, keep: bool) -> None:
+        def fetch(request: _Request) -> None:
+            data = self._fetch(request.shard, request.start, request.stop)
+            for part in request.ranges:
+                _copy(data, request.start, part, out)
+            with self._lock:
+                if keep and (cost := max(len(data), _LEAST_KEPT)) <= self._room:
+                    self._room -= cost
+                    kept = [*self._kept.get(request.shard, ()), (request.start, data)]
+                    self._kept[request.shard] = sorted(kept, key=lambda entry: entry[0])
+
+        ranges = list(map(_Range, shards.tolist(), starts.tolist(), stops.tolist(), places.tolist()))
+        requests = _requests([gap for wanted in ranges for gap in self._from_kept(wanted, out)])
+        # Opened first, so that the requests to one file do not each open it. With more files than stay open, only
+        # those that no request would open.
+        files = {wanted.shard for wanted in ranges}
+        if len(files) > self._most_open // 2:
+            files -= {request.shard for request in requests}
+        side_by_side(self._check, [shard for shard in files if not self._trusted(shard)])
+        side_by_side(fetch, requests)
+
+    def _from_kept(self, wanted: _Range, out: Bytes) -> Iterator[_Range]:
+        """Copies what is kept of a range, and yields the rest."""
+        shard, start, stop, place = wanted
+        for first, data in [*self._kept.get(shard, ()), (stop, out[:0])]:
+            if start < (gap_end := min(first, stop)):
+                yield _Range(shard, start, gap_end, place + start - wanted.start)
+            if first >= stop:
+                return
+            _copy(data, first, wanted, out)
+            start = max(start, first + len(data))
+
+    def _fetch(self, shard: int, start: int, stop: int) -> Bytes:
+        def request() -> Bytes:
+            try:
+                opened = self._open(shard)
+                data = opened.file.read_at(stop - start, start)
+                opened.read = True
+                if len(data) != stop - start:
+                    raise OSError(f"{len(data):,} of {stop - start:,} bytes arrived")
+            except BaseException:
+                self._forget(shard)
+                raise
+            return np.frombuffer(data, np.uint8)
+
+        try:
+            return self._stores[shard].ask(self._path(shard), request)
+        except DataError as error:
+            failure = error
+        if failure.cause.startswith(REFUSED):  # as a store does for an object that is gone
+            self._check(shard)
+        raise failure
+
+    def _check(self, shard: int) -> None:
+        self._stores[shard].ask(self._path(shard), lambda: self._open(shard))
+
+    def _trusted(self, shard: int) -> _Opened | None:
+        opened = self._opened.get(shard)
+        oldest = max(time.monotonic() - TRUST_SECONDS, current_caller().began)
+        return opened if opened and opened.when >= oldest else None
+
+    def _open(self, shard: int) -> _Opened:
+        if opened := self._trusted(shard):
+            return opened
+        now = time.monotonic()
+        try:
+            file = self._stores[shard].connection().open_input_file(self._path(shard))
+            same = self._as_listed(shard, file)
+        except FileNotFoundError:
+            file = None
+        if file is None:
+            raise DataError("the file was removed after the dataset was made", self.paths[shard])
+        if not same:
+            raise DataError(CHANGED, self.paths[shard])
+        opened = _Opened(file, now)
+        with self._lock:  # a file closes once the last thread that reads it lets go
+            self._opened[shard] = opened
+            self._opened.move_to_end(shard)
+            if len(self._opened) > self._most_open:
+                self._opened.popitem(last=False)
+        return opened
+
+    def _as_listed(self, shard: int, file: Any) -> bool:
+        store, listed = self._stores[shard], int(self._modified[shard])
+        if store.prefix != "s3://":
+            info = store.describe(self._path(shard))
+            return bool((info.size, info.mtime_ns or 0) == (self.sizes[shard], listed))
+        if file.size() != self.sizes[shard]:
+            return False
+        headers = file.metadata()
+        tag = zlib.crc32(headers.get("ETag", b"")) or 1
+        self._tags[shard] = self._tags[shard] or tag
+        # A header has whole seconds, where a listing may have more.
+        stamp = headers.get("Last-Modified")
+        moved = stamp and listed and abs(datetime.fromisoformat(stamp.decode()).timestamp() - listed / 1e9) >= 1
+        return bool(self._tags[shard] == tag and not moved)
+
+    def _forget(self, shard: int) -> None:
+        with self._lock:
+            self._opened.pop(shard, None)
+
+    def _path(self, shard: int) -> str:
+        return self.paths[shard].removeprefix(self._stores[shard].prefix)
+
+
+class _ReadAhead(OpenFile):
+    """Reads further ahead the more has been read, so that a look at a file's head stays cheap."""
+
+    def __init__(self, storage: Storage, shard: int):
+        super().__init__(storage, shard)
+        self._ahead: Bytes = np.zeros(0, np.uint8)
+
+    def read(self, size: int) -> Bytes:
+        if len(self._ahead) < size:
+            stop = self.offset + max(size, min(max(self.offset, _FIRST_AHEAD), _MOST_AHEAD))
+            more = self._storage.read(self._shard, self.offset + len(self._ahead), stop)
+            self._ahead = np.concatenate([self._ahead, more])
+        data, self._ahead = self._ahead[:size], self._ahead[size:]
+        self.offset += len(data)
+        return data
+
+    def close(self) -> None:
+        self._ahead = np.zeros(0, np.uint8)
+
+
+def _requests(ranges: list[_Range]) -> list[_Request]:
+    """Joins ranges that overlap or nearly touch, and cuts what is longer than REQUEST_BYTES."""
+    joined: list[_Request] = []
+    for part in sorted(ranges):
+        last = joined[-1] if joined else None
+        if last and last.shard == part.shard and part.start - last.stop <= (part.stop - part.start) // _GAP_SHARE:
+            last.stop = max(last.stop, part.stop)
+            last.ranges.append(part)
+        else:
+            joined.append(_Request(part.shard, part.start, part.stop, [part]))
+    return [
+        _Request(run.shard, start, min(start + REQUEST_BYTES, run.stop), run.ranges)
+        for run in joined
+        for start in range(run.start, run.stop, REQUEST_BYTES)
+    ]
+
+
+def _copy(data: Bytes, offset: int, wanted: _Range, out: Bytes) -> None:
+    """Puts what `data`, which starts at `offset` of the file, holds of a range in its place."""
+    start, stop, shift = max(offset, wanted.start), min(offset + len(data), wanted.stop), wanted.place - wanted.start
+    if start < stop:
+        out[start + shift : stop + shift] = data[start - offset : stop - offset]
