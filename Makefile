@@ -26,7 +26,7 @@ test-slow: .venv/has-test
 # Builds a copy of the package with sanitizers in build/fuzz, and fuzzes it. FUZZ_SEED repeats a run.
 FUZZ_SECONDS ?= 1200
 fuzz: .venv/has-test
-	$(BIN)/python tests/fuzz/sanitize.py --seconds $(FUZZ_SECONDS) $(if $(FUZZ_SEED),--seed $(FUZZ_SEED))
+	$(BIN)/python tests/support/fuzz/sanitize.py --seconds $(FUZZ_SECONDS) $(if $(FUZZ_SEED),--seed $(FUZZ_SEED))
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

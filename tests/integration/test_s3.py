@@ -13,13 +13,13 @@ import tarfile
 import threading
 import time
 import traceback
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from feeding import FEATURES, order, run, write_shards
+from places import SUPPORT
 from pyarrow import fs
 from s3_proxy import KEY, REGION, SECRET, Proxy
 
@@ -288,7 +288,7 @@ def test_credentials_are_in_no_text(s3, tmp_path, caplog, capsys):
 
 
 def test_a_google_uri():
-    command = [sys.executable, Path(__file__).with_name("gcs_stand_in.py")]
+    command = [sys.executable, SUPPORT / "gcs_stand_in.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             uri = f"gs://anonymous@data/set?scheme=http&endpoint_override=127.0.0.1:{int(server.stdout.readline())}"

@@ -3,18 +3,18 @@
 import json
 import re
 import tempfile
-from pathlib import Path
 
 import pytest
 from launching import run_python
 from mishaps import write_data
+from places import SUPPORT
 
 
 def chaos(folder, kills, seed=0, quick=True, timeout=170):
     settings = json.dumps({"kills": kills, "seed": seed, "quick": quick})
     # A folder of its own, or other tests would find the cluster's address; under /tmp, for short socket paths.
     with tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp", ignore_cleanup_errors=True) as own:
-        output = run_python(Path(__file__).with_name("chaos.py"), folder, settings, timeout=timeout, RAY_TMPDIR=own)
+        output = run_python(SUPPORT / "chaos.py", folder, settings, timeout=timeout, RAY_TMPDIR=own)
     result = json.loads(re.search(r"^result (.*)", output, re.MULTILINE)[1])
     print(result)
     assert result["kills"] == kills
@@ -29,7 +29,7 @@ def test_a_few_kills_of_each_kind_change_nothing(tmp_path):
 @pytest.mark.slow
 def test_trainers_on_several_nodes_are_dealt_their_own_rows():
     with tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp", ignore_cleanup_errors=True) as own:
-        assert "the same order" in run_python(Path(__file__).with_name("several_nodes.py"), RAY_TMPDIR=own)
+        assert "the same order" in run_python(SUPPORT / "several_nodes.py", RAY_TMPDIR=own)
 
 
 @pytest.mark.slow

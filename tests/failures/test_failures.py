@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 import uuid
-from pathlib import Path
 
 import psutil
 import pytest
 from feeding import order
 from mishaps import Training, actors, kill, pids, pipeline, steps, undisturbed, wait_for, write_data
+from places import SUPPORT
 
 import raydata_feed as rf
 from raydata_feed.runtimes.ray.announcements import announced
@@ -39,7 +39,7 @@ class Job(subprocess.Popen):
     """One function of failing_job.py, in a process group of its own, as a shell would start it."""
 
     def __init__(self, role, *arguments, address=None):
-        command = [sys.executable, str(Path(__file__).with_name("failing_job.py")), role, json.dumps(arguments)]
+        command = [sys.executable, str(SUPPORT / "failing_job.py"), role, json.dumps(arguments)]
         environment = os.environ | ({"RAY_ADDRESS": address} if address else {})
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         super().__init__(command, env=environment, text=True, process_group=0, **pipes)

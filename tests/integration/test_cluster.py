@@ -21,9 +21,9 @@ import psutil
 import pytest
 import ray
 import yaml
+from places import ROOT
 from prometheus_client.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).resolve().parents[1]
 LAUNCHER = yaml.safe_load((ROOT / "cluster" / "launcher.yaml").read_text())
 RAYJOB = yaml.safe_load((ROOT / "cluster" / "rayjob.yaml").read_text())
 SUBMIT = [sys.executable, ROOT / "cluster" / "submit.py"]

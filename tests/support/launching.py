@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 def run_python(*arguments, timeout=170, **variables):

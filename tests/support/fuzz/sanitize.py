@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 FOLDER = ROOT / "build" / "fuzz"
 FLAGS = "-g -fno-omit-frame-pointer -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=all"
 
@@ -29,13 +29,13 @@ def main():
         # A pool would hide the end of each allocation.
         "PYTHONMALLOC": "malloc",
         "ARROW_DEFAULT_MEMORY_POOL": "system",
-        "PYTHONPATH": f"{copy}{os.pathsep}{ROOT / 'tests'}",
+        "PYTHONPATH": f"{copy}{os.pathsep}{ROOT / 'tests' / 'support'}",
     }
     command = ["nice", sys.executable, "-m", "fuzz", case, "--sanitized", copy, *sys.argv[1:]]
     status = subprocess.run(command, cwd=FOLDER, env=os.environ | environment).returncode
     if status and (case / "seed").exists():
         options = (case / "seed").read_text().strip()
-        sys.exit(f"The failing input is in {case}. To repeat it:\n    python tests/fuzz/sanitize.py {options}")
+        sys.exit(f"The failing input is in {case}. To repeat it:\n    python tests/support/fuzz/sanitize.py {options}")
     sys.exit(status)
 
 

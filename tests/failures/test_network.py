@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from hosts import PORT, network
 from mishaps import wait_for
+from places import SUPPORT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -46,7 +47,7 @@ class Job:
 
 
 def run(host, role, *arguments, **variables):
-    return host.python(Path(__file__).with_name("host_job.py"), role, json.dumps(arguments), **variables)
+    return host.python(SUPPORT / "host_job.py", role, json.dumps(arguments), **variables)
 
 
 def last_word(program, seconds=120):

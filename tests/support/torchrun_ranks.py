@@ -12,7 +12,7 @@ import psutil
 
 import raydata_feed as rf
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
 
 RANK = int(os.environ.get("RANK", 0))
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))

@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
+from places import SUPPORT
 from released.cases import CASES, LARGE_CASES
 from released.data import write_large, write_small
 from released.rows import run, summary
 
-RECORDED = json.loads((Path(__file__).parent / "released" / "checkpoints.json").read_text())
+RECORDED = json.loads((SUPPORT / "released" / "checkpoints.json").read_text())
 ON_RAY = ["csv_gzip-windows", "map-later_part", "mix-packed_sources", "mix-random_map_after"]
 
 

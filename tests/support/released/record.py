@@ -1,6 +1,6 @@
 """Records checkpoints.json. It must be run with release 0.2.0 (commit 72d54e2), never with later code.
 
-From tests/, with that release built in RELEASE:  PYTHONPATH=RELEASE python -m released.record
+From tests/support, with that release built in RELEASE:  PYTHONPATH=RELEASE python -m released.record
 
 It writes files/ only if that folder is missing, since gzip, Parquet and PNG bytes depend on their libraries' versions.
 """
@@ -109,7 +109,7 @@ def record(name, case, folder):
 
 
 def main():
-    if Path(rf.__file__).is_relative_to(Path(__file__).resolve().parents[2]):
+    if Path(rf.__file__).is_relative_to(Path(__file__).resolve().parents[3]):
         sys.exit(f"this needs a separate copy of release 0.2.0, and found {rf.__file__}")
     if not FILES.exists():
         write_files()

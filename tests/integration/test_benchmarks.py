@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from places import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # benchmarks/ is not installed with the package
 
-from benchmarks import clicks, harness, jpeg, report, trial  # noqa: E402
-from benchmarks.catalogue import WORKLOADS  # noqa: E402
-from benchmarks.digest import WrongRows, digest, require_same_rows  # noqa: E402
-from benchmarks.measures.shuffle_quality import share_of_uniform  # noqa: E402
-from benchmarks.timing import summary  # noqa: E402
+from benchmarks import clicks, harness, jpeg, report, trial
+from benchmarks.catalogue import WORKLOADS
+from benchmarks.digest import WrongRows, digest, require_same_rows
+from benchmarks.measures.shuffle_quality import share_of_uniform
+from benchmarks.timing import summary
 
 ROWS = clicks.columns(range(50))
 

@@ -11,14 +11,13 @@ of Ray, which getting-started.md uses: write other examples in local mode, or ma
 import re
 import subprocess
 import sys
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from places import ROOT
 
 import raydata_feed as rf
 
-ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(
     r"^(?P<unrun> *<!-- not run: \S.*-->\n)?(?P<indent> *)```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```$",

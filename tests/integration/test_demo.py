@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from places import ROOT
 
 import raydata_feed as rf
 
-DEMO = Path(__file__).resolve().parents[1] / "examples" / "demo.py"
+DEMO = ROOT / "examples" / "demo.py"
 
 
 def demo(folder, data=""):
