@@ -23,13 +23,15 @@ from raydata_feed.loader.client import DELIVERIES_AHEAD
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.program import Batching, Graph, ReadNode
 from raydata_feed.plan.shuffler import Shuffler
+from raydata_feed.plan.sizes import Cuts, Survey
 from raydata_feed.plan.steps import Steps
 from raydata_feed.plan.windows import Estimate, lay_out
 from raydata_feed.protocol.messages import Point, Progress, Terms
-from raydata_feed.protocol.reader import Host
-from raydata_feed.reader.reader import Outcome, Task
-from raydata_feed.reader.tasks.read import Gather, Hold, Piece, Pieces, Read
-from raydata_feed.reader.tasks.survey import Cuts, MakeSurvey, Survey
+from raydata_feed.protocol.reader import Host, Outcome
+from raydata_feed.reader.reader import Task
+from raydata_feed.reader.tasks.gather import Gather
+from raydata_feed.reader.tasks.read import Hold, Piece, Pieces, Read
+from raydata_feed.reader.tasks.survey import MakeSurvey
 from raydata_feed.stages.order import BUFFER_BYTES, Batch, Shuffle
 
 RECORD, DECODED = 608, 268  # bytes of a clicks row

@@ -11,7 +11,7 @@ from raydata_feed.coordinator.pool.jobs import BACKGROUND, Output
 from raydata_feed.errors import DataError
 from raydata_feed.plan.positions import Position
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.reader.reader import Outcome
+from raydata_feed.protocol.reader import Outcome
 
 if TYPE_CHECKING:
     from raydata_feed.coordinator.claims import Claims

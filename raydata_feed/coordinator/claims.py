@@ -16,18 +16,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raydata_feed.columns.origin import Rows, origin
 from raydata_feed.coordinator.chunks import Chunk, Chunks, Tally
 from raydata_feed.coordinator.pool.jobs import Output
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.plan.steps import Steps
-from raydata_feed.reader.reader import Reader, Task
+from raydata_feed.reader.tasks.match_rows import MatchRows
 from raydata_feed.stages.stage import RowStage
 
 ITEM_OVERHEAD = 400  # the bytes that a lent item and its claim take, besides its values
@@ -186,23 +185,6 @@ class Claims:
             else:
                 self._begun.discard(claim)
                 self._release(claim.parts)
-
-
-@dataclass(frozen=True)
-class MatchRows(Task):
-    """For each row of the last input, finds the place of the row with the same origin among those of the others.
-
-    It is None for a row that a stage made.
-    """
-
-    outputs = 0
-    spans: list[tuple[int, int]]  # for each input, the first row and the rows
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[int | None]]:
-        origins = (origin(rows.slice(*span)) for rows, span in zip(inputs, self.spans, strict=True))
-        *given, made = (zip(shards.tolist(), offsets.tolist(), strict=True) for shards, offsets in origins)
-        places = {row: place for place, row in enumerate(chain(*given))}
-        return [], [places.get(row) for row in made]
 
 
 def _joined(claims: Sequence[Claim | None], rows: int) -> Claim | None:

@@ -22,9 +22,10 @@ from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.plan.positions import Position
 from raydata_feed.plan.program import Graph
 from raydata_feed.plan.shuffler import Epoch, ShufflerLink
+from raydata_feed.plan.sizes import Survey
 from raydata_feed.protocol.messages import Point, Terms
 from raydata_feed.reader.tasks.find_slices import FindMarks
-from raydata_feed.reader.tasks.survey import MakeSurvey, Survey
+from raydata_feed.reader.tasks.survey import MakeSurvey
 
 UNLOGGED_LINES = 100_000  # that may wait for rank 0, which logs them
 COUNTING_SECONDS = 1.0  # an epoch that all ranks have left runs on for this long, in case its end is near

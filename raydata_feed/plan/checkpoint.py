@@ -11,8 +11,8 @@ from typing import Any
 from raydata_feed.plan.identity import Identity, described_differences
 from raydata_feed.plan.positions import Position, is_digest
 from raydata_feed.plan.rearranging import rearranged
+from raydata_feed.plan.sizes import RULES_OF_VERSION_1, Cuts, Rules
 from raydata_feed.plan.windows import Layout, Mark
-from raydata_feed.reader.tasks.survey import RULES_OF_VERSION_1, Cuts, Rules
 
 VERSION = 2  # of the format. The cuts say which order it points into
 EPOCH_END = "end"  # the position after an epoch's last step

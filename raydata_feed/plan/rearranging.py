@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from raydata_feed.plan.positions import Position, digest_in, with_digest, without_digest
 from raydata_feed.plan.program import ChainNode, MixNode, Node, ReadNode, SliceNode, TapNode
-from raydata_feed.reader.tasks.survey import Cuts
+from raydata_feed.plan.sizes import Cuts
 
 
 def rearranged(old: Node, new: Node, position: Position, cuts: Cuts) -> tuple[Position, Cuts]:

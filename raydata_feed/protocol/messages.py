@@ -13,8 +13,8 @@ from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import Identity
 from raydata_feed.plan.positions import Position
 from raydata_feed.plan.program import Batching
+from raydata_feed.plan.sizes import Cuts
 from raydata_feed.plan.steps import Cut, Steps
-from raydata_feed.reader.tasks.survey import Cuts
 
 
 class Point(NamedTuple):

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
@@ -27,6 +27,7 @@ from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.source import Block, Report, Stream
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Epoch
+from raydata_feed.protocol.reader import Outcome
 from raydata_feed.reader.caching import Entry, Store
 from raydata_feed.reader.watchdog import Watchdog
 from raydata_feed.stages.slices import Slice
@@ -34,29 +35,13 @@ from raydata_feed.stages.stage import Context, Meter, TooLarge
 from raydata_feed.storage.remote.requests import Caller, reading_for
 
 if TYPE_CHECKING:
-    from raydata_feed.reader.tasks.survey import Survey
+    from raydata_feed.plan.sizes import Survey
 
 T = TypeVar("T")
 Runs: TypeAlias = list[Rows]  # rows on their way to a gather, which has no need for them to be joined
 
 LOGGED_SKIPS = 1000  # a call reports the place of this many; a file that is all damage must not flood the coordinator
 SPLIT_MARGIN = 8  # a call that came out too large is split into ones this much below the limit. It shapes the order
-
-
-@dataclass
-class Outcome:
-    """What the coordinator learns from a task. Its size does not depend on the size of a row."""
-
-    counts: list[int] = field(default_factory=list)  # the rows of each output
-    sizes: list[int] = field(default_factory=list)  # and their decoded bytes
-    value: Any = None  # the task's own answer
-    records: int = 0  # that it decoded
-    skipped: int = 0
-    undecoded: int = 0  # skipped by the source, and not by a stage
-    ignored: int = 0
-    skips: list[str] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage
-    staged: float = 0  # those of the seconds that were not spent on reading or mixing
 
 
 class Task(ABC):

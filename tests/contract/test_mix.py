@@ -9,8 +9,8 @@ import pytest
 from feeding import FEATURES, order, run, sequence, write_shards
 
 import raydata_feed as rf
-from raydata_feed.coordinator.nodes.mix import schedule
 from raydata_feed.plan.pipeline import WHOLE
+from raydata_feed.reader.tasks.blend import schedule
 
 
 def source(number, size, **shuffle):

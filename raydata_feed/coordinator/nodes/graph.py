@@ -21,7 +21,7 @@ from raydata_feed.errors import FeedError
 from raydata_feed.plan.positions import Position, digest_in, without_digest
 from raydata_feed.plan.program import ChainNode, Graph, MixNode, Node, ReadNode, SliceNode, TapNode
 from raydata_feed.plan.shuffler import ShufflerLink
-from raydata_feed.reader.tasks.survey import Cuts
+from raydata_feed.plan.sizes import Cuts
 
 
 class Flow:

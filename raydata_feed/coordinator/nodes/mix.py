@@ -9,27 +9,24 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raydata_feed import _native, hashing
-from raydata_feed.columns.gathering import gather
-from raydata_feed.columns.origin import Rows
+from raydata_feed import hashing
 from raydata_feed.coordinator.chunks import Chunk, Chunks, Run, Tally
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import all_of, spawn
 from raydata_feed.errors import FeedError
-from raydata_feed.plan.pipeline import Mixture
 from raydata_feed.plan.positions import Position, digests_within, with_digest
 from raydata_feed.plan.program import MixNode, Node
-from raydata_feed.reader.reader import Reader, Task
-from raydata_feed.reader.tasks.survey import Cuts
+from raydata_feed.plan.sizes import Cuts
+from raydata_feed.reader.tasks.blend import Blend, schedule
 
 COUNTED_BYTES = 256 << 20  # of what is left of an input when the epoch ends, this much is read just to count it
 SLOW_SECONDS = 0.25  # nothing is read to count it where a task's stages take this long: a trainer might wait behind one
@@ -42,35 +39,6 @@ class _Taken(NamedTuple):
     input: int
     turn: int
     chunk: Chunk
-
-
-def schedule(weights: Sequence[int], counts: Sequence[int], rows: int) -> NDArray[np.int32]:
-    """The input of each of the next rows."""
-    picks = np.empty(rows, np.int32)
-    _native.schedule(np.array(weights, np.int64), np.array(counts, np.int64), picks)
-    return picks
-
-
-@dataclass(frozen=True)
-class Blend(Task):
-    source: int
-    chain: int
-    counts: list[int]
-    spans: list[tuple[int, int, int, int]]  # for each of the task's inputs: the mixture's input, turn, first row, rows
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        mixture = reader.work.sources[self.source]
-        assert isinstance(mixture, Mixture)
-        with reader.timing("mix"):
-            schema = reader.survey.inlets[self.source]
-            parts = [
-                mixture.labelled(number, reader.finish(self.chain, rows.slice(start, count)), schema, turn)
-                for rows, (number, turn, start, count) in zip(inputs, self.spans, strict=True)
-            ]
-            picks = schedule(mixture.weights, self.counts, sum(rows.num_rows for rows in parts))
-            order = np.empty(len(picks), np.uint32)
-            order[np.argsort(picks, kind="stable")] = np.arange(len(picks))
-            return gather(parts, order, len(order)), None
 
 
 class _Input:

@@ -13,48 +13,20 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
 from functools import partial, reduce
 from operator import xor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from raydata_feed import hashing
-from raydata_feed.columns.origin import Rows
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Slots, ahead, spawn
 from raydata_feed.formats.source import Boundaries, Edge
 from raydata_feed.plan.windows import Ints, Lane, Layout, Plan
-from raydata_feed.reader.reader import Reader, Task
+from raydata_feed.reader.tasks.scan import Boundary, GuessCuts, ScanSpans, _Span, hash_edges
 
 SCAN_BYTES = 16 << 20  # in one task
 PROGRESS_SECONDS = 5.0  # between the lines that a long scan logs
-
-
-class Boundary(NamedTuple):
-    shard: int
-    cut: int
-    offset: int  # of the first record after the cut
-    side: int  # an Edge
-
-
-def loose_edges(edges: Ints) -> list[Boundary]:
-    """A read's boundaries, without those where one of its blocks ends just where another starts."""
-    found = list(map(Boundary._make, edges.tolist()))
-    ends = {edge[:3] for edge in found if edge.side == Edge.END}
-    matched = {edge[:3] for edge in found if edge.side != Edge.END} & ends
-    return [edge for edge in found if edge[:3] not in matched]
-
-
-def hash_edges(edges: Ints, layout: Layout) -> dict[int, int]:
-    """By shard, the XOR of its boundaries' hashes."""
-    for mark in layout.marks:  # the block beyond a mark is never read, so its edge is found only once
-        edges = edges[(edges[:, 0] != mark.shard) | (edges[:, 1] != mark.start + mark.ends * layout.block)]
-    hashes: dict[int, int] = {}
-    for shard, value in zip(edges[:, 0].tolist(), hashing.scramble(0, *edges.T[:3]).tolist(), strict=True):
-        hashes[shard] = hashes.get(shard, 0) ^ (value >> 32)
-    return hashes
 
 
 class Frontier:
@@ -73,47 +45,6 @@ class Frontier:
         if not unproved:
             self._ends = ends
         return unproved
-
-
-class _Span(NamedTuple):
-    """The cuts of a shard from number `first` to `last`, both included."""
-
-    shard: int
-    first: int
-    last: int
-    offset: int | None  # of the first one's boundary; None to guess it
-
-
-@dataclass(frozen=True)
-class ScanSpans(Task):
-    """Finds the boundary at each cut of each span."""
-
-    outputs = 0
-    source: int
-    spans: list[_Span]
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Ints]]:
-        source, block = reader.work.sources[self.source], reader.survey.cuts.layouts[self.source].block
-        found = []
-        with reader.timing("scan"):
-            for shard, first, last, offset in self.spans:
-                cuts = np.arange(first, last + 1) * block
-                if offset is None:
-                    offset = int(source.guess_boundaries(np.array([shard]), cuts[:1])[0, 2])
-                found.append(source.scan_boundaries(shard, cuts, offset))
-        return [], found
-
-
-@dataclass(frozen=True)
-class GuessCuts(Task):
-    outputs = 0
-    source: int
-    cuts: Ints  # rows of (shard, cut)
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Ints]:
-        source = reader.work.sources[self.source]
-        edges = source.guess_boundaries(*self.cuts.T.copy())
-        return [], edges[edges[:, 1] < source.shards.sizes[edges[:, 0]]]
 
 
 class _Progress:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, cast
 from raydata_feed import hashing
 from raydata_feed.coordinator.budget import Budget
 from raydata_feed.coordinator.chunks import Chunk, Chunks, Run
-from raydata_feed.coordinator.nodes.proving import Boundary, Frontier, Scanners
+from raydata_feed.coordinator.nodes.proving import Frontier, Scanners
 from raydata_feed.coordinator.pool.jobs import Member, Output, Priority
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Slots, ahead, all_of, spawn
@@ -32,12 +32,14 @@ from raydata_feed.formats.source import Proof
 from raydata_feed.plan.positions import with_digest
 from raydata_feed.plan.program import Graph, ReadNode
 from raydata_feed.plan.shuffler import ShufflerLink
+from raydata_feed.plan.sizes import Cuts
 from raydata_feed.plan.windows import CALL_BYTES, Lane, Plan
-from raydata_feed.reader.reader import Outcome
-from raydata_feed.reader.tasks.read import Gather, Hold, Piece, Read, Release, Share
+from raydata_feed.protocol.reader import Outcome
+from raydata_feed.reader.tasks.diagnose import Blame
+from raydata_feed.reader.tasks.gather import Gather
+from raydata_feed.reader.tasks.read import Hold, Piece, Read, Release, Share
 from raydata_feed.reader.tasks.recheck import RecheckLane
-from raydata_feed.reader.tasks.survey import Cuts
-from raydata_feed.reader.tasks.transform import Blame
+from raydata_feed.reader.tasks.scan import Boundary
 
 # The sample's estimate is never exact. These two shape the order.
 PIECE_SLACK = 1.5  # a piece may hold this much of its lane's share of the buffer

@@ -15,8 +15,8 @@ from raydata_feed.coordinator.waiting import Slots, ahead
 from raydata_feed.errors import FeedError
 from raydata_feed.plan.positions import digest_in, with_digest
 from raydata_feed.plan.program import ChainNode, ReadNode
+from raydata_feed.plan.sizes import LEAST_CALL_ROWS
 from raydata_feed.reader.tasks.recheck import RecheckCall
-from raydata_feed.reader.tasks.survey import LEAST_CALL_ROWS
 from raydata_feed.reader.tasks.transform import Transform
 
 TASK_SECONDS = 0.25  # quicker calls may share a task

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
-from raydata_feed.protocol.reader import Host, ReaderLost, Worker
-from raydata_feed.reader.reader import Outcome, Task
-from raydata_feed.reader.tasks.survey import Survey
+from raydata_feed.plan.sizes import Survey
+from raydata_feed.protocol.reader import Host, Outcome, ReaderLost, Worker
+from raydata_feed.reader.reader import Task
 
 Priority: TypeAlias = tuple[int, ...]
 BACKGROUND = sys.maxsize  # first in the priority of a task that no other may have to wait for

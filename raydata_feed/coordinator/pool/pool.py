@@ -20,10 +20,11 @@ from raydata_feed.coordinator.pool.jobs import Attempt, Done, Job, Member, Outpu
 from raydata_feed.coordinator.pool.roster import Roster
 from raydata_feed.coordinator.waiting import all_of, spawn
 from raydata_feed.errors import DataError, FeedError
-from raydata_feed.protocol.reader import Crew, InputLost, ReaderLost
-from raydata_feed.reader.reader import Outcome, Task
-from raydata_feed.reader.tasks.survey import AdoptSurvey, Survey
-from raydata_feed.reader.tasks.transform import Ping, Trace
+from raydata_feed.plan.sizes import Survey
+from raydata_feed.protocol.reader import Crew, InputLost, Outcome, ReaderLost
+from raydata_feed.reader.reader import Task
+from raydata_feed.reader.tasks.diagnose import Ping, Trace
+from raydata_feed.reader.tasks.survey import AdoptSurvey
 
 DEPTH = 2  # tasks sent to a reader at once, so that it never waits for the next
 LONG_SECONDS = 0.15  # where tasks take longer, that wait is nothing, and an urgent task must not queue behind one

@@ -9,7 +9,7 @@ from raydata_feed.coordinator.pool.jobs import Member
 from raydata_feed.coordinator.waiting import Signal, spawn
 from raydata_feed.errors import FeedError
 from raydata_feed.protocol.reader import Crew, ReaderLost
-from raydata_feed.reader.tasks.transform import Ping
+from raydata_feed.reader.tasks.diagnose import Ping
 
 LATE_SECONDS = 10.0
 PULSE_SECONDS = 2.0  # how often an idle reader is asked whether it lives

@@ -9,10 +9,10 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.source import Edge
 from raydata_feed.plan.program import ReadNode, reads
 from raydata_feed.plan.shuffler import Epoch
+from raydata_feed.plan.sizes import Cuts, Survey
 from raydata_feed.plan.windows import Mark, Plan
 from raydata_feed.reader.blocks import Blocks
 from raydata_feed.reader.reader import Reader, Task
-from raydata_feed.reader.tasks.survey import Cuts, Survey
 from raydata_feed.stages.slices import Slice, Take
 
 

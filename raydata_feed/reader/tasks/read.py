@@ -8,19 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata_feed import hashing
 from raydata_feed.columns.buffers import running_total
-from raydata_feed.columns.gathering import gather
-from raydata_feed.columns.joining import join, rows_between
+from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, counts_from, origin_hashes
 from raydata_feed.columns.sizes import row_sizes, total_size
-from raydata_feed.coordinator.nodes.proving import Boundary, hash_edges, loose_edges
 from raydata_feed.errors import portable
 from raydata_feed.formats.source import Boundaries
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.plan.windows import CALL_BYTES, SMALL_CALL_BYTES, Lane
 from raydata_feed.reader.blocks import Blocks
 from raydata_feed.reader.reader import Reader, Runs, Task
+from raydata_feed.reader.tasks.scan import Boundary, hash_edges, loose_edges
 
 TOGETHER_BYTES = 16 << 20  # of lanes that are decoded in one go; more would not stay in the processor's cache
 COLUMN_RUN_BYTES = 2 << 10  # of each column in a run, which costs about 500 bytes however few rows it has
@@ -173,30 +171,6 @@ class Release(Task):
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
         reader.give_up(self.source, self.epoch, self.window)
         return [], None
-
-
-@dataclass(frozen=True)
-class Gather(Task):
-    """Mixes a window's pieces."""
-
-    key: int  # of the permutation
-    output_rows: int
-    spans: list[tuple[int, int, int]]  # the pieces in file order: an input, the first row there, and the rows
-    held: Read | None  # it stands for one more input, and is read again if the reader does not hold its rows
-
-    @property
-    def rows(self) -> int:
-        return sum(rows for _, _, rows in self.spans)
-
-    def output_count(self) -> int:
-        return -(-self.rows // self.output_rows)
-
-    def run(self, reader: Reader, inputs: Sequence[Runs]) -> tuple[list[Rows], None]:
-        if (read := self.held) is not None:
-            inputs = [*inputs, reader.give_up(read.source, read.epoch, read.window) or read.read(reader)[0]]
-        with reader.timing("shuffle"):
-            pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
-            return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows), None
 
 
 def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tuple[Runs, bool], None, None]:

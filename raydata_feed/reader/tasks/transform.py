@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from raydata_feed import hashing
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, origin_hashes
 from raydata_feed.columns.sizes import total_size
-from raydata_feed.errors import DataError, FeedError, portable
+from raydata_feed.errors import FeedError, portable
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.plan.windows import CALL_BYTES
 from raydata_feed.reader.reader import Reader, Task, smaller_call
@@ -88,43 +87,3 @@ class Transform(Task):
 
             rows = join(list(reader.remembered(self.chain, (self.name, rows.num_rows), make(rows))))
         return reader.apply(self.chain, rows, self.epoch, start=cached)
-
-
-@dataclass(frozen=True)
-class Blame(Task):
-    """Raises an error that names a shard, whose path only readers know."""
-
-    outputs = 0
-    source: int
-    shard: int
-    cause: str
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        raise DataError(self.cause, reader.work.sources[self.source].error(self.shard, 0, self.cause).path)
-
-
-class Ping(Task):
-    outputs = 0
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        return [], None
-
-
-@dataclass(frozen=True)
-class Trace(Task):
-    """Runs a task a block and a row at a time, saying where it is before each, and discards the result."""
-
-    outputs = 0
-    task: Task
-    pause: float  # seconds to wait first
-
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
-        time.sleep(self.pause)
-        reader.forget()
-        reader.tracing = True
-        try:
-            self.task.run(reader, inputs)
-        finally:
-            reader.tracing = False
-            reader.forget()
-        return [], None

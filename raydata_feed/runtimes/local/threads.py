@@ -20,8 +20,8 @@ from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Shuffler
 from raydata_feed.protocol.coordinator import Link
 from raydata_feed.protocol.messages import Span
-from raydata_feed.protocol.reader import Host
-from raydata_feed.reader.reader import Outcome, Reader, Task
+from raydata_feed.protocol.reader import Host, Outcome
+from raydata_feed.reader.reader import Reader, Task
 from raydata_feed.runtimes.cleanup import start_thread
 
 MOST_DEFAULT_READERS = 16  # more threads than this mostly wait for each other's turn with the GIL

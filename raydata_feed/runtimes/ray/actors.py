@@ -25,8 +25,8 @@ from raydata_feed.coordinator.waiting import spawn
 from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.plan.shuffler import Shuffler
 from raydata_feed.protocol.messages import Lease
-from raydata_feed.protocol.reader import Host, InputLost, ReaderLost
-from raydata_feed.reader.reader import Outcome, Reader, Runs, Task
+from raydata_feed.protocol.reader import Host, InputLost, Outcome, ReaderLost
+from raydata_feed.reader.reader import Reader, Runs, Task
 from raydata_feed.runtimes.ray.dealing import FeedDealer
 from raydata_feed.runtimes.ray.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.ray.metrics import Metrics

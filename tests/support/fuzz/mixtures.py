@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.coordinator.nodes.mix import schedule
 from raydata_feed.plan.pipeline import WHOLE
+from raydata_feed.reader.tasks.blend import schedule
 
 EXTREMES = [-(1 << 63), -1, 0, 1, (1 << 48) - 1, 1 << 48, WHOLE, (1 << 63) - 1]
 

@@ -1,0 +1,37 @@
+"""The task that shuffles a window's pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raydata_feed import hashing
+from raydata_feed.columns.gathering import gather
+from raydata_feed.columns.joining import rows_between
+from raydata_feed.columns.origin import Rows
+from raydata_feed.reader.reader import Reader, Runs, Task
+from raydata_feed.reader.tasks.read import Read
+
+
+@dataclass(frozen=True)
+class Gather(Task):
+    """Mixes a window's pieces."""
+
+    key: int  # of the permutation
+    output_rows: int
+    spans: list[tuple[int, int, int]]  # the pieces in file order: an input, the first row there, and the rows
+    held: Read | None  # it stands for one more input, and is read again if the reader does not hold its rows
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, _, rows in self.spans)
+
+    def output_count(self) -> int:
+        return -(-self.rows // self.output_rows)
+
+    def run(self, reader: Reader, inputs: Sequence[Runs]) -> tuple[list[Rows], None]:
+        if (read := self.held) is not None:
+            inputs = [*inputs, reader.give_up(read.source, read.epoch, read.window) or read.read(reader)[0]]
+        with reader.timing("shuffle"):
+            pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
+            return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows), None
