@@ -23,10 +23,10 @@ from raydata_feed.loader.client import DELIVERIES_AHEAD
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.program import Batching, Graph, ReadNode
 from raydata_feed.plan.shuffler import Shuffler
-from raydata_feed.plan.sizes import Cuts, Survey
+from raydata_feed.plan.sizes import PlanSizes, Survey
 from raydata_feed.plan.steps import Steps
 from raydata_feed.plan.windows import Estimate, lay_out
-from raydata_feed.protocol.messages import Point, Progress, Terms
+from raydata_feed.protocol.messages import FeedSpec, Point, Progress
 from raydata_feed.protocol.reader import Host, Outcome
 from raydata_feed.reader.reader import Task
 from raydata_feed.reader.tasks.gather import Gather
@@ -90,24 +90,24 @@ class Simulation:
         sizes = np.random.default_rng(0).uniform(0.5, 1.5, scale.files) * scale.terabytes * 1e12 / scale.files
         shards = Shards([], sizes.astype(np.int64), np.zeros(scale.files, np.bool_))
         layout = lay_out(shards, Estimate(RECORD, DECODED, 0, 0), BUFFER_BYTES)
-        self._survey = Survey(Cuts((layout,), (1,)), ((),), None, {}, shards.sizes.sum() / RECORD)
+        self._survey = Survey(PlanSizes((layout,), (1,)), ((),), None, {}, shards.sizes.sum() / RECORD)
         root = ReadNode(0, 0, Shuffle(0, BUFFER_BYTES), None)
         graph = Graph(root, ((shards.sizes, shards.streamed),), BUFFER_BYTES, False, False, None)
         batching = Batching(Batch(scale.batch, None), ())
-        terms = Terms(Steps(scale.batch, scale.trainers, "keep"), None, batching, {}, Checkpoint(), None, False, True)
+        spec = FeedSpec(Steps(scale.batch, scale.trainers, "keep"), None, batching, {}, Checkpoint(), None, False, True)
         self._shuffler = Shuffler(graph.shards)
-        settings = Settings(graph, terms, scale.readers, Budget(scale.trainers), 0.1, None)
+        settings = Settings(graph, spec, scale.readers, Budget(scale.trainers), 0.1, None)
         self.coordinator = Coordinator(settings, self, self._ask_shuffler)
 
-    def hire(self) -> SimulatedReader:
+    def create(self) -> SimulatedReader:
         return SimulatedReader(self._survey, self.calls)
 
     async def live_nodes(self) -> Collection[str]:
         return {"simulated"}
 
-    async def _ask_shuffler(self, method: str, *args: Any) -> Any:
+    async def _ask_shuffler(self, method: Any, *args: Any) -> Any:
         self.calls["shuffler"] += 1
-        answer = getattr(self._shuffler, method)(*args)
+        answer = method(self._shuffler, *args)
         self.planned = self.planned or time.perf_counter() - self.began
         return answer
 
@@ -116,12 +116,12 @@ class Simulation:
         point, ends = Point(0, 0, 0), deque[float]()
         while True:
             lease = await self.coordinator.lease(rank, point, [])
-            assert lease is not None and lease.cut is not None
+            assert lease is not None and lease.rank_rows is not None
             self.calls["lease"] += 1
-            point, now = point._replace(step=point.step + lease.cut.count), time.monotonic()
-            self.steps += lease.cut.count
+            point, now = point._replace(step=point.step + lease.rank_rows.count), time.monotonic()
+            self.steps += lease.rank_rows.count
             self.late += bool(ends) and now > ends[-1]
-            ends.append(max(now, ends[-1] if ends else now) + lease.cut.count / self.scale.steps_per_second)
+            ends.append(max(now, ends[-1] if ends else now) + lease.rank_rows.count / self.scale.steps_per_second)
             if len(ends) >= DELIVERIES_AHEAD:
                 await asyncio.sleep(ends.popleft() - now)
 

@@ -17,11 +17,12 @@ from raydata_feed.api.feed import CONNECT_TIMEOUT, Feed, check_dataset, owning_l
 from raydata_feed.errors import FeedError
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Format
-from raydata_feed.loader.loader import Loader, Taste, connected
+from raydata_feed.loader.loader import Loader, LoaderOptions, connected
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import differences, identify
 from raydata_feed.plan.program import compile_pipeline
-from raydata_feed.protocol.messages import Terms
+from raydata_feed.protocol.coordinator import Calls
+from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.ray.cluster import Attachment, NoCluster, attach
 from raydata_feed.runtimes.ray.runtime import find
@@ -47,14 +48,16 @@ def connect(
     """
     if not isinstance(name, str):
         raise TypeError(f"connect takes the name of a feed, not a {type(name).__name__}. For a dataset, use load")
-    taste, wait = Taste(format, timeout, device), checks.seconds("connect_timeout", connect_timeout)
+    loader_options, wait = LoaderOptions(format, timeout, device), checks.seconds("connect_timeout", connect_timeout)
     rank, trainers = _place(rank, trainers)
     with contextlib.ExitStack() as undo:
-        link = find(name, address, min((each for each in (wait, taste.timeout) if each is not None), default=None))
+        link = find(
+            name, address, min((each for each in (wait, loader_options.timeout) if each is not None), default=None)
+        )
         undo.callback(link.close)
-        terms: Terms = link.call("terms").result()
-        rank = _checked_rank(name, terms, rank, trainers)
-        loader = Loader(link, rank, taste, sending.requested(link, terms, wait), terms=terms)
+        spec: FeedSpec = link.call(Calls.spec).result()
+        rank = _checked_rank(name, spec, rank, trainers)
+        loader = Loader(link, rank, loader_options, sending.requested(link, spec, wait), spec=spec)
         undo.pop_all()
     return connected(loader)
 
@@ -75,7 +78,7 @@ def load(
     """
     check_dataset(dataset)
     inspect.signature(Feed).bind(dataset, **options)
-    taste = Taste(format, timeout, device)
+    loader_options = LoaderOptions(format, timeout, device)
     rank, trainers = _place(rank, options.get("trainers"))
     if trainers is None and rank is not None and (launch := launchers.launch()):
         trainers = launch.world_size
@@ -87,14 +90,14 @@ def load(
     if rank >= options["trainers"]:
         raise ValueError(f"rank is {rank}, but there are {options['trainers']} trainer(s). Pass trainers= too")
     if options["trainers"] == 1:
-        return owning_loader(Feed(dataset, **options), taste)
+        return owning_loader(Feed(dataset, **options), loader_options)
     if options.setdefault("mode", "ray") != "ray":
         raise ValueError(f"mode is {options['mode']!r}, but {trainers} trainer processes can share a feed only on Ray")
     options["name"] = options.get("name") or _name()
     with contextlib.ExitStack() as held:
         if launchers.on_several_machines():
             held.callback(_cluster(options.get("address")).release)
-        return _follow(dataset, rank, taste, options) if rank else _lead(dataset, taste, options)
+        return _follow(dataset, rank, loader_options, options) if rank else _lead(dataset, loader_options, options)
 
 
 def _place(rank: int | None, trainers: int | None) -> tuple[int | None, int | None]:
@@ -115,8 +118,8 @@ def _place(rank: int | None, trainers: int | None) -> tuple[int | None, int | No
     return launch.rank, launch.world_size
 
 
-def _checked_rank(name: str, terms: Terms, rank: int | None, trainers: int | None) -> int:
-    served = terms.steps.trainers
+def _checked_rank(name: str, spec: FeedSpec, rank: int | None, trainers: int | None) -> int:
+    served = spec.steps.trainers
     if trainers not in (None, served):
         raise ValueError(
             f"the world size here is {trainers}, but the feed {name!r} serves {served} trainer(s). "
@@ -152,10 +155,10 @@ def _cluster(address: str | None) -> Attachment:
         ) from error
 
 
-def _lead(dataset: Dataset, taste: Taste, options: dict[str, Any]) -> Loader:
+def _lead(dataset: Dataset, loader_options: LoaderOptions, options: dict[str, Any]) -> Loader:
     feed = Feed(dataset, **options)
     _keep_cluster()
-    return connected(owning_loader(feed, taste))
+    return connected(owning_loader(feed, loader_options))
 
 
 @cache
@@ -164,19 +167,19 @@ def _keep_cluster() -> Attachment:
     return attach()
 
 
-def _follow(dataset: Dataset, rank: int, taste: Taste, options: dict[str, Any]) -> Loader:
+def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options: dict[str, Any]) -> Loader:
     name, identity = options["name"], identify(dataset.pipeline, options["trainers"])
     batching = compile_pipeline(dataset.pipeline, options["trainers"]).batching
     wait = checks.seconds("connect_timeout", options.get("connect_timeout", CONNECT_TIMEOUT))
     with contextlib.ExitStack() as undo:
         link = find(name, options.get("address"), wait)
         undo.callback(link.close)
-        terms: Terms = link.call("terms").result()
-        _checked_rank(name, terms, rank, options["trainers"])
-        found = list(differences(terms.identity, identity))
-        if batching.batch is None or batching.batch.size != terms.steps.batch:
-            found.append(f"its batch size is {terms.steps.batch}")
-        if options.get("resume") and not found and Checkpoint.from_dict(options["resume"], identity) != terms.start:
+        spec: FeedSpec = link.call(Calls.spec).result()
+        _checked_rank(name, spec, rank, options["trainers"])
+        found = list(differences(spec.identity, identity))
+        if batching.batch is None or batching.batch.size != spec.steps.batch:
+            found.append(f"its batch size is {spec.steps.batch}")
+        if options.get("resume") and not found and Checkpoint.from_dict(options["resume"], identity) != spec.start:
             found.append("it starts from another checkpoint")
         if found:
             message = (
@@ -184,9 +187,11 @@ def _follow(dataset: Dataset, rank: int, taste: Taste, options: dict[str, Any]) 
                 "the same calls to load in the same order, with the same seed"
             )
             with contextlib.suppress(FeedError):
-                link.call("request_stop", FeedError(message), True).result()
+                link.call(Calls.request_stop, FeedError(message), True).result()
             raise ValueError(message)
         # Functions after `batch` are this rank's own, since they may hold its device or its model.
-        loader = Loader(link, rank, taste, batching.stages, terms=replace(terms, batching=replace(batching, stages=())))
+        loader = Loader(
+            link, rank, loader_options, batching.stages, spec=replace(spec, batching=replace(batching, stages=()))
+        )
         undo.pop_all()
     return connected(loader)

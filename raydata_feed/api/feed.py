@@ -18,13 +18,13 @@ from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Format
 from raydata_feed.loader.client import Client
-from raydata_feed.loader.loader import Loader, Taste, client_of, dismiss
+from raydata_feed.loader.loader import Loader, LoaderOptions, client_of, dismiss
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
 from raydata_feed.plan.program import Program, compile_pipeline, reads
 from raydata_feed.plan.steps import Steps
-from raydata_feed.protocol.coordinator import Link, Runtime
-from raydata_feed.protocol.messages import Terms
+from raydata_feed.protocol.coordinator import Calls, Link, Runtime
+from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.local.threads import LocalRuntime, default_readers
@@ -87,18 +87,18 @@ class Feed:
         steps = _steps(program, self.trainers)
         self._functions, batching = program.batching.stages, replace(program.batching, stages=())
         steady = dataset.pipeline.steady
-        terms = Terms(
+        spec = FeedSpec(
             steps, epochs, batching, identity, start, program.graph.rows, private, steady, bool(self._functions)
         )
 
         budget = Budget(self.trainers, prefetch, local=mode == "local")
-        self.name, self._terms = name, terms
+        self.name, self._spec = name, spec
         self._runtime: Runtime
         with contextlib.ExitStack() as undo:
             work, borrowing = borrow(program.work)
             undo.callback(borrowing.end)  # the coordinator does this, unless it dies or never starts
             count = readers or default_readers()
-            settings = Settings(program.graph, terms, count, budget, max_skipped_share, timeout, borrowing)
+            settings = Settings(program.graph, spec, count, budget, max_skipped_share, timeout, borrowing)
             if mode == "local":
                 self._runtime = LocalRuntime(settings, work)
             else:
@@ -121,7 +121,7 @@ class Feed:
 
         With `timeout`, a wait of more than that many seconds for a batch raises FeedTimeout.
         """
-        return self._loader(rank, Taste(format, timeout, device), None)
+        return self._loader(rank, LoaderOptions(format, timeout, device), None)
 
     def request_stop(self, error: BaseException | None = None) -> None:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
@@ -130,13 +130,13 @@ class Feed:
             for client in self._clients():
                 client.halt()
             self._stop_requested = True
-            self._runtime.link.call("request_stop", sent, error is not None)
+            self._runtime.link.call(Calls.request_stop, sent, error is not None)
 
     def should_stop(self) -> bool:
         """Whether a stop has been requested, the feed has failed, or every rank has finished."""
         if self._closer.closed or self._stop_requested:
             return True
-        return bool(self._runtime.link.call("stopping").result())
+        return bool(self._runtime.link.call(Calls.stopping).result())
 
     def join(self, timeout: float | None = None) -> None:
         """Waits until every rank has finished, and raises the feed's first error.
@@ -144,7 +144,7 @@ class Feed:
         After `timeout` seconds it raises FeedTimeout, which names the ranks still at work.
         """
         if not self._closer.closed:
-            self._runtime.link.call("join", checks.seconds("timeout", timeout)).result()
+            self._runtime.link.call(Calls.join, checks.seconds("timeout", timeout)).result()
         elif self._error is not None:
             raise afresh(self._error)
 
@@ -154,7 +154,7 @@ class Feed:
             raise FeedError("the feed was closed")
         readers = checks.whole("readers", readers, 1)
         self._runtime.check_room(readers)
-        self._runtime.link.call("resize", readers).result()
+        self._runtime.link.call(Calls.resize, readers).result()
 
     def stats(self) -> dict[str, Any]:
         """The feed's figures, ready for JSON. After `close`, the last ones."""
@@ -162,8 +162,7 @@ class Feed:
             return self._last_stats
         for client in self._clients():
             client.flush()
-        stats: dict[str, Any] = self._runtime.link.call("stats").result()
-        return stats
+        return self._runtime.link.call(Calls.stats).result()
 
     def close(self) -> None:
         """Ends the feed and all that it started. A rank that has not finished gets a FeedError."""
@@ -183,7 +182,7 @@ class Feed:
             self.request_stop(error)
         self.close()
 
-    def _loader(self, rank: int, taste: Taste, after: Callable[[bool], None] | None) -> Loader:
+    def _loader(self, rank: int, loader_options: LoaderOptions, after: Callable[[bool], None] | None) -> Loader:
         if self._closer.closed:
             raise FeedError("the feed was closed")
         if not 0 <= checks.whole("rank", rank) < self.trainers:
@@ -193,7 +192,9 @@ class Feed:
         if rank in self._ranks:
             raise FeedError(f"rank {rank} has its loader already. Each rank takes one loader, once")
         link = self._runtime.new_link()
-        loader = Loader(link, int(rank), taste, self._functions, terms=self._terms, owner=self, after_close=after)
+        loader = Loader(
+            link, int(rank), loader_options, self._functions, spec=self._spec, owner=self, after_close=after
+        )
         self._ranks.add(rank)
         self._loaders.add(loader)
         return loader
@@ -203,13 +204,13 @@ class Feed:
         try:
             if not self._closer.closed:
                 try:
-                    self._runtime.link.call("join", LAST_WORD_SECONDS if failing else None, True).result()
+                    self._runtime.link.call(Calls.join, LAST_WORD_SECONDS if failing else None, True).result()
                 except FeedError:
                     if not failing:
                         raise
                 finally:
                     with contextlib.suppress(FeedError):
-                        self._runtime.link.call("parted", PARTING_SECONDS).result()
+                        self._runtime.link.call(Calls.parted, PARTING_SECONDS).result()
         finally:
             self.close()
 
@@ -222,7 +223,7 @@ class Feed:
         for client in self._clients():
             client.flush()
         try:
-            self._last_stats, self._error = self._runtime.link.call("end").result(LAST_WORD_SECONDS)
+            self._last_stats, self._error = self._runtime.link.call(Calls.end).result(LAST_WORD_SECONDS)
         except FeedError as error:
             self._error = afresh(error)
         except TimeoutError:
@@ -233,9 +234,9 @@ class Feed:
             dismiss(loader)
 
 
-def owning_loader(feed: Feed, taste: Taste) -> Loader:
+def owning_loader(feed: Feed, loader_options: LoaderOptions) -> Loader:
     """The loader of rank 0. Closing it closes the feed, once any other ranks have had their steps."""
-    return feed._loader(0, taste, feed._close_after_ranks if feed.trainers > 1 else lambda _: feed.close())
+    return feed._loader(0, loader_options, feed._close_after_ranks if feed.trainers > 1 else lambda _: feed.close())
 
 
 def link_to(feed: Feed) -> Link:

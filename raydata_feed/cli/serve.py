@@ -16,7 +16,7 @@ from raydata_feed.cli.flags import numbers, whole
 from raydata_feed.cli.target import load_dataset
 from raydata_feed.cli.terminal import counted, remark
 from raydata_feed.errors import FeedError
-from raydata_feed.protocol.coordinator import Link
+from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.runtimes.ray.cluster import attach
 
 _LOOK_SECONDS = 0.1  # between looks for a signal
@@ -53,11 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
             _join(link, signals)
         except FeedError as error:
             with contextlib.suppress(FeedError):
-                link.call("parted", LAST_WORD_SECONDS).result()
+                link.call(Calls.parted, LAST_WORD_SECONDS).result()
             raise FeedError(str(error).partition("\nRay says")[0].partition("\n\n")[0]) from None
         # An embedded cluster ends with this process, and Ray would end a trainer that is still in it, saving its model.
-        link.call("parted", None if cluster.embedded else PARTING_SECONDS).result()
-        remark(f"{feed.name!r} has ended, after {counted(link.call('stats', False).result()['rows_delivered'], 'row')}")
+        link.call(Calls.parted, None if cluster.embedded else PARTING_SECONDS).result()
+        remark(
+            f"{feed.name!r} has ended, after {counted(link.call(Calls.stats, False).result()['rows_delivered'], 'row')}"
+        )
     return 0
 
 
@@ -79,13 +81,13 @@ class _Signals:
 
 
 def _join(link: Link, signals: _Signals) -> None:
-    joined = link.call("join", None, True)
+    joined = link.call(Calls.join, None, True)
     while not signals.stop and not joined.done():
         wait([joined], _LOOK_SECONDS)
     if not joined.done():
-        link.call("request_stop").result()
+        link.call(Calls.request_stop).result()
         remark("stopping; a second signal ends the feed at once")
-        while not joined.done() and not link.call("excuse_absent", PARTING_SECONDS).result():
+        while not joined.done() and not link.call(Calls.finish_without_absent, PARTING_SECONDS).result():
             pass
     joined.result()
 

@@ -80,7 +80,7 @@ class Tally:
 
 
 @dataclass
-class Run:
+class EpochRun:
     """One epoch's way through the graph."""
 
     epoch: Epoch

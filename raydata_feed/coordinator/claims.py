@@ -95,8 +95,8 @@ class Claims:
             self._give(made, given)
         else:
             task = MatchRows([(chunk.start, chunk.rows) for chunk in (*call, made)])
-            places = (await self._pool.run(task, [chunk.output for chunk in (*call, made)])).outcome.value
-            if None in places:
+            places = (await self._pool.run(task, [chunk.output for chunk in (*call, made)])).value
+            if places is None:
                 self._give(made, [_joined(given, made.rows)] * made.rows)
             elif len(places) == len(given):
                 self._give(made, [given[place] for place in places])
@@ -136,16 +136,18 @@ class Claims:
         while rows > 0:
             step = self._taken[rank]
             if total is None or step < steps.shape(total)[0]:
-                cut = steps.whole(rank, step, 1)
+                rank_rows = steps.whole(rank, step, 1)
             else:
-                cut = steps.tail(rank, step, total)
+                rank_rows = steps.tail(rank, step, total)
             claims = [
-                self._unhanded.pop(row) for row in range(cut.start, cut.start + cut.size) if row in self._unhanded
+                self._unhanded.pop(row)
+                for row in range(rank_rows.start, rank_rows.start + rank_rows.size)
+                if row in self._unhanded
             ]
             self._release(claims + self._skipped)
             self._skipped.clear()
             self._tally.left_over += len(claims)
-            self._taken[rank], rows = step + 1, rows - cut.size
+            self._taken[rank], rows = step + 1, rows - rank_rows.size
 
     def partly_used(self, source: int) -> list[int]:
         """The items of the calls that the trainers have had some rows of, but not all."""

@@ -20,14 +20,15 @@ from raydata_feed.coordinator.budget import DELIVERY_BYTES, Budget
 from raydata_feed.coordinator.figures import History, Situation, Snapshot
 from raydata_feed.coordinator.loans import Borrowing, Loans
 from raydata_feed.coordinator.pool.pool import Pool
-from raydata_feed.coordinator.prefetcher import Supply
+from raydata_feed.coordinator.prefetcher import Prefetcher
 from raydata_feed.coordinator.waiting import Signal, spawn
 from raydata_feed.errors import DataError, FeedError, FeedTimeout, TrainerLost
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.program import Graph
 from raydata_feed.plan.shuffler import ShufflerLink
-from raydata_feed.protocol.messages import Lease, Notice, Point, Progress, Reply, Terms
-from raydata_feed.protocol.reader import Crew
+from raydata_feed.protocol.coordinator import Calls
+from raydata_feed.protocol.messages import FeedSpec, Lease, Point, Progress, Reply, StopState
+from raydata_feed.protocol.reader import ReaderFactory
 
 WATCH_SECONDS = 1.0  # how often an idle watch returns, and so how fresh a rank's figures are
 STATES = {False: "running", True: "stopping"}
@@ -38,7 +39,7 @@ class Settings:
     """What a coordinator is built from."""
 
     graph: Graph
-    terms: Terms
+    spec: FeedSpec
     readers: int
     budget: Budget
     max_skipped_share: float
@@ -58,28 +59,28 @@ class Rank:
     left: set[tuple[int, int, int]] = field(default_factory=set)  # after an outage, a report may come twice
 
 
-class Coordinator:
-    def __init__(self, settings: Settings, crew: Crew, shuffler: ShufflerLink):
+class Coordinator(Calls):
+    def __init__(self, settings: Settings, factory: ReaderFactory, shuffler: ShufflerLink):
         """Must be called on the event loop."""
-        self._settings, terms = settings, settings.terms
-        self._first = Point(0, terms.start.epoch, -1)
+        self._settings, spec = settings, settings.spec
+        self._first = Point(0, spec.start.epoch, -1)
         wanted = self._first._replace(step=0)
         idle = Progress(-1, self._first, False, False, 0, 0.0, 0.0, {}, [])
-        self._ranks = [Rank(idle, wanted) for _ in range(terms.steps.trainers)]
+        self._ranks = [Rank(idle, wanted) for _ in range(spec.steps.trainers)]
         self._wanted = [(wanted, rank) for rank in range(len(self._ranks))]  # a heap, with stale entries
-        self._starts = {0: terms.start}
-        self._notice = Notice()
+        self._starts = {0: spec.start}
+        self._notice = StopState()
         self._halting: set[int] = set()  # ranks that have yet to answer the request to halt
         self._noticed, self._progressed = Signal(), Signal()
-        self._roll_call: asyncio.Task[None] | None = None
+        self._awaiting_ranks: asyncio.Task[None] | None = None
         self._functions: bytes | FeedError = b""  # those after `batch`, pickled, once a rank has asked for them
         self._functions_wanted, self._functions_provided = asyncio.Event(), asyncio.Event()
-        self._pool = Pool(crew, settings.readers, self.fail, settings.connect_timeout)
+        self._pool = Pool(factory, settings.readers, self.fail, settings.connect_timeout)
         self._history = History(self._snapshot())
-        self._loans = Loans(settings.borrowing, terms.steps, self._pool)
-        self._supply = Supply(
+        self._loans = Loans(settings.borrowing, spec.steps, self._pool)
+        self._prefetcher = Prefetcher(
             settings.graph,
-            terms,
+            spec,
             settings.budget,
             settings.max_skipped_share,
             self._pool,
@@ -88,11 +89,10 @@ class Coordinator:
             self._loans,
         )
 
-    async def terms(self) -> Terms:
-        return self._settings.terms
+    async def spec(self) -> FeedSpec:
+        return self._settings.spec
 
     async def functions(self) -> bytes:
-        """The pickled functions after `batch`. The feed's creator waits in `functions_wanted` to provide them."""
         self._functions_wanted.set()
         await self._functions_provided.wait()
         if isinstance(self._functions, FeedError):
@@ -106,45 +106,43 @@ class Coordinator:
         self._functions = functions
         self._functions_provided.set()
 
-    async def connect(self, rank: int) -> Notice:
+    async def connect(self, rank: int) -> StopState:
         if self._ranks[rank].connected:
             raise FeedError(f"rank {rank} has connected to this feed already. Each rank takes one loader, once")
         self._ranks[rank].connected = True
         if self._notice.stopping and self._notice.stop is None:
             self._halting.add(rank)
-        self._start_roll_call()
+        self._start_awaiting_ranks()
         return self._notice
 
     async def lease(self, rank: int, point: Point, lost: list[tuple[int, int]]) -> Lease | None:
-        """The rank's steps from `point` on, or None if it has since asked for later ones.
-
-        Asking says that the rank has fetched every earlier step. `lost` lists the parts, as (first, serial), of a lease
-        for this same point that it could not fetch.
-        """
         state = self._ranks[rank]
         if point < state.wanted or state.closed:
             return None
         self._want(rank, point)
-        ledger = self._supply.ledger(point)
+        buffer = self._prefetcher.buffer(point)
         if lost and not self._notice.urgent:
-            await self._pool.restore(ledger.outputs(lost), {serial for _, serial in lost})
+            await self._pool.restore(buffer.outputs(lost), {serial for _, serial in lost})
         asked = time.monotonic()
-        if not ledger.ready(point.step) and not self._notice.urgent:
-            state.waiter = ledger.when_ready(point.step)
+        if not buffer.ready(point.step) and not self._notice.urgent:
+            state.waiter = buffer.when_ready(point.step)
             await state.waiter
         if state.first_wait is None:
             state.first_wait = min(time.monotonic() - asked, self._pool.seconds.total() / self._pool.size)
         if state.wanted != point or state.closed or self._notice.urgent:
             return None
-        cut, last = ledger.cut(rank, point.step, self._settings.budget.lease_bytes)
+        rank_rows, last = buffer.rank_rows(rank, point.step, self._settings.budget.lease_bytes)
         lease, survey = (
-            Lease(cut, last, ledger.parts(cut) if cut else [], ledger.steps_in(DELIVERY_BYTES)),
+            Lease(rank_rows, last, buffer.parts(rank_rows) if rank_rows else [], buffer.steps_in(DELIVERY_BYTES)),
             self._pool.survey,
         )
-        return lease if point.step or survey is None else lease._replace(cuts=survey.cuts, schema=survey.schema)
+        return (
+            lease
+            if point.step or survey is None
+            else lease._replace(plan_sizes=survey.plan_sizes, schema=survey.schema)
+        )
 
     async def seek(self, rank: int, generation: int, start: Checkpoint) -> None:
-        """Moves a rank to a checkpoint. Reading starts there when all ranks have been moved."""
         if self._starts.setdefault(generation, start) != start:
             error = FeedError(
                 f"rank {rank} loaded another checkpoint than a rank before it. All must load the same one"
@@ -154,7 +152,6 @@ class Coordinator:
         self._want(rank, Point(generation, start.epoch, 0))
 
     async def watch(self, rank: int, progress: Progress, seen: int) -> Reply:
-        """Returns when there is a notice newer than number `seen`, or after a while."""
         self._note(rank, progress)
         self._ranks[rank].seen = seen
         if self._notice.urgent:
@@ -168,7 +165,7 @@ class Coordinator:
         return self._reply(rank)
 
     def _reply(self, rank: int) -> Reply:
-        lines = self._supply.lines
+        lines = self._prefetcher.lines
         count = 0 if rank or self._ranks[rank].closed else len(lines)
         return Reply(self._notice, [lines.popleft() for _ in range(count)])
 
@@ -180,7 +177,7 @@ class Coordinator:
         for left in progress.left:
             if left not in state.left:
                 state.left.add(left)
-                self._supply.leave(*left)
+                self._prefetcher.leave(*left)
         if progress.left:
             generation, epoch, _ = progress.left[-1]
             self._want(rank, Point(generation, epoch + 1, 0))
@@ -197,7 +194,6 @@ class Coordinator:
         self._progressed.notify()
 
     async def request_stop(self, error: FeedError | None = None, urgent: bool = False) -> None:
-        """Stops all ranks at one point. They raise `error` there, or, if it is `urgent`, at once."""
         if error is not None and self._notice.error is None:
             self._announce(error=error)
         if urgent and not self._notice.urgent:
@@ -235,7 +231,7 @@ class Coordinator:
         """Ends the feed at once."""
         if not self._notice.urgent:
             self._announce(stopping=True, error=self._notice.error or error, urgent=True, closed=closed)
-            self._supply.close()
+            self._prefetcher.close()
             for state in self._ranks:
                 _wake(state)
 
@@ -250,8 +246,7 @@ class Coordinator:
         return self._notice.stopping or not self._unfinished()
 
     async def join(self, timeout: float | None, patient: bool = False) -> None:
-        """Waits until every rank has finished, and raises the first error. `patient` waits for them after one too."""
-        self._start_roll_call()
+        self._start_awaiting_ranks()
 
         def over() -> bool:
             return bool(self._notice.urgent or (self._notice.error and not patient) or not self._unfinished())
@@ -266,17 +261,11 @@ class Coordinator:
             raise self._notice.error
 
     async def parted(self, timeout: float | None) -> bool:
-        """Returns whether every connected rank closes its loader within `timeout` seconds."""
         return await self._progressed.until(
             lambda: all(state.closed or not state.connected for state in self._ranks), timeout
         )
 
-    async def excuse_absent(self, timeout: float) -> bool:
-        """Lets a stopping feed finish without the ranks that never connected, once the others have left.
-
-        Until then they may still come, since the others may be waiting for them in an all-reduce. Returns False if they
-        are still waited for after `timeout` seconds.
-        """
+    async def finish_without_absent(self, timeout: float) -> bool:
         if not all(state.connected for state in self._ranks) and not await self.parted(timeout):
             return False
         for rank, state in enumerate(self._ranks):
@@ -285,11 +274,10 @@ class Coordinator:
         return True
 
     async def stats(self, exact: bool = True) -> dict[str, Any]:
-        """`exact` waits a moment for readers that are starting, and for the count of an epoch just left."""
-        supply, shards = self._supply, self._settings.graph.shards
+        prefetcher, shards = self._prefetcher, self._settings.graph.shards
         if exact and not self._notice.urgent:
             await self._pool.roster.started()
-            await supply.counted()
+            await prefetcher.counted()
         situation = Situation(
             self._pool.size,
             self._settings.budget.local,
@@ -299,26 +287,25 @@ class Coordinator:
         )
         over = "failed" if self._notice.error and not self._notice.closed else "finished"
         furthest = max(self._first._replace(step=0), *(state.progress.point for state in self._ranks))
-        tallies = [account.tally for key, account in supply.accounts.items() if key <= furthest[:2]]
+        tallies = [account.tally for key, account in prefetcher.accounts.items() if key <= furthest[:2]]
         return {
             "state": over if not self._unfinished() or self._notice.urgent else STATES[self._notice.stopping],
             "epoch": furthest.epoch,
             "rows_delivered": sum(state.progress.rows for state in self._ranks),
-            "rows_dropped": supply.dropped,
-            "rows_skipped": supply.skipped + sum(tally.skipped for tally in tallies),
-            "rows_ignored": supply.ignored + sum(tally.ignored for tally in tallies),
-            "epochs_not_counted": supply.uncounted,
-            "readers": [member.host._asdict() for member in self._pool.roster.members if member.host],
+            "rows_dropped": prefetcher.dropped,
+            "rows_skipped": prefetcher.skipped + sum(tally.skipped for tally in tallies),
+            "rows_ignored": prefetcher.ignored + sum(tally.ignored for tally in tallies),
+            "epochs_not_counted": prefetcher.uncounted,
+            "readers": [slot.host._asdict() for slot in self._pool.roster.slots if slot.host],
             "readers_lost": self._pool.roster.lost,
-            "buffer_bytes": supply.held,
+            "buffer_bytes": prefetcher.held,
             "prefetch_bytes": self._settings.budget.prefetch,
             **self._history.figures(self._snapshot(), situation),
         }
 
     async def end(self) -> tuple[dict[str, Any], FeedError | None]:
-        """Fails the ranks that have not finished, and returns the last figures and the first error."""
         if not self._notice.urgent:
-            await self._supply.counted()
+            await self._prefetcher.counted()
         error, stats = self._notice.error, await self.stats(exact=False)
         self.fail(FeedError("the feed was closed"), closed=error is None)
         return {**stats, "state": "failed" if error else "finished"}, error
@@ -351,7 +338,7 @@ class Coordinator:
             heapq.heappop(self._wanted)
         if self._wanted and before and self._wanted[0][0] != before[0] and not self._notice.urgent:
             slowest = self._wanted[0][0]
-            self._supply.move(slowest, self._starts[slowest.generation])
+            self._prefetcher.move(slowest, self._starts[slowest.generation])
 
     def _begin_stop(self) -> None:
         if not self._notice.stopping:
@@ -377,11 +364,11 @@ class Coordinator:
             if not (state.closed or state.progress.done or (nothing_taken and not state.connected))
         ]
 
-    def _start_roll_call(self) -> None:
-        if self._roll_call is None and self._settings.connect_timeout is not None:
-            self._roll_call = spawn(self._call_roll(self._settings.connect_timeout))
+    def _start_awaiting_ranks(self) -> None:
+        if self._awaiting_ranks is None and self._settings.connect_timeout is not None:
+            self._awaiting_ranks = spawn(self._await_ranks(self._settings.connect_timeout))
 
-    async def _call_roll(self, timeout: float) -> None:
+    async def _await_ranks(self, timeout: float) -> None:
         await asyncio.sleep(timeout)
         if absent := [rank for rank in self._unfinished() if not self._ranks[rank].connected]:
             who = f"rank {absent[0]}" if len(absent) == 1 else f"ranks {', '.join(map(str, absent))}"

@@ -10,14 +10,14 @@ from bisect import bisect_right
 from raydata_feed.coordinator.chunks import Chunk
 from raydata_feed.coordinator.pool.jobs import Output
 from raydata_feed.errors import FeedError
-from raydata_feed.plan.steps import Cut, Steps
-from raydata_feed.protocol.messages import Part
+from raydata_feed.plan.steps import RankRows, Steps
+from raydata_feed.protocol.messages import ChunkRef
 
 LEASE_STEPS = 1024
 CHUNK_OVERHEAD = 16 << 10  # counted against the prefetch budget, so that tiny chunks cannot pile up
 
 
-class Ledger:
+class EpochBuffer:
     def __init__(self, steps: Steps):
         self._steps = steps
         self._chunks: list[Chunk] = []
@@ -69,7 +69,7 @@ class Ledger:
         """The steps in which one rank gets about `size` bytes; at least one."""
         return max(1, min(size * self.rows // (max(self._size, 1) * self._steps.batch), LEASE_STEPS))
 
-    def cut(self, rank: int, step: int, size: int) -> tuple[Cut | None, bool]:
+    def rank_rows(self, rank: int, step: int, size: int) -> tuple[RankRows | None, bool]:
         """A rank's rows in as many steps from `step` on as hold `size` bytes, and whether they end the epoch.
 
         After an error, every rank gets the same steps before it, and then the error.
@@ -87,22 +87,22 @@ class Ledger:
             return None, True
         return steps.tail(rank, step, self.rows), step + 1 == total
 
-    def parts(self, cut: Cut) -> list[Part]:
+    def parts(self, rank_rows: RankRows) -> list[ChunkRef]:
         """The chunks that hold the cut's rows or the last row of one of its steps."""
-        span = (cut.count - 1) * cut.stride
-        low, high = self._index(cut.start), self._index(cut.end + span - 1)
-        if cut.count > high - low:
+        span = (rank_rows.count - 1) * rank_rows.stride
+        low, high = self._index(rank_rows.start), self._index(rank_rows.end + span - 1)
+        if rank_rows.count > high - low:
             needed = dict.fromkeys(range(low, high + 1), True)
         else:
-            needed = {self._index(cut.end + shift - 1): False for shift in range(0, span + 1, cut.stride)}
-            for start in range(cut.start, cut.start + span + 1, cut.stride):
-                for index in range(self._index(start), self._index(start + max(cut.size, 1) - 1) + 1):
+            needed = {self._index(rank_rows.end + shift - 1): False for shift in range(0, span + 1, rank_rows.stride)}
+            for start in range(rank_rows.start, rank_rows.start + span + 1, rank_rows.stride):
+                for index in range(self._index(start), self._index(start + max(rank_rows.size, 1) - 1) + 1):
                     needed[index] = True
         parts = []
         for index in sorted(needed):
             output, start, rows, _, restart, skip = self._chunks[index]
             ref = output.ref if needed[index] else None
-            parts.append(Part(self._firsts[index], rows, restart, skip, ref, start, output.serial, output.node))
+            parts.append(ChunkRef(self._firsts[index], rows, restart, skip, ref, start, output.serial, output.node))
         return parts
 
     def outputs(self, parts: list[tuple[int, int]]) -> list[Output]:

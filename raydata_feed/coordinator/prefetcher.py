@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from raydata_feed.coordinator.budget import Budget
-from raydata_feed.coordinator.chunks import Run, Tally
-from raydata_feed.coordinator.epoch_buffer import Ledger
+from raydata_feed.coordinator.chunks import EpochRun, Tally
+from raydata_feed.coordinator.epoch_buffer import EpochBuffer
 from raydata_feed.coordinator.loans import Loans
-from raydata_feed.coordinator.nodes.graph import Flow
+from raydata_feed.coordinator.nodes.graph import GraphRunner
 from raydata_feed.coordinator.nodes.proving import Scanners
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Signal, spawn
@@ -23,8 +23,8 @@ from raydata_feed.plan.positions import Position
 from raydata_feed.plan.program import Graph
 from raydata_feed.plan.shuffler import Epoch, ShufflerLink
 from raydata_feed.plan.sizes import Survey
-from raydata_feed.protocol.messages import Point, Terms
-from raydata_feed.reader.tasks.find_slices import FindMarks
+from raydata_feed.protocol.messages import FeedSpec, Point
+from raydata_feed.reader.tasks.find_slices import FindSlices
 from raydata_feed.reader.tasks.survey import MakeSurvey
 
 UNLOGGED_LINES = 100_000  # that may wait for rank 0, which logs them
@@ -41,11 +41,11 @@ class Account:
     ranks: int = 0
 
 
-class Supply:
+class Prefetcher:
     def __init__(
         self,
         graph: Graph,
-        terms: Terms,
+        spec: FeedSpec,
         budget: Budget,
         max_skipped_share: float,
         pool: Pool,
@@ -53,15 +53,15 @@ class Supply:
         fail: Callable[[FeedError], None],
         loans: Loans,
     ):
-        self._graph, self._terms, self._pool, self._shuffler, self._fail = graph, terms, pool, shuffler, fail
+        self._graph, self._spec, self._pool, self._shuffler, self._fail = graph, spec, pool, shuffler, fail
         self._budget, self._share, self._loans = budget, max_skipped_share, loans
         self._records = 0.0  # an estimate of an epoch's
-        self._ledgers: defaultdict[tuple[int, int], Ledger] = defaultdict(lambda: Ledger(terms.steps))
+        self._buffers: defaultdict[tuple[int, int], EpochBuffer] = defaultdict(lambda: EpochBuffer(spec.steps))
         self._survey = spawn(self._make_survey())
-        self._slowest = self._fastest = Point(0, terms.start.epoch, 0)
+        self._slowest = self._fastest = Point(0, spec.start.epoch, 0)
         self._changed = Signal()
         self._repeated = False  # whether a rank has been through more than one epoch
-        self._running = spawn(self._run(0, terms.start))
+        self._running = spawn(self._run(0, spec.start))
         self.lines: deque[str] = deque(maxlen=UNLOGGED_LINES)
         self._scanners = Scanners(pool, self.lines.append)
         self._counting: set[asyncio.Task[int | None]] = set()  # of what the mixtures of settled epochs left
@@ -71,14 +71,14 @@ class Supply:
 
     @property
     def held(self) -> int:
-        return sum(ledger.held for ledger in self._ledgers.values())
+        return sum(buffer.held for buffer in self._buffers.values())
 
-    def ledger(self, point: Point) -> Ledger:
+    def buffer(self, point: Point) -> EpochBuffer:
         """The ledger that a rank asks for a step."""
         if point[:2] > self._fastest[:2]:
             self._fastest = point
             self._changed.notify()
-        return self._ledgers[point.generation, point.epoch]
+        return self._buffers[point.generation, point.epoch]
 
     def move(self, slowest: Point, start: Checkpoint) -> None:
         """Takes note that no rank needs a step before `slowest`, whose generation began at `start`."""
@@ -92,10 +92,10 @@ class Supply:
                 self.ignored += account.tally.ignored
                 for count in account.tally.counting:
                     count.cancel()
-                self.uncounted += account.ranks == self._terms.steps.trainers
-        for key in [key for key in self._ledgers if key < slowest[:2]]:
-            self._ledgers.pop(key).abandon()
-        self.ledger(slowest).release(slowest.step)
+                self.uncounted += account.ranks == self._spec.steps.trainers
+        for key in [key for key in self._buffers if key < slowest[:2]]:
+            self._buffers.pop(key).abandon()
+        self.buffer(slowest).release(slowest.step)
         self._changed.notify()
 
     def leave(self, generation: int, epoch: int, rows: int) -> None:
@@ -103,14 +103,14 @@ class Supply:
         if generation < self._slowest.generation:
             return
         account = self.accounts[generation, epoch]
-        self._repeated |= epoch > self._terms.start.epoch
+        self._repeated |= epoch > self._spec.start.epoch
         account.taken += rows
         account.ranks += 1
         self._settle((generation, epoch))
 
     async def counted(self) -> None:
         """Waits, briefly, for the totals of the epochs that all ranks have left."""
-        trainers = self._terms.steps.trainers
+        trainers = self._spec.steps.trainers
         await self._changed.until(
             lambda: not self._counting and all(account.ranks < trainers for account in self.accounts.values()),
             2 * COUNTING_SECONDS,
@@ -122,32 +122,34 @@ class Supply:
         self._scanners.close()
         for count in [*self._counting, *(count for each in self.accounts.values() for count in each.tally.counting)]:
             count.cancel()
-        for ledger in self._ledgers.values():
-            ledger.abandon()
+        for buffer in self._buffers.values():
+            buffer.abandon()
 
     async def _make_survey(self) -> Survey:
         done = await self._pool.run(MakeSurvey())
         if self._graph.live and self._pool.roster.lost:
             raise FeedError("a reader died while it read a generator or a queue, which cannot be replayed")
         self._pool.roster.surveyor = done.reader
-        survey: Survey = done.outcome.value
+        survey: Survey = done.value
         return survey
 
     async def _run(self, generation: int, start: Checkpoint) -> None:
         fills: set[asyncio.Task[None]] = set()
         try:
             survey = await asyncio.shield(self._survey)
-            cuts = survey.cuts if start.cuts is None else start.cuts.completed(survey.cuts)
-            if self._graph.marked and start.cuts is None:
-                cuts = (await self._pool.run(FindMarks(survey))).outcome.value
-            self._pool.survey = survey = replace(survey, cuts=cuts)
+            plan_sizes = (
+                survey.plan_sizes if start.plan_sizes is None else start.plan_sizes.completed(survey.plan_sizes)
+            )
+            if self._graph.marked and start.plan_sizes is None:
+                plan_sizes = (await self._pool.run(FindSlices(survey))).value
+            self._pool.survey = survey = replace(survey, plan_sizes=plan_sizes)
             self._records = survey.records
-            flow = Flow(self._graph, survey.cuts, self._budget, self._pool, self._shuffler, self._scanners)
+            flow = GraphRunner(self._graph, survey.plan_sizes, self._budget, self._pool, self._shuffler, self._scanners)
             epoch, position, previous = start.epoch, start.position, None
-            while self._terms.epochs is None or epoch < self._terms.epochs:
+            while self._spec.epochs is None or epoch < self._spec.epochs:
                 key = (generation, epoch)
                 await self._changed.until(partial(self._is_near, key))
-                run = Run(Epoch(epoch), self.accounts[key].tally)
+                run = EpochRun(Epoch(epoch), self.accounts[key].tally)
                 run.claims = await self._loans.begin(epoch, run.tally)
                 fills.add(previous := spawn(self._fill(flow, key, run, position, previous)))
                 previous.add_done_callback(fills.discard)
@@ -166,26 +168,31 @@ class Supply:
         return key <= (self._fastest.generation, self._fastest.epoch + lead)
 
     async def _fill(
-        self, flow: Flow, key: tuple[int, int], run: Run, position: Position, previous: asyncio.Task[None] | None
+        self,
+        flow: GraphRunner,
+        key: tuple[int, int],
+        run: EpochRun,
+        position: Position,
+        previous: asyncio.Task[None] | None,
     ) -> None:
-        ledger = self._ledgers[key]
+        buffer = self._buffers[key]
         if key < self._slowest[:2]:
-            self._ledgers.pop(key).abandon()
-        pump = spawn(self._pump(flow, key, ledger, run, position, previous))
+            self._buffers.pop(key).abandon()
+        pump = spawn(self._pump(flow, key, buffer, run, position, previous))
         pump.add_done_callback(lambda _: self._changed.notify())
         del previous
         try:
-            await self._changed.until(lambda: pump.done() or ledger.abandoned)
+            await self._changed.until(lambda: pump.done() or buffer.abandoned)
             if not self._graph.live and (position is not None or self.epoch_rows is None):
                 await self._changed.until(pump.done, COUNTING_SECONDS)
-            if ledger.error is not None:
+            if buffer.error is not None:
                 # Reading on is of use only to ranks that leave the epoch before they come to the error.
-                await self._changed.until(lambda: ledger.abandoned)
+                await self._changed.until(lambda: buffer.abandoned)
         finally:
             pump.cancel()
             run.all_read.set()
-        total = ledger.rows
-        if ledger.ended and ledger.error is None:
+        total = buffer.rows
+        if buffer.ended and buffer.error is None:
             self.epoch_rows = total if position is None else self.epoch_rows
         elif position is None and self.epoch_rows is not None and not self._graph.live:
             total = max(total, self.epoch_rows)
@@ -196,17 +203,17 @@ class Supply:
 
     async def _pump(
         self,
-        flow: Flow,
+        flow: GraphRunner,
         key: tuple[int, int],
-        ledger: Ledger,
-        run: Run,
+        buffer: EpochBuffer,
+        run: EpochRun,
         position: Position,
         previous: asyncio.Task[None] | None,
     ) -> None:
         def has_room() -> bool:
             # The slowest rank's next step is made whatever the budget, or a step larger than it would never come.
-            needed = key == self._slowest[:2] and not ledger.ready(self._slowest.step)
-            return needed or ledger.abandoned or self.held < self._budget.prefetch
+            needed = key == self._slowest[:2] and not buffer.ready(self._slowest.step)
+            return needed or buffer.abandoned or self.held < self._budget.prefetch
 
         try:
             if position != EPOCH_END:
@@ -217,17 +224,17 @@ class Supply:
                             await asyncio.wait([previous])
                             previous = None
                         run.tally.check(self._share, 2 * self._records)  # the estimate may be low
-                        ledger.add(chunk)
+                        buffer.add(chunk)
                         del chunk
                         await self._changed.until(has_room)
             run.tally.check(self._share, None if position is None else self._records)
-            ledger.end()
+            buffer.end()
         except Exception as error:
-            ledger.end(portable(error, "The coordinator"))
+            buffer.end(portable(error, "The coordinator"))
 
     def _settle(self, key: tuple[int, int]) -> None:
         account = self.accounts[key]
-        if account.total is not None and account.ranks == self._terms.steps.trainers:
+        if account.total is not None and account.ranks == self._spec.steps.trainers:
             self.dropped += account.total - account.taken + account.tally.left_over
             self.skipped += account.tally.skipped
             self.ignored += account.tally.ignored

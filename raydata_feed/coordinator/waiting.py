@@ -31,7 +31,7 @@ class Signal:
         return True
 
 
-class Slots:
+class Limiter:
     """A semaphore whose size may change."""
 
     def __init__(self, size: Callable[[], int]):
@@ -77,7 +77,7 @@ async def all_of(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def ahead(
-    jobs: AsyncGenerator[Callable[[], Coroutine[Any, Any, T]], None], slots: Slots
+    jobs: AsyncGenerator[Callable[[], Coroutine[Any, Any, T]], None], limiter: Limiter
 ) -> AsyncGenerator[T, None]:
     """Yields the jobs' results in order. A job holds a slot from its start until the next result is asked for."""
     started: asyncio.Queue[Awaitable[T] | None] = asyncio.Queue()
@@ -87,7 +87,7 @@ async def ahead(
         try:
             async with aclosing(jobs):
                 async for job in jobs:
-                    await slots.take()
+                    await limiter.take()
                     unfinished.add(task := spawn(job()))
                     started.put_nowait(task)
                     del job, task  # a job holds its input, which must not outlive it
@@ -100,10 +100,10 @@ async def ahead(
             yield await next_task
             unfinished.remove(next_task)  # type: ignore[arg-type]
             next_task = None
-            slots.free()
+            limiter.free()
         await starter
     finally:
         starter.cancel()
         for task in unfinished:
             task.cancel()
-            slots.free()
+            limiter.free()

@@ -25,8 +25,8 @@ from raydata_feed.coordinator.budget import DELIVERY_BYTES
 from raydata_feed.errors import FeedError
 from raydata_feed.loader.sending import Functions
 from raydata_feed.plan.positions import bare
-from raydata_feed.plan.steps import Cut
-from raydata_feed.protocol.messages import Lease, Span, Terms
+from raydata_feed.plan.steps import RankRows
+from raydata_feed.protocol.messages import FeedSpec, Lease, Span
 from raydata_feed.stages.functions import FunctionStage, MapBatches
 from raydata_feed.stages.padding import Padding, padded, padded_arrays
 
@@ -40,9 +40,9 @@ VALID = "_valid"
 class Batcher:
     """`deliver` runs ahead, on the fetcher's thread. `finish` runs on the trainer's, as it takes each batch."""
 
-    def __init__(self, terms: Terms, functions: Functions, format: Format, device: Any, rank: int):
-        self._batch, self._steps, self._format, self._rank = terms.batching.batch, terms.steps, format, rank
-        self._private, self._functions = terms.private, functions
+    def __init__(self, spec: FeedSpec, functions: Functions, format: Format, device: Any, rank: int):
+        self._batch, self._steps, self._format, self._rank = spec.batching.batch, spec.steps, format, rank
+        self._private, self._functions = spec.private, functions
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in functions]
         self.seconds: dict[str, float] = {}  # by stage
@@ -60,10 +60,10 @@ class Batcher:
     def deliver(self, lease: Lease, own: Sequence[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         """The lease's batches, in runs, each with its part of the lease. `own` are the rows of its spans."""
         lease = lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
-        if lease.cut is None:
+        if lease.rank_rows is None:
             return iter([(lease, [])])
         self._schema = self._schema or lease.schema
-        portions = _portions(lease, lease.cut, deque(own))
+        portions = _portions(lease, lease.rank_rows, deque(own))
         return chain.from_iterable(starmap(self._deliver, portions))
 
     def finish(self, batch: Any, epoch: int, lease: Lease, index: int) -> Any:
@@ -76,23 +76,23 @@ class Batcher:
                 batch = self._mover.send(batch)
         return batch if self._mover is None else self._mover.receive(batch)
 
-    def _deliver(self, lease: Lease, cut: Cut, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
+    def _deliver(self, lease: Lease, rank_rows: RankRows, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         slices, batch = [self._typed(visible(rows)) for rows in own], self._batch
         if batch is None:
             rows = pa.concat_batches(alike(slices))
-            runs = iter([to_rows(rows) if self._format != "arrow" else _tables(rows, cut.count)])
+            runs = iter([to_rows(rows) if self._format != "arrow" else _tables(rows, rank_rows.count)])
             return _with_leases(lease, self._for_torch(runs))
         if batch.remainder == "pad":
-            slices = self._filled(slices, cut)
+            slices = self._filled(slices, rank_rows)
         stages = self._functions
         split = _tables if (_takes_arrow(stages[0][0]) if stages else self._format == "arrow") else _arrays
-        if batch.padding is None and self._private and len(slices) < cut.count:
-            wholes = _whole(slices, cut.size)
-            runs = iter([[each for rows in wholes for each in split(rows, rows.num_rows // cut.size)]])
+        if batch.padding is None and self._private and len(slices) < rank_rows.count:
+            wholes = _whole(slices, rank_rows.size)
+            runs = iter([[each for rows in wholes for each in split(rows, rows.num_rows // rank_rows.size)]])
         elif batch.padding is None:
-            runs = iter([split(pa.concat_batches(alike(slices)), cut.count)])
+            runs = iter([split(pa.concat_batches(alike(slices)), rank_rows.count)])
         else:
-            runs = self._padded(slices, cut.count, batch.padding, split)
+            runs = self._padded(slices, rank_rows.count, batch.padding, split)
         if stages:
             return _with_leases(lease, runs)
         if self._mover is not None:
@@ -150,13 +150,13 @@ class Batcher:
                     )
         return rows
 
-    def _filled(self, slices: list[Rows], cut: Cut) -> list[Rows]:
+    def _filled(self, slices: list[Rows], rank_rows: RankRows) -> list[Rows]:
         if VALID in slices[0].schema.names:
             raise FeedError(f"remainder='pad' adds the column {VALID!r}, which the data has already. Rename that one")
-        if cut.size == self._steps.batch:
+        if rank_rows.size == self._steps.batch:
             return [rows.append_column(VALID, wrap(np.ones(rows.num_rows, np.bool_))) for rows in slices]
         index, rows = np.arange(self._steps.batch), unsliced(join(slices))
-        return [rows.take(wrap(index % rows.num_rows)).append_column(VALID, wrap(index < cut.size))]
+        return [rows.take(wrap(index % rows.num_rows)).append_column(VALID, wrap(index < rank_rows.size))]
 
     def _staged(self, batch: Any, epoch: int, position: object) -> Any:
         """Runs the stages written after `batch`. Their last result may be anything."""
@@ -176,13 +176,16 @@ class Batcher:
         return _as_table(batch) if self._format == "arrow" else _copied(_as_arrays(batch))
 
 
-def _portions(lease: Lease, cut: Cut, own: deque[Rows]) -> Iterator[tuple[Lease, Cut, list[Rows]]]:
+def _portions(lease: Lease, rank_rows: RankRows, own: deque[Rows]) -> Iterator[tuple[Lease, RankRows, list[Rows]]]:
     """The lease in runs of `at_once` steps, each with its rows. It lets go of rows as it gives them."""
-    for first in range(0, cut.count, lease.at_once):
-        count = min(lease.at_once, cut.count - first)
-        portion, rows = lease.steps(first, count), count * cut.size if first + count < cut.count else sys.maxsize
-        assert portion.cut is not None
-        yield portion, portion.cut, list(_taken(own, rows))
+    for first in range(0, rank_rows.count, lease.at_once):
+        count = min(lease.at_once, rank_rows.count - first)
+        portion, rows = (
+            lease.steps(first, count),
+            count * rank_rows.size if first + count < rank_rows.count else sys.maxsize,
+        )
+        assert portion.rank_rows is not None
+        yield portion, portion.rank_rows, list(_taken(own, rows))
 
 
 def _taken(slices: deque[Rows], count: int) -> Iterator[Rows]:
@@ -217,7 +220,7 @@ def _with_leases(lease: Lease, runs: Iterator[list[Any]]) -> Iterator[tuple[Leas
     for run in runs:
         piece = lease.steps(first, len(run))
         # A run that is not all of the lease was cut short by its size.
-        yield (piece if piece.cut == lease.cut else piece._replace(at_once=len(run))), run
+        yield (piece if piece.rank_rows == lease.rank_rows else piece._replace(at_once=len(run))), run
         first += len(run)
 
 
@@ -233,9 +236,9 @@ def _tables(rows: Rows, count: int) -> list[pa.Table]:
 def _arrays(rows: Rows, count: int) -> list[dict[str, Any]]:
     columns = to_numpy(rows, owned=True)
     # Iterating over a reshaped array is numpy's quickest way to make many views.
-    cut = [column.reshape(count, rows.num_rows // count, *column.shape[1:]) for column in columns.values()]
+    rank_rows = [column.reshape(count, rows.num_rows // count, *column.shape[1:]) for column in columns.values()]
     # A mask comes only with a batch's own missing values, whatever else its lease held.
-    runs = [map(unmasked, column) if type(column) is not np.ndarray else column for column in cut]
+    runs = [map(unmasked, column) if type(column) is not np.ndarray else column for column in rank_rows]
     return [dict(zip(columns, views, strict=True)) for views in zip(*runs, strict=True)]
 
 

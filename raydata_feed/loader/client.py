@@ -13,16 +13,16 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Concatenate, NoReturn
 
 from raydata_feed.errors import FeedError, FeedTimeout, afresh, portable
 from raydata_feed.loader.batches import Batcher
 from raydata_feed.plan.checkpoint import Checkpoint
-from raydata_feed.protocol.coordinator import Link
-from raydata_feed.protocol.messages import Lease, Notice, Point, Progress, Reply, Terms
+from raydata_feed.protocol.coordinator import Calls, Link, P, T
+from raydata_feed.protocol.messages import FeedSpec, Lease, Point, Progress, Reply, StopState
 from raydata_feed.protocol.reader import InputLost
 from raydata_feed.runtimes.cleanup import start_thread
 
@@ -42,7 +42,7 @@ class Delivery:
     @property
     def end(self) -> int:
         """The epoch's steps up to its last."""
-        return self.point.step + (self.lease.cut.count if self.lease.cut else 0)
+        return self.point.step + (self.lease.rank_rows.count if self.lease.rank_rows else 0)
 
     @property
     def share(self) -> float:
@@ -55,23 +55,23 @@ class Stopped(Exception):
 
 
 class Client:
-    def __init__(self, link: Link, terms: Terms, rank: int, batcher: Batcher):
-        self._link, self._epochs, self._rank, self._batcher = link, terms.epochs, rank, batcher
-        self._steps = terms.steps
+    def __init__(self, link: Link, spec: FeedSpec, rank: int, batcher: Batcher):
+        self._link, self._epochs, self._rank, self._batcher = link, spec.epochs, rank, batcher
+        self._steps = spec.steps
         self._lock = threading.RLock()  # quicker to enter than its condition
         self._changed = threading.Condition(self._lock)
         self._telling = threading.RLock()  # progress is sent in the order in which it was taken
-        self._notice: Notice = link.call("connect", rank).result()
+        self._notice: StopState = link.call(Calls.connect, rank).result()
         self._halted = self._notice.stopping
         self._closed = self._done = self._cut_off = False
         self._numbers = itertools.count()
         self._left: list[tuple[int, int, int]] = []
         self._deliveries: deque[Delivery] = deque()
-        self._wanted: Point | None = Point(0, terms.start.epoch, 0)  # what the fetcher asks for next
+        self._wanted: Point | None = Point(0, spec.start.epoch, 0)  # what the fetcher asks for next
         self._began: float | None = None
         self._waiting_since: float | None = None
         self._waited = self._elapsed = 0.0
-        self.point = Point(0, terms.start.epoch, -1)
+        self.point = Point(0, spec.start.epoch, -1)
         self.rows = 0
         self.failed = False
         self._fetcher = start_thread("fetcher", self._fetch_all)
@@ -97,21 +97,21 @@ class Client:
             delivery = self._deliveries[0]
             if delivery.error is not None:
                 self._stop_for(delivery.error)
-            batch, cut = None, delivery.lease.cut
-            if cut is not None:
+            batch, rank_rows = None, delivery.lease.rank_rows
+            if rank_rows is not None:
                 batch, self.point = delivery.batches.popleft(), point
             if not delivery.batches:
                 self._deliveries.popleft()
                 self._changed.notify_all()
             if self._began is None:
                 self._began = time.perf_counter()
-            if cut is None:
+            if rank_rows is None:
                 return delivery, None
             if not self._batcher.needs_finish:
-                self.rows += cut.size
+                self.rows += rank_rows.size
                 return delivery, batch
         batch = self._finished(batch, delivery, point)
-        self.rows += cut.size
+        self.rows += rank_rows.size
         return delivery, batch
 
     def leave_epoch(self, epoch: Point, rows: int) -> None:
@@ -127,7 +127,7 @@ class Client:
             self.point, self._done, self._wanted = point, False, None
             self._deliveries.clear()
         self.flush()  # of the epochs that it has left, which count for nothing once the feed has moved
-        self._link.call("seek", self._rank, point.generation, start).result()
+        self._link.call(Calls.seek, self._rank, point.generation, start).result()
         with self._changed:
             self._go_to(point._replace(step=0))
         self.report()
@@ -155,7 +155,7 @@ class Client:
             return self._closed or self._notice.urgent or (stop is not None and self.point >= stop)
 
     def report(self) -> Future[Reply]:
-        return self._tell("report")
+        return self._tell(Calls.report)
 
     def flush(self) -> None:
         """Brings the coordinator's figures up to date."""
@@ -169,13 +169,18 @@ class Client:
                 self._deliveries.pop().batches.clear()
             self._changed.notify_all()
         with contextlib.suppress(FeedError, TimeoutError):
-            self._tell("disconnect", error, urgent).result(PARTING_SECONDS)
+            self._tell(Calls.disconnect, error, urgent).result(PARTING_SECONDS)
         for thread in (self._fetcher, self._watcher):
             thread.join(PARTING_SECONDS)
 
-    def _tell(self, method: str, *args: Any) -> Future[Reply]:
+    def _tell(
+        self,
+        method: Callable[Concatenate[Calls, int, Progress, P], Awaitable[Reply]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[Reply]:
         with self._telling:
-            future = self._link.call(method, self._rank, self._progress(), *args)
+            future = self._link.call(method, self._rank, self._progress(), *args, **kwargs)
         future.add_done_callback(_log)
         return future
 
@@ -210,7 +215,7 @@ class Client:
     def _stop_for(self, error: FeedError) -> NoReturn:
         """Raises an error that belongs to the next step, and has the other ranks raise it at the stop."""
         self.halt()
-        self._link.call("request_stop", error, False)
+        self._link.call(Calls.request_stop, error, False)
         self._raise(error)
 
     def _raise(self, error: FeedError) -> NoReturn:
@@ -257,7 +262,7 @@ class Client:
                 number, self.point, self._halted, self._done, self.rows, self._seconds_waited(), elapsed, seconds, left
             )
 
-    def _answer(self, future: Future[Any], wanted: Any = lambda: True) -> Any:
+    def _answer(self, future: Future[T], wanted: Callable[[], bool]) -> T | None:
         """The future's result, or None if the client closes or `wanted` turns false first."""
 
         def wake(_: object) -> None:
@@ -273,7 +278,7 @@ class Client:
         seen = self._notice.number
         while not self._closed:
             try:
-                watch = self._tell("watch", seen)
+                watch = self._tell(Calls.watch, seen)
                 while (reply := self._answer(watch, lambda: not self._left)) is None and not self._closed:
                     self.report()
             except FeedError as error:
@@ -292,7 +297,7 @@ class Client:
         self._fetcher.join()
         self._link.close()
 
-    def _adopt(self, notice: Notice) -> None:
+    def _adopt(self, notice: StopState) -> None:
         with self._changed:
             if self._notice.urgent:
                 return
@@ -352,7 +357,7 @@ class Client:
             self.report()  # a queue keeps its items until it hears that they were taken
         lost: list[tuple[int, int]] = []
         while wanted():
-            lease: Lease | None = self._answer(self._link.call("lease", self._rank, point, lost), wanted)
+            lease: Lease | None = self._answer(self._link.call(Calls.lease, self._rank, point, lost), wanted)
             if lease is None:
                 break
             try:

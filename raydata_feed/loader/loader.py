@@ -19,8 +19,8 @@ from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Batcher, Format
 from raydata_feed.loader.client import Client, Delivery, Stopped
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
-from raydata_feed.protocol.coordinator import Link
-from raydata_feed.protocol.messages import Point, Terms
+from raydata_feed.protocol.coordinator import Calls, Link
+from raydata_feed.protocol.messages import FeedSpec, Point
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer, fatal_error
 
@@ -37,7 +37,7 @@ class _Phase(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Taste:
+class LoaderOptions:
     """How a rank wants its batches."""
 
     format: Format
@@ -88,19 +88,19 @@ class Loader:
         self,
         link: Link,
         rank: int,
-        taste: Taste,
+        loader_options: LoaderOptions,
         functions: sending.Functions | bytes,
         *,
-        terms: Terms | None = None,
+        spec: FeedSpec | None = None,
         owner: object = None,
         after_close: Callable[[bool], None] | None = None,
     ):
         launchers.allow_in_data_loader(Loader)
         self.rank = rank
-        self._link, self._taste = link, taste
+        self._link, self._options = link, loader_options
         self._functions = functions  # those after `batch`; pickled, if this loader came from another process
-        if terms is not None:
-            self._terms = terms
+        if spec is not None:
+            self._spec = spec
         self._owner = owner  # the feed runs for as long as one of its loaders is in use
         self._ending = _Ending(self, link, after_close)
         self._closer = Closer(self, self._ending)
@@ -113,31 +113,30 @@ class Loader:
         self._taken: tuple[int, Delivery | None] = 0, None
 
     @cached_property
-    def _terms(self) -> Terms:
-        terms: Terms = self._link.call("terms").result()
-        return terms
+    def _spec(self) -> FeedSpec:
+        return self._link.call(Calls.spec).result()
 
     @cached_property
     def _start(self) -> Checkpoint:
         """Where the current epoch began, or was resumed."""
-        return self._terms.start
+        return self._spec.start
 
     @property
     def _client(self) -> Client:
         if self._ending.client is None:
             if self._closer.closed:
                 raise FeedError("this loader is closed")
-            terms = self._terms  # first, since it joins the cluster, whose objects the functions may hold
+            spec = self._spec  # first, since it joins the cluster, whose objects the functions may hold
             functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
-            batcher = Batcher(terms, functions, self._taste.format, self._taste.device, self.rank)
-            self._ending.client = Client(self._link, terms, self.rank, batcher)
+            batcher = Batcher(spec, functions, self._options.format, self._options.device, self.rank)
+            self._ending.client = Client(self._link, spec, self.rank, batcher)
             if self._stop_requested:
                 self._ending.client.halt()
         return self._ending.client
 
     @property
     def world_size(self) -> int:
-        return self._terms.steps.trainers
+        return self._spec.steps.trainers
 
     @property
     def epoch(self) -> int:
@@ -162,19 +161,19 @@ class Loader:
         self._check_open()
         if self._beyond_limit(self.epoch + (self._phase in (_Phase.PASSING, _Phase.LEFT))):
             raise EpochLimitReached(
-                f"the feed has had its {self._terms.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
+                f"the feed has had its {self._spec.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
             )
         return self._pass()
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
-        if self._terms.epoch_rows is not None:
-            return self._terms.steps.count(self._terms.epoch_rows)
+        if self._spec.epoch_rows is not None:
+            return self._spec.steps.count(self._spec.epoch_rows)
         if self._epoch_steps is not None:
             return self._epoch_steps
         raise TypeError(
             "the steps in an epoch are not known until a whole one has been taken. dataset.count() reads the rows"
-            if self._terms.steady
+            if self._spec.steady
             else "the steps in an epoch cannot be known: this dataset's epochs may differ in length"
         )
 
@@ -201,7 +200,7 @@ class Loader:
             self._stop_requested = True
             if self._ending.client is not None:
                 self._ending.client.halt()
-            self._link.call("request_stop", sent, error is not None)
+            self._link.call(Calls.request_stop, sent, error is not None)
 
     def should_stop(self) -> bool:
         """Whether this rank has had its last step, by a stop or by the epoch limit."""
@@ -214,19 +213,18 @@ class Loader:
         self._check_open()
         if self._ending.client is not None:
             self._ending.client.flush()
-        stats: dict[str, Any] = self._link.call("stats").result()
-        return stats
+        return self._link.call(Calls.stats).result()
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint of the steps consumed, as JSON. It is the same on every rank at the same step."""
-        return self._checkpoint(leave=self._phase is _Phase.LEFT).to_dict(self._terms.identity)
+        return self._checkpoint(leave=self._phase is _Phase.LEFT).to_dict(self._spec.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves the feed to a checkpoint. Every rank must call it, with the same one."""
         self._check_open()
-        if self._terms.steps.eager:
+        if self._spec.steps.eager:
             raise ValueError("a generator or a queue cannot be replayed, so its feed cannot be moved to a checkpoint")
-        start = Checkpoint.from_dict(state, self._terms.identity)
+        start = Checkpoint.from_dict(state, self._spec.identity)
         try:
             self._client.seek(start)
         except Stopped:
@@ -262,7 +260,7 @@ class Loader:
         if functions and not isinstance(functions, bytes):
             functions = sending.pickled(functions)  # the caller's pickler may not know lambdas
         self._sent_away = True
-        return Loader, (self._link, self.rank, self._taste, functions)
+        return Loader, (self._link, self.rank, self._options, functions)
 
     def _check_open(self) -> None:
         launchers.refuse_in_data_loader()
@@ -270,14 +268,14 @@ class Loader:
             raise FeedError("this loader is closed")
 
     def _beyond_limit(self, epoch: int) -> bool:
-        return self._terms.epochs is not None and epoch >= self._terms.epochs
+        return self._spec.epochs is not None and epoch >= self._spec.epochs
 
     def _checkpoint(self, leave: bool) -> Checkpoint:
         (taken, delivery), start = self._taken, self._start
         if delivery is not None:
             index = taken - delivery.point.step - 1
             position = EPOCH_END if self.epoch_complete else delivery.lease.position(index)
-            start = Checkpoint(start.epoch, start.step + taken, position, start.cuts)
+            start = Checkpoint(start.epoch, start.step + taken, position, start.plan_sizes)
         return replace(start, epoch=start.epoch + 1, position=None) if leave else start
 
     def _enter(self, leave: bool) -> bool:
@@ -318,7 +316,7 @@ class Loader:
             self._phase, generation, whole = _Phase.OPEN, self._generation, self._start.position is None
             if not (yield from self._batches(n)) and generation == self._generation:
                 return
-            if whole and generation == self._generation and not self._taken[0] and self._terms.epochs is None:
+            if whole and generation == self._generation and not self._taken[0] and self._spec.epochs is None:
                 raise FeedError(
                     f"epoch {self.epoch} has no batches, so step {n} may never come. The dataset is empty, or "
                     "remainder='drop' leaves nothing of it"
@@ -327,11 +325,11 @@ class Loader:
     def _batches(self, until: int | None) -> Any:
         """Yields the open epoch's batches, up to step `until`. Returns whether the epoch ended."""
         client, passes, generation, epoch = self._client, self._passes, self._generation, self.epoch
-        take, timeout = client.take, self._taste.timeout
+        take, timeout = client.take, self._options.timeout
         while passes == self._passes:
             taken, delivery = self._taken
             if delivery is not None and delivery.lease.last and taken == delivery.end:
-                if self._terms.steady and self._start.position is None:
+                if self._spec.steady and self._start.position is None:
                     self._epoch_steps = taken
                 self._leave()
                 return True
@@ -342,8 +340,8 @@ class Loader:
             except Stopped:
                 client.finish()
                 break
-            if not taken and delivery.lease.cuts is not None:
-                self._start = replace(self._start, cuts=delivery.lease.cuts)
+            if not taken and delivery.lease.plan_sizes is not None:
+                self._start = replace(self._start, plan_sizes=delivery.lease.plan_sizes)
             self._taken = taken + (batch is not None), delivery
             if batch is not None:
                 yield batch

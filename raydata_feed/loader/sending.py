@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import TypeAlias
 
 from raydata_feed.errors import FeedError, FeedTimeout
-from raydata_feed.protocol.coordinator import Link
-from raydata_feed.protocol.messages import Terms
+from raydata_feed.protocol.coordinator import Calls, Link
+from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes.cleanup import start_thread
 from raydata_feed.stages.stage import RowStage
 
@@ -45,23 +45,23 @@ def send_on_request(link: Link, functions: Functions) -> None:
 
     def send() -> None:
         try:
-            link.call("provide_functions", pickled(functions))
+            link.call(Calls.provide_functions, pickled(functions))
         except TypeError as error:
-            link.call("provide_functions", FeedError(str(error)))
+            link.call(Calls.provide_functions, FeedError(str(error)))
 
     def when_wanted(wanted: Future[None]) -> None:
         if wanted.exception() is None:
             start_thread("sender", send)  # this runs on a thread of Ray's, which a large model must not hold up
 
-    link.call("functions_wanted").add_done_callback(when_wanted)
+    link.call(Calls.functions_wanted).add_done_callback(when_wanted)
 
 
-def requested(link: Link, terms: Terms, timeout: float | None) -> Functions:
+def requested(link: Link, spec: FeedSpec, timeout: float | None) -> Functions:
     """For a rank that has no dataset of its own: the functions of the feed's creator."""
-    if not terms.has_functions:
+    if not spec.has_functions:
         return ()
     try:
-        return unpickled(link.call("functions").result(timeout))
+        return unpickled(link.call(Calls.functions).result(timeout))
     except TimeoutError:
         raise FeedTimeout(
             f"waited {timeout:g} s for the feed's process to send its functions after batch. Raise connect_timeout="

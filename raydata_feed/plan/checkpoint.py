@@ -11,8 +11,8 @@ from typing import Any
 from raydata_feed.plan.identity import Identity, described_differences
 from raydata_feed.plan.positions import Position, is_digest
 from raydata_feed.plan.rearranging import rearranged
-from raydata_feed.plan.sizes import RULES_OF_VERSION_1, Cuts, Rules
-from raydata_feed.plan.windows import Layout, Mark
+from raydata_feed.plan.sizes import RULES_OF_VERSION_1, PlanSizes, Rules
+from raydata_feed.plan.windows import Layout, SliceMark
 
 VERSION = 2  # of the format. The cuts say which order it points into
 EPOCH_END = "end"  # the position after an epoch's last step
@@ -23,16 +23,16 @@ class Checkpoint:
     epoch: int = 0
     step: int = 0
     position: Position = None
-    cuts: Cuts | None = None  # None until a row has been consumed
+    plan_sizes: PlanSizes | None = None  # None until a row has been consumed
 
     def to_dict(self, identity: Identity) -> dict[str, Any]:
         state = {"version": VERSION, "epoch": self.epoch, "step": self.step, "position": self.position}
-        cuts = self.cuts and [
-            list(map(_numbers, self.cuts.layouts)),
-            self.cuts.chain_rows,
-            list(map(int, self.cuts.rules)),
+        plan_sizes = self.plan_sizes and [
+            list(map(_numbers, self.plan_sizes.layouts)),
+            self.plan_sizes.chain_rows,
+            list(map(int, self.plan_sizes.rules)),
         ]
-        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": cuts, "pipeline": identity.saved}))
+        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": plan_sizes, "pipeline": identity.saved}))
         return result
 
     @staticmethod
@@ -52,12 +52,14 @@ class Checkpoint:
             earlier = [] if state["pipeline"] == identity.saved else identity.earlier
             root = next((root for saved, root in earlier if saved == state["pipeline"]), None)
             found = [] if root else list(described_differences(state["pipeline"], identity.saved))
-            cuts = None if state["cuts"] is None else _cuts(state["version"], *state["cuts"])
+            plan_sizes = None if state["cuts"] is None else _plan_sizes(state["version"], *state["cuts"])
             sound = _counts([state["epoch"], state["step"], state["cuts"]]) and state["epoch"] + state["step"] >= 0
             if position not in (None, EPOCH_END):
-                sound = sound and cuts is not None and len(position) == 2 and _counts(position, digests=True)
-            if sound and root and cuts:
-                moved, cuts = rearranged(root, identity.root, None if position == EPOCH_END else position, cuts)
+                sound = sound and plan_sizes is not None and len(position) == 2 and _counts(position, digests=True)
+            if sound and root and plan_sizes:
+                moved, plan_sizes = rearranged(
+                    root, identity.root, None if position == EPOCH_END else position, plan_sizes
+                )
                 position = moved or position
         except (TypeError, KeyError, IndexError, ValueError):
             found, sound = [], False
@@ -70,14 +72,14 @@ class Checkpoint:
                 "a generator or a queue cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "
                 "write its rows to files with write_tfrecord and read those"
             )
-        return Checkpoint(state["epoch"], state["step"], copy.deepcopy(position), cuts)
+        return Checkpoint(state["epoch"], state["step"], copy.deepcopy(position), plan_sizes)
 
 
-def _cuts(version: int, layouts: list[Any], chain_rows: list[int], rules: Any = None) -> Cuts:
+def _plan_sizes(version: int, layouts: list[Any], chain_rows: list[int], rules: Any = None) -> PlanSizes:
     """A checkpoint of version 1 lacks the rules, and some of a layout's numbers. It gets that version's."""
     saved = (Layout(*numbers) for numbers in layouts)
-    marked = tuple(layout._replace(marks=tuple(map(Mark._make, layout.marks))) for layout in saved)
-    return Cuts(marked, tuple(chain_rows), RULES_OF_VERSION_1 if version == 1 else Rules._make(rules))
+    marked = tuple(layout._replace(marks=tuple(map(SliceMark._make, layout.marks))) for layout in saved)
+    return PlanSizes(marked, tuple(chain_rows), RULES_OF_VERSION_1 if version == 1 else Rules._make(rules))
 
 
 def _numbers(layout: Layout) -> list[Any]:

@@ -55,7 +55,7 @@ class ReadNode:
 
 
 @dataclass(frozen=True)
-class TapNode:
+class LiveNode:
     source: int
 
 
@@ -88,7 +88,7 @@ class MixNode:
     live: tuple[bool, ...]
 
 
-Node: TypeAlias = ReadNode | TapNode | ChainNode | SliceNode | MixNode
+Node: TypeAlias = ReadNode | LiveNode | ChainNode | SliceNode | MixNode
 
 
 def reads(node: Node) -> Iterator[ReadNode]:
@@ -97,7 +97,7 @@ def reads(node: Node) -> Iterator[ReadNode]:
     elif isinstance(node, MixNode):
         for input in node.inputs:
             yield from reads(input)
-    elif not isinstance(node, TapNode):
+    elif not isinstance(node, LiveNode):
         yield from reads(node.input)
 
 
@@ -204,7 +204,7 @@ class _Compiler:
         node: Node
         done = 0
         if isinstance(source, LiveSource):
-            node = TapNode(index)
+            node = LiveNode(index)
         elif isinstance(source, Mixture):
             parts, keep = source.pipelines, origin or _needs_origin(stages)
             # Half by weight, so that the sources that give most rows mix best, and half equally, so that none starves.

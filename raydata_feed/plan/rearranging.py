@@ -8,16 +8,16 @@ stands where its input stood, and a position carries over by its shape alone.
 from __future__ import annotations
 
 from raydata_feed.plan.positions import Position, digest_in, with_digest, without_digest
-from raydata_feed.plan.program import ChainNode, MixNode, Node, ReadNode, SliceNode, TapNode
-from raydata_feed.plan.sizes import Cuts
+from raydata_feed.plan.program import ChainNode, LiveNode, MixNode, Node, ReadNode, SliceNode
+from raydata_feed.plan.sizes import PlanSizes
 
 
-def rearranged(old: Node, new: Node, position: Position, cuts: Cuts) -> tuple[Position, Cuts]:
+def rearranged(old: Node, new: Node, position: Position, plan_sizes: PlanSizes) -> tuple[Position, PlanSizes]:
     """A position and cuts of the graph `old`, as those of `new`. A chain that `old` lacks gets 0 rows in a call."""
     chains: dict[int, int | None] = {}
     moved = _moved(old, new, position, chains)
-    rows = tuple(0 if earlier is None else cuts.chain_rows[earlier] for _, earlier in sorted(chains.items()))
-    return moved, cuts._replace(chain_rows=rows)
+    rows = tuple(0 if earlier is None else plan_sizes.chain_rows[earlier] for _, earlier in sorted(chains.items()))
+    return moved, plan_sizes._replace(chain_rows=rows)
 
 
 def _moved(old: Node, new: Node, position: Position, chains: dict[int, int | None]) -> Position:
@@ -47,5 +47,5 @@ def _moved(old: Node, new: Node, position: Position, chains: dict[int, int | Non
             inputs = zip(old.inputs, new.inputs, restart or [[0, None, 0]] * len(old.inputs), strict=True)
             restart = [[turn, _moved(one, other, inner, chains), rows] for one, other, (turn, inner, rows) in inputs]
         case _:
-            assert isinstance(old, TapNode)
+            assert isinstance(old, LiveNode)
     return position and [restart, skip]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from raydata_feed import hashing
 from raydata_feed.plan.windows import Ints, Lane, Layout, Plan
 
+P = ParamSpec("P")
+T = TypeVar("T")
 CHUNK_BYTES = 16 << 20
 MOST_CHUNKS = 256
 
@@ -22,7 +24,7 @@ class Epoch(NamedTuple):
     turn: int = 0
 
 
-class Mix(NamedTuple):
+class WindowShuffle(NamedTuple):
     """How the rows of a window become chunks."""
 
     key: int  # of the permutation
@@ -48,12 +50,18 @@ class Shuffler:
             self._plans[source] = Plan(*self._shards[source], layout)
         return self._plans[source]
 
-    def mix(self, seed: int, epoch: Epoch, window: int, part: int, rows: int, size: int, stage_rows: int) -> Mix:
+    def permute(
+        self, seed: int, epoch: Epoch, window: int, part: int, rows: int, size: int, stage_rows: int
+    ) -> WindowShuffle:
         """How to mix `rows` rows of `size` bytes, for stages that take `stage_rows` a call (0 if none follow)."""
         key = hashing.key("rows", seed, *epoch, window, part)
         if stage_rows:
-            return Mix(key, stage_rows * -(-rows // (stage_rows * MOST_CHUNKS)))
-        return Mix(key, -(-rows // max(1, size // CHUNK_BYTES)))
+            return WindowShuffle(key, stage_rows * -(-rows // (stage_rows * MOST_CHUNKS)))
+        return WindowShuffle(key, -(-rows // max(1, size // CHUNK_BYTES)))
 
 
-ShufflerLink: TypeAlias = Callable[..., Awaitable[Any]]  # calls a method of the shuffler by name, wherever it runs
+class ShufflerLink(Protocol):
+    def __call__(
+        self, method: Callable[Concatenate[Shuffler, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> Awaitable[T]:
+        """Calls a method of the shuffler, wherever it runs."""

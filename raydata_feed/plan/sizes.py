@@ -25,14 +25,14 @@ class Rules(NamedTuple):
 RULES_OF_VERSION_1 = Rules(0, False, False, False, False)
 
 
-class Cuts(NamedTuple):
+class PlanSizes(NamedTuple):
     """Where the data is cut. A checkpoint carries it, so that mending a function cannot move the order."""
 
     layouts: tuple[Layout, ...]  # by source
     chain_rows: tuple[int, ...]  # by chain, the rows in one call
     rules: Rules = Rules()
 
-    def completed(self, surveyed: Cuts) -> Cuts:
+    def completed(self, surveyed: PlanSizes) -> PlanSizes:
         """With the survey's rows in a call for each chain that a checkpoint's pipeline did not have."""
         rows = zip(self.chain_rows, surveyed.chain_rows, strict=True)
         return self._replace(chain_rows=tuple(saved or found for saved, found in rows))
@@ -40,7 +40,7 @@ class Cuts(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    cuts: Cuts
+    plan_sizes: PlanSizes
     schemas: tuple[tuple[pa.Schema | None, ...], ...]  # by chain and stage; None where no row of the sample came out
     schema: pa.Schema | None  # of the pipeline's rows
     inlets: dict[int, pa.Schema | None]  # of the rows that come into each live source or mixture

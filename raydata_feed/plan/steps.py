@@ -8,7 +8,7 @@ from typing import NamedTuple
 from raydata_feed.stages.order import Remainder
 
 
-class Cut(NamedTuple):
+class RankRows(NamedTuple):
     """One rank's rows in `count` steps: `size` rows from `start`, and as many every `stride` rows after that."""
 
     start: int
@@ -55,11 +55,11 @@ class Steps:
         whole, tail = self.shape(total)
         return whole + len(tail)
 
-    def whole(self, rank: int, step: int, count: int) -> Cut:
+    def whole(self, rank: int, step: int, count: int) -> RankRows:
         first = step * self.stride
-        return Cut(first + rank * self.batch, self.batch, self.stride, count, first + self.stride)
+        return RankRows(first + rank * self.batch, self.batch, self.stride, count, first + self.stride)
 
-    def tail(self, rank: int, step: int, total: int) -> Cut:
+    def tail(self, rank: int, step: int, total: int) -> RankRows:
         """A step after the whole ones. A rank with no rows gets the step's first row as its `start`."""
         whole, tail = self.shape(total)
         first, rows = whole * self.stride + sum(tail[: step - whole]), tail[step - whole]
@@ -69,4 +69,4 @@ class Steps:
         else:
             even, extra = divmod(rows, self.trainers)
             start, size = rank * even + min(rank, extra), even + (rank < extra)
-        return Cut(first + start if size else first, size, rows, 1, first + rows)
+        return RankRows(first + start if size else first, size, rows, 1, first + rows)

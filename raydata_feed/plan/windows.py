@@ -31,7 +31,7 @@ LEAST_CALL_SHARE = 1 / 32  # of CALL_BYTES, for a source in a large mixture
 TRACKED_BYTES, TRACKED_FILES = 1 << 30, 200
 
 
-class Mark(NamedTuple):
+class SliceMark(NamedTuple):
     """Where a `take` or `skip` before the shuffle cuts: in a block, after this many of its rows have reached it."""
 
     ends: int  # 1 for take, 0 for skip
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
     block: int
     window: int  # 0 without a shuffle
     segment: int  # if not 0, every shard is read as streams of this size
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[SliceMark, ...] = ()
     # A checkpoint leaves out the last of these that are at their defaults, which are the values of its version 1.
     buffer: int = 0  # the decoded bytes that a window aims for; 0 for the shuffle's own
     streams: int = LANES  # open side by side
@@ -148,7 +148,7 @@ class _Blocks:
         return joined
 
 
-def _clipped(runs: Ints, mark: Mark, block: int) -> Ints:
+def _clipped(runs: Ints, mark: SliceMark, block: int) -> Ints:
     """Leaves out the blocks that lie wholly on the far side of a mark."""
     runs = runs[runs[:, 0] <= mark.shard if mark.ends else runs[:, 0] >= mark.shard]
     within = runs[:, 0] == mark.shard

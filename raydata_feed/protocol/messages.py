@@ -13,8 +13,8 @@ from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import Identity
 from raydata_feed.plan.positions import Position
 from raydata_feed.plan.program import Batching
-from raydata_feed.plan.sizes import Cuts
-from raydata_feed.plan.steps import Cut, Steps
+from raydata_feed.plan.sizes import PlanSizes
+from raydata_feed.plan.steps import RankRows, Steps
 
 
 class Point(NamedTuple):
@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Terms:
+class FeedSpec:
     """What every loader of a feed must know. It never changes."""
 
     steps: Steps
@@ -40,7 +40,7 @@ class Terms:
     has_functions: bool = False  # after `batch`
 
 
-class Part(NamedTuple):
+class ChunkRef(NamedTuple):
     """A chunk in a lease."""
 
     first: int  # the epoch's row, counted from where it began or was resumed, that it starts with
@@ -56,7 +56,7 @@ class Part(NamedTuple):
 class Span(NamedTuple):
     """Rows of one rank, within a part's reference."""
 
-    part: Part
+    part: ChunkRef
     start: int
     rows: int
 
@@ -64,23 +64,23 @@ class Span(NamedTuple):
 class Lease(NamedTuple):
     """The next steps of one rank."""
 
-    cut: Cut | None  # None if the epoch has no steps left
+    rank_rows: RankRows | None  # None if the epoch has no steps left
     last: bool  # whether it ends the epoch
-    parts: list[Part]
+    parts: list[ChunkRef]
     at_once: int = 1  # the steps to make into batches at a time
-    cuts: Cuts | None = None  # these two are sent with an epoch's first lease
+    plan_sizes: PlanSizes | None = None  # these two are sent with an epoch's first lease
     schema: pa.Schema | None = None
     dealt: bool = False  # whether trainers are on several nodes
 
     def spans(self, least: int) -> list[Span]:
         """The rank's rows, in order. If it has none, `least` rows of the step, which show the columns."""
-        cut, parts = self.cut, [part for part in self.parts if part.ref is not None]
-        if cut is None:
+        rank_rows, parts = self.rank_rows, [part for part in self.parts if part.ref is not None]
+        if rank_rows is None:
             return []
-        runs = [(cut.start, cut.start + cut.size * cut.count)]
-        if cut.size != cut.stride:
-            starts = range(cut.start, cut.start + cut.count * cut.stride, cut.stride)
-            runs = [(start, start + (cut.size or least)) for start in starts]
+        runs = [(rank_rows.start, rank_rows.start + rank_rows.size * rank_rows.count)]
+        if rank_rows.size != rank_rows.stride:
+            starts = range(rank_rows.start, rank_rows.start + rank_rows.count * rank_rows.stride, rank_rows.stride)
+            runs = [(start, start + (rank_rows.size or least)) for start in starts]
         firsts, spans = [part.first for part in parts], []
         for start, stop in runs:
             for part in parts[bisect_right(firsts, start) - 1 : bisect_right(firsts, max(start, stop - 1))]:
@@ -90,15 +90,17 @@ class Lease(NamedTuple):
 
     def steps(self, index: int, count: int) -> Lease:
         """Some of its steps, as a lease."""
-        assert self.cut is not None
-        shift = index * self.cut.stride
-        cut = self.cut._replace(start=self.cut.start + shift, count=count, end=self.cut.end + shift)
-        return self._replace(cut=cut, last=self.last and index + count == self.cut.count)
+        assert self.rank_rows is not None
+        shift = index * self.rank_rows.stride
+        rank_rows = self.rank_rows._replace(
+            start=self.rank_rows.start + shift, count=count, end=self.rank_rows.end + shift
+        )
+        return self._replace(rank_rows=rank_rows, last=self.last and index + count == self.rank_rows.count)
 
     def position(self, index: int) -> Position:
         """The position after one of its steps."""
-        assert self.cut is not None
-        end = self.cut.end + index * self.cut.stride
+        assert self.rank_rows is not None
+        end = self.rank_rows.end + index * self.rank_rows.stride
         part = next(part for part in self.parts if part.first < end <= part.first + part.rows)
         return [part.restart, part.skip + end - part.first]
 
@@ -117,7 +119,7 @@ class Progress(NamedTuple):
     left: list[tuple[int, int, int]]  # (generation, epoch, rows it took) for the epochs it has left since last time
 
 
-class Notice(NamedTuple):
+class StopState(NamedTuple):
     """The state of the stop. It only moves forward, and `number` rises when it does."""
 
     number: int = 0
@@ -131,5 +133,5 @@ class Notice(NamedTuple):
 class Reply(NamedTuple):
     """The answer to a rank's progress."""
 
-    notice: Notice
+    notice: StopState
     lines: list[str]  # for rank 0 to log, since its process has the user's logging set up

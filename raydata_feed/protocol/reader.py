@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from raydata_feed.errors import FeedError
-from raydata_feed.reader.reader import Task
+
+V = TypeVar("V")
+
+
+class Request(Generic[V]):
+    """A task as the coordinator sees it. It gives `output_count()` stored runs of rows, and an answer of type V."""
+
+    outputs: ClassVar[int] = 1
+
+    def output_count(self) -> int:
+        return self.outputs
 
 
 class ReaderLost(Exception):
@@ -23,21 +33,21 @@ class Host(NamedTuple):
     node: str
 
 
-class Worker(Protocol):
+class ReaderHandle(Protocol):
     """A runtime's handle on one reader."""
 
     async def start(self) -> Host: ...
 
-    def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
+    def run(self, task: Request[Any], inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
         """Sends the task at once. A reader runs its tasks in the order they were sent."""
 
     def stop(self) -> None: ...
 
 
-class Crew(Protocol):
+class ReaderFactory(Protocol):
     """A runtime's way to get readers."""
 
-    def hire(self) -> Worker: ...
+    def create(self) -> ReaderHandle: ...
 
     async def live_nodes(self) -> Collection[str]: ...
 

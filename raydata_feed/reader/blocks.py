@@ -13,7 +13,7 @@ from raydata_feed.columns.joining import runs_of
 from raydata_feed.columns.origin import Rows, counts_from
 from raydata_feed.formats.source import Block, Boundaries, Edge, Report
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.windows import Lane, Mark, segment_of
+from raydata_feed.plan.windows import Lane, SliceMark, segment_of
 from raydata_feed.reader.caching import Entry
 from raydata_feed.reader.reader import Reader, in_small_calls
 
@@ -25,7 +25,10 @@ class Blocks:
         self._proved = proved
         self._reader, self._number, self._chain, self._epoch, self._streamed = reader, source, chain, epoch, streamed
         self._source, self._stages = reader.work.sources[source], reader.work.chains[chain].stages
-        self._layout, self._call_rows = reader.survey.cuts.layouts[source], reader.survey.cuts.chain_rows[chain]
+        self._layout, self._call_rows = (
+            reader.survey.plan_sizes.layouts[source],
+            reader.survey.plan_sizes.chain_rows[chain],
+        )
 
     def lane(self, lane: Lane, afresh: bool = False) -> Iterator[Rows]:
         """`afresh` says that what the cache holds of its blocks may be wrong."""
@@ -152,6 +155,6 @@ class Blocks:
                 stream.close()
 
 
-def _left(mark: Mark, block: Block) -> int:
+def _left(mark: SliceMark, block: Block) -> int:
     """The rows from the start of a block up to a mark: none if it is behind, and no end of them if it is ahead."""
     return mark.rows if mark[1:3] == block[:2] else sys.maxsize * (mark[1:3] > block[:2])

@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -27,7 +27,7 @@ from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.source import Block, Report, Stream
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.protocol.reader import Outcome
+from raydata_feed.protocol.reader import Outcome, Request
 from raydata_feed.reader.caching import Entry, Store
 from raydata_feed.reader.watchdog import Watchdog
 from raydata_feed.stages.slices import Slice
@@ -44,14 +44,11 @@ LOGGED_SKIPS = 1000  # a call reports the place of this many; a file that is all
 SPLIT_MARGIN = 8  # a call that came out too large is split into ones this much below the limit. It shapes the order
 
 
-class Task(ABC):
-    outputs: ClassVar[int] = 1
-
-    def output_count(self) -> int:
-        return self.outputs
+class Task(Request[T], ABC):
+    """Work that a reader can run any number of times, with the same result."""
 
     @abstractmethod
-    def run(self, reader: Reader, inputs: Sequence[Any]) -> tuple[Sequence[Rows | Runs], Any]:
+    def run(self, reader: Reader, inputs: Sequence[Any]) -> tuple[Sequence[Rows | Runs], T]:
         """Returns the outputs, and the outcome's value."""
 
 
@@ -75,7 +72,7 @@ class Reader:
         self._staged = 0.0
         self._watchdog = Watchdog(lambda: self.interrupted)
 
-    def run(self, task: Task, inputs: Sequence[Rows | Runs]) -> tuple[Outcome | FeedError, Sequence[Rows | Runs]]:
+    def run(self, task: Task[Any], inputs: Sequence[Rows | Runs]) -> tuple[Outcome | FeedError, Sequence[Rows | Runs]]:
         """Never raises: a failure is returned, in a form that any process can unpickle."""
         self.report.clear()
         self._seconds.clear()
@@ -106,7 +103,7 @@ class Reader:
         `left` has, for each `take` or `skip` among them, the rows still to come before its cut. It is counted down.
         Raises TooLarge, having changed neither that nor the report, if the rows must be split into smaller calls.
         """
-        stages, rules = self.work.chains[chain].stages, self.survey.cuts.rules
+        stages, rules = self.work.chains[chain].stages, self.survey.plan_sizes.rules
         limit = rules.call_limit if rows.num_rows > 1 else 0
         slices = sum(isinstance(stage, Slice) for stage in stages[:start])
         report, counts = self.report.copy(), list(left or ())

@@ -18,6 +18,7 @@ from hosts import require_namespaces
 
 import raydata_feed
 from raydata_feed.errors import FeedError
+from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.runtimes.ray.announcements import announce, announced
 from raydata_feed.runtimes.ray.cluster import attach
 from raydata_feed.runtimes.ray.runtime import RayLink
@@ -375,7 +376,7 @@ def test_the_suites_cluster_imports_from_tests(ray_cluster):
 
 def test_a_loader_from_another_cluster_names_both(ray_cluster):
     with contextlib.closing(RayLink("127.0.0.1:1", "elsewhere", "")) as link:
-        assert link.call("terms").exception().args[0].endswith(f"{ray_cluster}. Use one cluster for both")
+        assert link.call(Calls.spec).exception().args[0].endswith(f"{ray_cluster}. Use one cluster for both")
 
 
 @pytest.fixture

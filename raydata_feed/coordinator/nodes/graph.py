@@ -9,38 +9,44 @@ from contextlib import aclosing
 from typing import Any
 
 from raydata_feed.coordinator.budget import Budget
-from raydata_feed.coordinator.chunks import Chunks, Run, Tally
-from raydata_feed.coordinator.nodes.live import Tapping
-from raydata_feed.coordinator.nodes.mix import Mixing
+from raydata_feed.coordinator.chunks import Chunks, EpochRun, Tally
+from raydata_feed.coordinator.nodes.live import LiveRunner
+from raydata_feed.coordinator.nodes.mix import MixRunner
 from raydata_feed.coordinator.nodes.proving import Scanners
-from raydata_feed.coordinator.nodes.read import Windows
-from raydata_feed.coordinator.nodes.transform import Transforming
+from raydata_feed.coordinator.nodes.read import ReadRunner
+from raydata_feed.coordinator.nodes.transform import ChainRunner
 from raydata_feed.coordinator.pool.pool import Pool
-from raydata_feed.coordinator.waiting import Slots, ahead
+from raydata_feed.coordinator.waiting import Limiter, ahead
 from raydata_feed.errors import FeedError
 from raydata_feed.plan.positions import Position, digest_in, without_digest
-from raydata_feed.plan.program import ChainNode, Graph, MixNode, Node, ReadNode, SliceNode, TapNode
+from raydata_feed.plan.program import ChainNode, Graph, LiveNode, MixNode, Node, ReadNode, SliceNode
 from raydata_feed.plan.shuffler import ShufflerLink
-from raydata_feed.plan.sizes import Cuts
+from raydata_feed.plan.sizes import PlanSizes
 
 
-class Flow:
+class GraphRunner:
     def __init__(
-        self, graph: Graph, cuts: Cuts, budget: Budget, pool: Pool, shuffler: ShufflerLink, scanners: Scanners
+        self,
+        graph: Graph,
+        plan_sizes: PlanSizes,
+        budget: Budget,
+        pool: Pool,
+        shuffler: ShufflerLink,
+        scanners: Scanners,
     ):
-        self._graph, self._cuts, self._budget, self._pool = graph, cuts, budget, pool
+        self._graph, self._plan_sizes, self._budget, self._pool = graph, plan_sizes, budget, pool
         self._shuffler, self._scanners = shuffler, scanners
-        self._windows: dict[int, Windows] = {}
-        self._chains: dict[int, Transforming] = {}
-        self._mixes: dict[int, Mixing] = {}
-        self._taps: dict[int, Tapping] = {}
+        self._windows: dict[int, ReadRunner] = {}
+        self._chains: dict[int, ChainRunner] = {}
+        self._mixes: dict[int, MixRunner] = {}
+        self._taps: dict[int, LiveRunner] = {}
 
-    def epoch(self, run: Run, position: Position) -> Chunks:
+    def epoch(self, run: EpochRun, position: Position) -> Chunks:
         """An epoch's chunks from `position` on. None is empty."""
         chunks = self._from(self._graph.root, run, position)
         return run.claims.finished(chunks) if run.claims else chunks
 
-    async def _from(self, node: Node, run: Run, position: Position, may_end: bool = False) -> Chunks:
+    async def _from(self, node: Node, run: EpochRun, position: Position, may_end: bool = False) -> Chunks:
         restart, skip = position or (None, 0)
         expected = digest_in(restart)
         async with aclosing(self._chunks(node, run, without_digest(restart))) as chunks:
@@ -65,7 +71,7 @@ class Flow:
                 "rows than when it was taken, or the checkpoint is damaged"
             )
 
-    async def _recheck(self, node: Node, run: Run, position: Position, digest: int) -> None:
+    async def _recheck(self, node: Node, run: EpochRun, position: Position, digest: int) -> None:
         """No chunk had the position's digest. Raises, unless the rows are the same and only cut into other chunks."""
         restart, skip = without_digest(position[0]), position[1]
         while isinstance(node, SliceNode):  # past skipped rows, a position is the input's
@@ -73,33 +79,33 @@ class Flow:
         if isinstance(node, ReadNode) and await self._windows[node.source].began_with(run, restart[0], skip, digest):
             return
         if isinstance(node, ChainNode) and not node.grouped:
-            input = self._apart(node.input, Run(run.epoch, Tally(lambda line: None)), restart)
+            input = self._apart(node.input, EpochRun(run.epoch, Tally(lambda line: None)), restart)
             if await self._chains[node.chain].began_with(run, input, skip, digest):
                 return
         raise FeedError(_moved(node))
 
-    def _apart(self, node: Node, run: Run, position: Position) -> Chunks:
+    def _apart(self, node: Node, run: EpochRun, position: Position) -> Chunks:
         """Chunks that are only looked at. They come from nodes of their own, and so take no epoch's slots."""
-        apart = Flow(self._graph, self._cuts, self._budget, self._pool, self._shuffler, self._scanners)
+        apart = GraphRunner(self._graph, self._plan_sizes, self._budget, self._pool, self._shuffler, self._scanners)
         return apart._from(node, run, position)
 
-    def _chunks(self, node: Node, run: Run, restart: Any) -> Chunks:
+    def _chunks(self, node: Node, run: EpochRun, restart: Any) -> Chunks:
         match node:
             case ReadNode():
                 if node.source not in self._windows:
-                    parts = self._graph, self._cuts, self._budget, self._pool, self._shuffler, self._scanners
-                    self._windows[node.source] = Windows(node, *parts)
+                    parts = self._graph, self._plan_sizes, self._budget, self._pool, self._shuffler, self._scanners
+                    self._windows[node.source] = ReadRunner(node, *parts)
                 return self._windows[node.source].chunks(run, restart)
-            case TapNode():
-                return self._taps.setdefault(node.source, Tapping(node.source, self._pool)).chunks(run)
+            case LiveNode():
+                return self._taps.setdefault(node.source, LiveRunner(node.source, self._pool)).chunks(run)
             case ChainNode():
-                made = Transforming(node, self._cuts.chain_rows[node.chain], self._budget, self._pool)
+                made = ChainRunner(node, self._plan_sizes.chain_rows[node.chain], self._budget, self._pool)
                 return self._chains.setdefault(node.chain, made).chunks(run, self._from(node.input, run, restart))
             case MixNode():
                 if node.source not in self._mixes:
-                    self._mixes[node.source] = Mixing(node, self._from, self._apart, self._cuts, self._pool)
-                slots = Slots(lambda: self._budget.calls(self._pool.size, node.share))
-                return ahead(self._mixes[node.source].jobs(run, restart), slots)
+                    self._mixes[node.source] = MixRunner(node, self._from, self._apart, self._plan_sizes, self._pool)
+                limiter = Limiter(lambda: self._budget.calls(self._pool.size, node.share))
+                return ahead(self._mixes[node.source].jobs(run, restart), limiter)
             case SliceNode(take=True):
                 return self._take(node, run, restart)
             case SliceNode():
@@ -108,7 +114,7 @@ class Flow:
                     return self._from(node.input, run, [None, node.rows], may_end=True)
                 return self._chunks(node.input, run, restart)
 
-    async def _take(self, node: SliceNode, run: Run, restart: Any) -> Chunks:
+    async def _take(self, node: SliceNode, run: EpochRun, restart: Any) -> Chunks:
         """The restart point is a position in the input, and the rows taken before it."""
         position, taken = restart or (None, 0)
         async with aclosing(self._from(node.input, run, position)) as chunks:

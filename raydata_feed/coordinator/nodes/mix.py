@@ -19,20 +19,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
-from raydata_feed.coordinator.chunks import Chunk, Chunks, Run, Tally
+from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun, Tally
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import all_of, spawn
 from raydata_feed.errors import FeedError
 from raydata_feed.plan.positions import Position, digests_within, with_digest
 from raydata_feed.plan.program import MixNode, Node
-from raydata_feed.plan.sizes import Cuts
+from raydata_feed.plan.sizes import PlanSizes
 from raydata_feed.reader.tasks.blend import Blend, schedule
 
 COUNTED_BYTES = 256 << 20  # of what is left of an input when the epoch ends, this much is read just to count it
 SLOW_SECONDS = 0.25  # nothing is read to count it where a task's stages take this long: a trainer might wait behind one
 MOST_COUNTS = 8  # epochs whose counts may be under way
 
-Open: TypeAlias = Callable[[Node, Run, Position], Chunks]
+Open: TypeAlias = Callable[[Node, EpochRun, Position], Chunks]
 
 
 class _Taken(NamedTuple):
@@ -44,7 +44,9 @@ class _Taken(NamedTuple):
 class _Input:
     """Reads one input ahead of the schedule."""
 
-    def __init__(self, open: Callable[[Run, Position], Chunks], run: Run, restart: list[Any] | None, limit: int):
+    def __init__(
+        self, open: Callable[[EpochRun, Position], Chunks], run: EpochRun, restart: list[Any] | None, limit: int
+    ):
         """It reads no further ahead than `limit` bytes and a chunk."""
         self._open, self._run, self._limit = open, run, limit
         restart = restart or [0, None, 0]
@@ -126,17 +128,17 @@ class _Input:
         return chunk
 
 
-class Mixing:
-    def __init__(self, node: MixNode, open: Open, open_apart: Open, cuts: Cuts, pool: Pool):
+class MixRunner:
+    def __init__(self, node: MixNode, open: Open, open_apart: Open, plan_sizes: PlanSizes, pool: Pool):
         """`open_apart` gives an input's chunks with no effect on those of `open`."""
         self._node, self._open, self._open_apart, self._pool = node, open, open_apart, pool
-        self._call_rows, self._rules = cuts.chain_rows[node.chain], cuts.rules
+        self._call_rows, self._rules = plan_sizes.chain_rows[node.chain], plan_sizes.rules
         self._totals = list(node.totals)
         self._too_large = {number for number, live in enumerate(node.live) if live}
         self._counts: set[asyncio.Task[int | None]] = set()
         self._counting = asyncio.Lock()
 
-    async def jobs(self, run: Run, restart: Any) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, Chunk]], None]:
+    async def jobs(self, run: EpochRun, restart: Any) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, Chunk]], None]:
         node = self._node
         starts, limit = restart or [None] * len(node.inputs), self._rules.call_limit // 4 or sys.maxsize
         opens = (partial(self._open, input) for input in node.inputs)
@@ -174,7 +176,7 @@ class Mixing:
             raise FeedError(f"source {picks[out]} of the mixture has no rows to repeat. Leave it out, or mend it")
         return end
 
-    def _count_rest(self, run: Run, inputs: list[_Input]) -> None:
+    def _count_rest(self, run: EpochRun, inputs: list[_Input]) -> None:
         """Counts the rows that the inputs have left. What needs reading goes on after the epoch has ended."""
         unknown = []
         for number, each in enumerate(inputs):
@@ -190,7 +192,7 @@ class Mixing:
             self._counts.add(count)
             run.tally.counting.append(count)
 
-    async def _count_all(self, run: Run, unknown: list[tuple[int, Position, int]], may_read: bool) -> int | None:
+    async def _count_all(self, run: EpochRun, unknown: list[tuple[int, Position, int]], may_read: bool) -> int | None:
         """The rows of these inputs past a position, before which each has so many. None if that would cost too much."""
         if not may_read or run.tally.slowest > SLOW_SECONDS or any(each[0] in self._too_large for each in unknown):
             return None
@@ -205,9 +207,9 @@ class Mixing:
                 left += rows
         return left
 
-    async def _count(self, run: Run, number: int, position: Position, before: int) -> int | None:
+    async def _count(self, run: EpochRun, number: int, position: Position, before: int) -> int | None:
         tally, rows, size = Tally(lambda skip: None), 0, 0
-        apart = Run(run.epoch._replace(turn=run.epoch.turn << 32), tally, background=True)
+        apart = EpochRun(run.epoch._replace(turn=run.epoch.turn << 32), tally, background=True)
         try:
             async with aclosing(self._open_apart(self._node.inputs[number], apart, position)) as chunks:
                 async for chunk in chunks:
@@ -221,7 +223,7 @@ class Mixing:
             self._totals[number] = before + rows
         return None if None in inner else rows + sum(filter(None, inner))
 
-    async def _blend(self, run: Run, counts: list[int], chunks: list[_Taken], restart: list[Any]) -> Chunk:
+    async def _blend(self, run: EpochRun, counts: list[int], chunks: list[_Taken], restart: list[Any]) -> Chunk:
         fresh = self._rules.fresh_turns
         spans = [(number, turn if fresh else 0, chunk.start, chunk.rows) for number, turn, chunk in chunks]
         task = Blend(self._node.source, self._node.chain, counts, spans)

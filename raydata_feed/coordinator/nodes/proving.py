@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.coordinator.pool.pool import Pool
-from raydata_feed.coordinator.waiting import Slots, ahead, spawn
+from raydata_feed.coordinator.waiting import Limiter, ahead, spawn
 from raydata_feed.formats.source import Boundaries, Edge
 from raydata_feed.plan.windows import Ints, Lane, Layout, Plan
-from raydata_feed.reader.tasks.scan import Boundary, GuessCuts, ScanSpans, _Span, hash_edges
+from raydata_feed.reader.tasks.scan import Boundary, GuessCuts, ScanSpan, ScanSpans, hash_edges
 
 SCAN_BYTES = 16 << 20  # in one task
 PROGRESS_SECONDS = 5.0  # between the lines that a long scan logs
@@ -109,7 +109,7 @@ class Scanner:
 
     async def resumed(self, cuts: Ints, edges: int) -> Frontier:
         """The frontier at these cuts, if guesses there give the checkpoint's hash. If not, their files get scanned."""
-        found: Ints = (await self._pool.run(GuessCuts(self._source, cuts))).outcome.value
+        found: Ints = (await self._pool.run(GuessCuts(self._source, cuts))).value
         right = reduce(xor, hash_edges(found, self._plan.layout).values(), 0) == edges
         return Frontier(found.tolist() if right else ())
 
@@ -122,7 +122,7 @@ class Scanner:
         self._progress.begin(sum(lasts.values()) * self._block)
         parts = [np.zeros(1, np.int64)]  # of the shard under way
         try:
-            async with aclosing(ahead(self._jobs(lasts), Slots(lambda: 2 * self._pool.size))) as tasks:
+            async with aclosing(ahead(self._jobs(lasts), Limiter(lambda: 2 * self._pool.size))) as tasks:
                 async for results in tasks:
                     for span, found in results:
                         if found[0] != parts[-1][-1]:  # the span began with a wrong guess
@@ -142,19 +142,19 @@ class Scanner:
 
     async def _jobs(
         self, lasts: dict[int, int]
-    ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, list[tuple[_Span, Ints]]]], None]:
+    ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, list[tuple[ScanSpan, Ints]]]], None]:
         """A large file is cut into spans that start with a guess, and small files share a task."""
         step = max(1, SCAN_BYTES // self._block)
-        spans, room = list[_Span](), step
+        spans, room = list[ScanSpan](), step
         for shard, last in lasts.items():
             for first in range(0, last, step):
-                spans.append(span := _Span(shard, first, min(first + step, last), None if first else 0))
+                spans.append(span := ScanSpan(shard, first, min(first + step, last), None if first else 0))
                 if (room := room - (span.last - first)) <= 0:
                     yield partial(self._run, spans)
                     spans, room = [], step
         if spans:
             yield partial(self._run, spans)
 
-    async def _run(self, spans: list[_Span]) -> list[tuple[_Span, Ints]]:
+    async def _run(self, spans: list[ScanSpan]) -> list[tuple[ScanSpan, Ints]]:
         done = await self._pool.run(ScanSpans(self._source, spans))
-        return list(zip(spans, done.outcome.value, strict=True))
+        return list(zip(spans, done.value, strict=True))

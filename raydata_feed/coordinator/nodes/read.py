@@ -22,17 +22,17 @@ from typing import Any, NamedTuple, cast
 
 from raydata_feed import hashing
 from raydata_feed.coordinator.budget import Budget
-from raydata_feed.coordinator.chunks import Chunk, Chunks, Run
+from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun
 from raydata_feed.coordinator.nodes.proving import Frontier, Scanners
-from raydata_feed.coordinator.pool.jobs import Member, Output, Priority
+from raydata_feed.coordinator.pool.jobs import Output, Priority, ReaderSlot
 from raydata_feed.coordinator.pool.pool import Pool
-from raydata_feed.coordinator.waiting import Slots, ahead, all_of, spawn
+from raydata_feed.coordinator.waiting import Limiter, ahead, all_of, spawn
 from raydata_feed.errors import FeedError, afresh
 from raydata_feed.formats.source import Proof
 from raydata_feed.plan.positions import with_digest
 from raydata_feed.plan.program import Graph, ReadNode
-from raydata_feed.plan.shuffler import ShufflerLink
-from raydata_feed.plan.sizes import Cuts
+from raydata_feed.plan.shuffler import Shuffler, ShufflerLink
+from raydata_feed.plan.sizes import PlanSizes
 from raydata_feed.plan.windows import CALL_BYTES, Lane, Plan
 from raydata_feed.protocol.reader import Outcome
 from raydata_feed.reader.tasks.diagnose import Blame
@@ -63,9 +63,9 @@ class _Lane:
     """A lane that is being read."""
 
     share: Share  # its next piece
-    after: asyncio.Future[Member] | None  # the reader that has its stream open, once the call before has ended
-    ended: asyncio.Future[Member]
-    reader: Member | None = None
+    after: asyncio.Future[ReaderSlot] | None  # the reader that has its stream open, once the call before has ended
+    ended: asyncio.Future[ReaderSlot]
+    reader: ReaderSlot | None = None
     ready: tuple[_Rows, Piece] | None = None  # that piece, once it is read
 
 
@@ -79,7 +79,7 @@ class _Window:
     attempt: int = 0
     seconds: float = 0  # that readers have spent on it
     part: int = -1
-    holder: Member | None = None  # the reader that both reads and gathers its first part, if one does
+    holder: ReaderSlot | None = None  # the reader that both reads and gathers its first part, if one does
     digest: int = 0  # of the rows in each part so far
     edges: dict[int, int] = field(default_factory=dict)
     # The latest part's:
@@ -96,47 +96,47 @@ class _Window:
         return _Window(self.number, lanes, self.priority, self.attempt + 1)
 
 
-class Windows:
+class ReadRunner:
     def __init__(
         self,
         node: ReadNode,
         graph: Graph,
-        cuts: Cuts,
+        plan_sizes: PlanSizes,
         budget: Budget,
         pool: Pool,
         shuffler: ShufflerLink,
         scanners: Scanners,
     ):
         self._node, self._budget, self._pool, self._shuffler = node, budget, pool, shuffler
-        self._layout, self._rules, self._buffers = cuts.layouts[node.source], cuts.rules, graph.buffers
+        self._layout, self._rules, self._buffers = plan_sizes.layouts[node.source], plan_sizes.rules, graph.buffers
         self._plan = Plan(*graph.shards[node.source], self._layout)
         self._buffer = (self._layout.buffer or node.shuffle.buffer()) if node.shuffle else 0
-        self._stage_rows = 0 if node.next_chain is None else cuts.chain_rows[node.next_chain]
+        self._stage_rows = 0 if node.next_chain is None else plan_sizes.chain_rows[node.next_chain]
         self._streams_go_on = bool(node.shuffle) and self._plan.windows > 1  # from one window into the next
         self._scanner = scanners.of(node.source, self._plan)
         self._scans_first = node.proof == Proof.SCAN or (node.proof == Proof.CONFIRM and self._plan.scattered)
         self._chained = node.proof in (Proof.CONFIRM, Proof.TRUST) and not self._plan.scattered
         # Counted from the window's start, a position stays right when an edit changes the size of rows.
-        self._counts_whole = not node.shuffle and cuts.rules.whole_windows
-        self._holders: set[Member] = set()
+        self._counts_whole = not node.shuffle and plan_sizes.rules.whole_windows
+        self._holders: set[ReaderSlot] = set()
         self._begun = False
         self._oversized = not node.bare  # whether the latest window had several parts, or the first may have
         self._seconds = float("inf")  # spent on reading the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
-        self._slots = Slots(self._under_way)
+        self._limiter = Limiter(self._under_way)
 
     def _under_way(self) -> int:
         if not self._node.shuffle:
             return self._budget.calls(self._pool.size, self._node.share)
         return 1 if self._oversized else self._budget.windows(self._pool.size, self._buffers)
 
-    async def chunks(self, run: Run, restart: list[int] | None) -> Chunks:
+    async def chunks(self, run: EpochRun, restart: list[int] | None) -> Chunks:
         if restart is not None and not (isinstance(restart, list) and restart[0] < self._plan.windows):
             raise FeedError("the checkpoint is damaged: its position is not in this dataset")
         first, first_part, edges = restart or (0, 0, 0)
         unmatched: dict[int, int] = {}
         frontier = await self._frontier(run, first, edges)
-        async with aclosing(ahead(self._jobs(run, first, first_part), self._slots)) as windows:
+        async with aclosing(ahead(self._jobs(run, first, first_part), self._limiter)) as windows:
             async for window in windows:
                 found: dict[int, int] = {}
                 async with aclosing(self._parts(run, window, frontier, edges, found)) as chunks:
@@ -148,7 +148,7 @@ class Windows:
         if edges and self._node.proof == Proof.TRUST and not self._chained:
             await self._disagree(unmatched, whole_epoch=first == 0)
 
-    async def began_with(self, run: Run, window: int, skip: int, digest: int) -> bool:
+    async def began_with(self, run: EpochRun, window: int, skip: int, digest: int) -> bool:
         """Whether a window's first rows have this digest, however they are cut into pieces. Never under a shuffle."""
         if not self._counts_whole:
             return False
@@ -156,25 +156,29 @@ class Windows:
         if self._node.proof != Proof.NOT_NEEDED and not lane.streamed and lane.blocks[0, 1]:
             await self._scanner.scan([int(lane.blocks[0, 0])])
         task = RecheckLane(self._node.chain, run.epoch, skip, digest, lane, self._scanner.proved([lane]))
-        return bool((await self._pool.run(task)).outcome.value)
+        return bool((await self._pool.run(task)).value)
 
-    async def _frontier(self, run: Run, window: int, edges: int) -> Frontier:
+    async def _frontier(self, run: EpochRun, window: int, edges: int) -> Frontier:
         node = self._node
         if not (window and self._chained):
             return Frontier()
         if node.shuffle:
-            cuts = await self._shuffler("open_cuts", node.source, self._layout, node.shuffle.seed, run.epoch, window)
+            cuts = await self._shuffler(
+                Shuffler.open_cuts, node.source, self._layout, node.shuffle.seed, run.epoch, window
+            )
         else:
             cuts = self._plan.open_cuts(0, window)
         return await self._scanner.resumed(cuts, edges) if len(cuts) else Frontier()
 
     async def _jobs(
-        self, run: Run, first: int, first_part: int
+        self, run: EpochRun, first: int, first_part: int
     ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, _Window]], None]:
-        node, ends = self._node, dict[int, asyncio.Future[Member]]()
+        node, ends = self._node, dict[int, asyncio.Future[ReaderSlot]]()
         for number in range(first, self._plan.windows):
             if node.shuffle:
-                lanes = await self._shuffler("window", node.source, self._layout, node.shuffle.seed, run.epoch, number)
+                lanes = await self._shuffler(
+                    Shuffler.window, node.source, self._layout, node.shuffle.seed, run.epoch, number
+                )
             else:
                 lanes = self._plan.in_order(number)
             if self._scans_first:
@@ -189,7 +193,7 @@ class Windows:
             yield partial(self._next_part, run, window, first_part if number == first else 0)
         run.all_read.set()
 
-    def _lane(self, lane: Lane, size: int, ends: dict[int, asyncio.Future[Member]]) -> _Lane:
+    def _lane(self, lane: Lane, size: int, ends: dict[int, asyncio.Future[ReaderSlot]]) -> _Lane:
         node = self._node
         budget = self._buffer * lane.size / size if node.shuffle else CALL_BYTES
         # In file order one stream follows another, so they all count as one lane here.
@@ -200,7 +204,9 @@ class Windows:
             ends[line] = ended
         return _Lane(Share(lane, max(1, int(budget * PIECE_SLACK))), after, ended)
 
-    async def _parts(self, run: Run, window: _Window, frontier: Frontier, edges: int, found: dict[int, int]) -> Chunks:
+    async def _parts(
+        self, run: EpochRun, window: _Window, frontier: Frontier, edges: int, found: dict[int, int]
+    ) -> Chunks:
         """The window's chunks. Leaves the hashes of its boundaries in `found`."""
         node = self._node
         whole, first_part, before = self._counts_whole, window.part, 0
@@ -224,7 +230,7 @@ class Windows:
                 if following:
                     following.cancel()
 
-    async def _proved(self, run: Run, window: _Window, frontier: Frontier) -> _Window:
+    async def _proved(self, run: EpochRun, window: _Window, frontier: Frontier) -> _Window:
         """The window, read again if its latest part rests on a guess that nothing confirms. Raises its error."""
         while unproved := frontier.advance(window.loose):
             await self._scanner.scan(unproved)
@@ -236,7 +242,7 @@ class Windows:
         window.loose, window.outcomes = [], []
         return window
 
-    async def _next_part(self, run: Run, window: _Window, part: int) -> _Window:
+    async def _next_part(self, run: EpochRun, window: _Window, part: int) -> _Window:
         """Reads on to the end of `part`, and leaves its chunks in `window.chunks`, or its error in `window.error`."""
         holder = window.holder = None if part else self._holder(window)
         try:
@@ -248,9 +254,9 @@ class Windows:
                 await self._read_part(run, window, pieces)
             if self._node.shuffle:
                 self._oversized = bool(window.part or window.lanes)
-                self._slots.resized()
+                self._limiter.resized()
             if pieces and self._node.shuffle:
-                window.chunks.extend(await self._mix(run, window, self._node.shuffle.seed, pieces))
+                window.chunks.extend(await self._shuffle(run, window, self._node.shuffle.seed, pieces))
             else:  # there is one lane, and so at most one piece
                 window.chunks.extend(Chunk(cast(Output, one.place), 0, one.rows, one.size, None, 0) for one in pieces)
         except FeedError as error:
@@ -265,23 +271,25 @@ class Windows:
         self._seconds = window.seconds
         return window
 
-    def _holder(self, window: _Window) -> Member | None:
+    def _holder(self, window: _Window) -> ReaderSlot | None:
         """Where there is a window under way for each reader, none need store its pieces for another to gather.
 
         The first window is shared all the same, since a trainer waits for it; and so is any with stages to run.
         """
         node, begun, self._begun = self._node, self._begun, True
-        if not (begun and node.shuffle and node.bare) or self._pool.size > self._slots.size():
+        if not (begun and node.shuffle and node.bare) or self._pool.size > self._limiter.size():
             return None
-        idle = [member for member in self._pool.roster.members if member.host and member not in self._holders]
+        idle = [slot for slot in self._pool.roster.slots if slot.host and slot not in self._holders]
         if not idle or any(map(self._is_bound, window.lanes)):
             return None
         self._holders.add(idle[0])
         return idle[0]
 
-    async def _mix(self, run: Run, window: _Window, seed: int, pieces: list[_Rows]) -> list[Chunk]:
+    async def _shuffle(self, run: EpochRun, window: _Window, seed: int, pieces: list[_Rows]) -> list[Chunk]:
         rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
-        mix = await self._shuffler("mix", seed, run.epoch, window.number, window.part, rows, size, self._stage_rows)
+        order = await self._shuffler(
+            Shuffler.permute, seed, run.epoch, window.number, window.part, rows, size, self._stage_rows
+        )
         inputs = list(dict.fromkeys(piece.place for piece in pieces if isinstance(piece.place, Output)))
         held = next((piece.place for piece in pieces if isinstance(piece.place, Read)), None)
         spans: list[tuple[int, int, int]] = []
@@ -292,16 +300,16 @@ class Windows:
             spans.append((input, first, count))
         # Each output has a cost, but one of several chunks would be sent whole to every node that needs one of them.
         most = self._budget.output_bytes if self._pool.roster.on_one_node else 0
-        task = Gather(mix.key, mix.chunk_rows * max(1, most * rows // (size * mix.chunk_rows)), spans, held)
+        task = Gather(order.key, order.chunk_rows * max(1, most * rows // (size * order.chunk_rows)), spans, held)
         done = await self._pool.run(task, inputs, priority=window.priority, reader=window.holder)
         chunks = []
-        for skip in range(0, rows, mix.chunk_rows):
+        for skip in range(0, rows, order.chunk_rows):
             number, first = divmod(skip, task.output_rows)
             whole = Chunk(done.outputs[number], 0, done.outcome.counts[number], done.outcome.sizes[number], None, 0)
-            chunks.append(whole.after(first).head(mix.chunk_rows)._replace(skip=skip))
+            chunks.append(whole.after(first).head(order.chunk_rows)._replace(skip=skip))
         return chunks
 
-    async def _read_part(self, run: Run, window: _Window, pieces: list[_Rows]) -> None:
+    async def _read_part(self, run: EpochRun, window: _Window, pieces: list[_Rows]) -> None:
         """Takes pieces until a round ends with enough for a part, or the part is too large to wait for that."""
         enough = self._buffer * PART_SLACK or 1
         most = max(self._buffer * PIECE_SLACK, CALL_BYTES) + 1 if self._rules.part_limit else math.inf
@@ -332,7 +340,7 @@ class Windows:
         else:
             window.digest = hashing.key(window.digest, window.number, str(contents))
 
-    async def _read_round(self, run: Run, window: _Window, room: float) -> None:
+    async def _read_round(self, run: EpochRun, window: _Window, room: float) -> None:
         """Reads the first lane's piece, and those of the others in its round until `room` bytes are ready."""
         round_, lanes = window.lanes[0].share.piece, window.lanes
         calls = self._calls(window, [lane for lane in lanes if lane.share.piece == round_ and lane.ready is None])
@@ -357,7 +365,7 @@ class Windows:
         count = 1 if window.holder else min(len(lanes), CALLS_A_READER * self._pool.size)
         return [lanes[len(lanes) * call // count : len(lanes) * (call + 1) // count] for call in range(count)]
 
-    async def _read_pieces(self, run: Run, window: _Window, lanes: list[_Lane]) -> None:
+    async def _read_pieces(self, run: EpochRun, window: _Window, lanes: list[_Lane]) -> None:
         node, first = self._node, lanes[0]
         if first.after is not None:
             first.reader, first.after = await asyncio.shield(first.after), None
@@ -373,7 +381,7 @@ class Windows:
             pinned=node.cached or (first.share.lane.streamed and self._streams_go_on),
             reader=window.holder if holds else first.reader,
         )
-        pieces, edges, loose = done.outcome.value
+        pieces, edges, loose = done.value
         _merge(window.edges, edges)
         window.outcomes.append(done.outcome)
         window.loose += loose

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from raydata_feed import hashing
 from raydata_feed.coordinator.budget import Budget
-from raydata_feed.coordinator.chunks import Chunk, Chunks, Run
+from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun
 from raydata_feed.coordinator.pool.pool import Pool
-from raydata_feed.coordinator.waiting import Slots, ahead
+from raydata_feed.coordinator.waiting import Limiter, ahead
 from raydata_feed.errors import FeedError
 from raydata_feed.plan.positions import digest_in, with_digest
 from raydata_feed.plan.program import ChainNode, ReadNode
@@ -35,17 +35,17 @@ _Result: TypeAlias = tuple[list[Chunk | _Split], FeedError | None]  # for each c
 _Jobs: TypeAlias = AsyncGenerator[Callable[[], Coroutine[Any, Any, _Result]], None]
 
 
-class Transforming:
+class ChainRunner:
     def __init__(self, node: ChainNode, call_rows: int, budget: Budget, pool: Pool):
         self._node, self._call_rows, self._budget, self._pool = node, call_rows, budget, pool
         self._row_seconds = float("inf")  # in the latest task
 
-    def chunks(self, run: Run, input: Chunks) -> Chunks:
+    def chunks(self, run: EpochRun, input: Chunks) -> Chunks:
         if self._node.grouped:
             return self._results(run, self._groups(run, input))
         return self._results(run, self._calls(run, run.claims.calls(self._node.chain, input) if run.claims else input))
 
-    async def began_with(self, run: Run, input: Chunks, skip: int, digest: int) -> bool:
+    async def began_with(self, run: EpochRun, input: Chunks, skip: int, digest: int) -> bool:
         """Whether the first rows that it makes of `input` have this digest, however they are cut into calls."""
         call: _Call = []
         async with aclosing(input):
@@ -53,14 +53,14 @@ class Transforming:
                 call += [chunk.head(room)] if chunk.rows else []
         spans = [(chunk.start, chunk.rows) for chunk in call]
         task = RecheckCall(self._node.chain, run.epoch, skip, digest, spans)
-        return bool(call and (await self._pool.run(task, [chunk.output for chunk in call])).outcome.value)
+        return bool(call and (await self._pool.run(task, [chunk.output for chunk in call])).value)
 
-    def _slots(self) -> int:
+    def _limiter(self) -> int:
         calls = self._budget.calls(self._pool.size, self._node.share)
         return min(calls, 1 + self._pool.size) if self._node.grouped else calls
 
-    async def _results(self, run: Run, jobs: _Jobs) -> Chunks:
-        async with aclosing(ahead(jobs, Slots(self._slots))) as results:
+    async def _results(self, run: EpochRun, jobs: _Jobs) -> Chunks:
+        async with aclosing(ahead(jobs, Limiter(self._limiter))) as results:
             async for made, error in results:
                 while made:
                     if isinstance(made[0], _Split):
@@ -74,7 +74,7 @@ class Transforming:
                 if error is not None:
                     raise error
 
-    async def _in_smaller_calls(self, run: Run, split: _Split) -> Chunks:
+    async def _in_smaller_calls(self, run: EpochRun, split: _Split) -> Chunks:
         """Their positions count from the start of the whole call, since only that says how it is split."""
 
         async def jobs() -> _Jobs:
@@ -91,7 +91,7 @@ class Transforming:
                 skip += chunk.rows
                 del chunk
 
-    async def _calls(self, run: Run, input: Chunks) -> _Jobs:
+    async def _calls(self, run: EpochRun, input: Chunks) -> _Jobs:
         ramp = isinstance(self._node.input, ReadNode) and self._node.input.shuffle is not None
         calls: list[_Call] = []
         async with aclosing(input):
@@ -117,7 +117,7 @@ class Transforming:
             self._budget.calls_a_task(readers), spare // 1, TASK_SECONDS // (self._row_seconds * self._call_rows)
         )
 
-    async def _groups(self, run: Run, input: Chunks) -> _Jobs:
+    async def _groups(self, run: EpochRun, input: Chunks) -> _Jobs:
         calls: list[_Call] = []
         group: _Call = []
         room = self._call_rows
@@ -136,7 +136,7 @@ class Transforming:
         if group:
             yield partial(self._transform, run, [group])
 
-    async def _transform(self, run: Run, calls: list[_Call]) -> _Result:
+    async def _transform(self, run: EpochRun, calls: list[_Call]) -> _Result:
         node, chunks, error = self._node, list[Chunk | _Split](), None
         # Before a cache nothing is random, so a position holds the same rows in every epoch.
         name = str(calls[0][0].position()) if node.cached else None
@@ -150,7 +150,7 @@ class Transforming:
             except FeedError as failure:
                 return chunks, failure
             run.tally.note(done.outcome)
-            (made, error, split), start = done.outcome.value, 0
+            (made, error, split), start = done.value, 0
             for call, (rows, size, digest) in zip(calls, made, strict=False):
                 chunks.append(
                     chunk := Chunk(done.outputs[0], start, rows, size, with_digest(call[0].position(), digest), 0)

@@ -7,11 +7,11 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from raydata_feed.plan.sizes import Survey
-from raydata_feed.protocol.reader import Host, Outcome, ReaderLost, Worker
+from raydata_feed.protocol.reader import Host, Outcome, ReaderHandle, ReaderLost, V
 from raydata_feed.reader.reader import Task
 
 Priority: TypeAlias = tuple[int, ...]
@@ -31,17 +31,18 @@ class Output:
         return self.job.counts[self.index]
 
 
-class Done(NamedTuple):
+class Done(NamedTuple, Generic[V]):
+    value: V  # the task's answer
     outcome: Outcome
     outputs: list[Output]
-    reader: Member
+    reader: ReaderSlot
 
 
 @dataclass(eq=False)
-class Member:
+class ReaderSlot:
     """One reader of the pool."""
 
-    worker: Worker
+    handle: ReaderHandle
     late: bool  # until it has started, the others take its lanes
     host: Host | None = None  # known once it has started
     gone: bool = False
@@ -61,7 +62,7 @@ class Member:
 class Job:
     """A task and where its inputs came from, so that it can be run again."""
 
-    task: Task
+    task: Task[Any]
     inputs: list[tuple[Job, int]]
     priority: Priority
     lane: int | None
@@ -80,6 +81,6 @@ class Job:
 class Attempt:
     job: Job
     refs: list[Any]
-    answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]]
+    answer: asyncio.Future[tuple[Outcome, Sequence[Any], ReaderSlot]]
     sent: bool = False
     guilty: bool = True  # false until a reader that it may have killed is known to have been alive

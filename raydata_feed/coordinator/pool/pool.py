@@ -16,12 +16,12 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 from weakref import WeakSet
 
-from raydata_feed.coordinator.pool.jobs import Attempt, Done, Job, Member, Output, Priority
+from raydata_feed.coordinator.pool.jobs import Attempt, Done, Job, Output, Priority, ReaderSlot
 from raydata_feed.coordinator.pool.roster import Roster
 from raydata_feed.coordinator.waiting import all_of, spawn
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.plan.sizes import Survey
-from raydata_feed.protocol.reader import Crew, InputLost, Outcome, ReaderLost
+from raydata_feed.protocol.reader import InputLost, Outcome, ReaderFactory, ReaderLost, V
 from raydata_feed.reader.reader import Task
 from raydata_feed.reader.tasks.diagnose import Ping, Trace
 from raydata_feed.reader.tasks.survey import AdoptSurvey
@@ -33,9 +33,9 @@ MOST_DEATHS = 24  # of readers in one task, with no success between
 
 
 class Pool:
-    def __init__(self, crew: Crew, size: int, fail: Callable[[FeedError], None], patience: float | None):
+    def __init__(self, factory: ReaderFactory, size: int, fail: Callable[[FeedError], None], patience: float | None):
         """The arguments are the roster's."""
-        self._crew = crew
+        self._factory = factory
         self._queue: list[tuple[Priority, int, Attempt]] = []
         self._numbers = itertools.count()
         self._outputs: WeakSet[Output] = WeakSet()
@@ -45,7 +45,7 @@ class Pool:
         self._longest = 0.0  # the seconds of a recent long task
         self.last_place: DataError | None = None  # where a reader that runs a Trace last said it was
         self._tracing = asyncio.Lock()
-        self.roster = Roster(crew, size, fail, patience, self._dispatch_soon)
+        self.roster = Roster(factory, size, fail, patience, self._dispatch_soon)
 
     @property
     def size(self) -> int:
@@ -53,27 +53,27 @@ class Pool:
 
     async def run(
         self,
-        task: Task,
+        task: Task[V],
         inputs: Sequence[Output] = (),
         *,
         priority: Priority = (),
         lane: int | None = None,
         pinned: bool = False,
-        reader: Member | None = None,
-    ) -> Done:
+        reader: ReaderSlot | None = None,
+    ) -> Done[V]:
         """Runs a task, lowest priority first.
 
         It runs on `reader` if that one is alive, else on the owner of `lane`, or, unless `pinned`, on any idle reader.
         """
         job = Job(task, [(each.job, each.index) for each in inputs], priority, lane, pinned)
         outputs = [self._output(job, index) for index in range(task.output_count())]
-        outcome, member = await self._execute(job, inputs, reader)
-        return Done(outcome, outputs, member)
+        outcome, slot = await self._execute(job, inputs, reader)
+        return Done(outcome.value, outcome, outputs, slot)
 
     async def restore(self, outputs: Sequence[Output], serials: Collection[int]) -> None:
         """Makes outputs again after a read of them, when they had these serials, found one missing."""
         suspects = [output for output in outputs if output.serial in serials]
-        live = await self._crew.live_nodes()
+        live = await self._factory.live_nodes()
         # Everything that went with a node is remade at once, so that a window behind many chunks is read only once.
         stranded = [output for output in self._outputs if output.ref is not None and output.node not in live]
         for job in {output.job for output in stranded}:
@@ -89,14 +89,16 @@ class Pool:
             self._outputs.add(output)
         return output
 
-    async def _execute(self, job: Job, inputs: Sequence[Output], reader: Member | None) -> tuple[Outcome, Member]:
+    async def _execute(
+        self, job: Job, inputs: Sequence[Output], reader: ReaderSlot | None
+    ) -> tuple[Outcome, ReaderSlot]:
         cleared = job.deaths = 0  # the deaths that a trace has looked into
         while True:
             serials = {each.serial for each in inputs}
             attempt = Attempt(job, [each.ref for each in inputs], asyncio.get_running_loop().create_future())
             self._enqueue(attempt, reader)
             try:
-                outcome, refs, member = await attempt.answer
+                outcome, refs, slot = await attempt.answer
                 break
             except ReaderLost:
                 if isinstance(job.task, Trace):
@@ -119,8 +121,8 @@ class Pool:
             )
         job.counts = outcome.counts
         for index, output in job.outputs.items():
-            output.ref, output.serial, output.node = refs[index], next(self._numbers), member.host.node  # type: ignore[union-attr]
-        return outcome, member
+            output.ref, output.serial, output.node = refs[index], next(self._numbers), slot.host.node  # type: ignore[union-attr]
+        return outcome, slot
 
     async def _investigate(self, job: Job, inputs: Sequence[Output]) -> None:
         """Runs a task that keeps killing readers a little at a time, and raises an error that names where it did."""
@@ -162,7 +164,7 @@ class Pool:
         await all_of(_shielded(self._redo(each.job)) for each in inputs if each.ref is None or _redoing(each.job))
         await self._execute(job, inputs, None)
 
-    def _enqueue(self, attempt: Attempt, reader: Member | None) -> None:
+    def _enqueue(self, attempt: Attempt, reader: ReaderSlot | None) -> None:
         job = attempt.job
         entry = (job.priority, next(self._numbers), attempt)
         pinned = job.pinned
@@ -184,43 +186,43 @@ class Pool:
     def _dispatch(self) -> None:
         self._dispatch_due = False
         for load in range(1 if self._longest > LONG_SECONDS else DEPTH):
-            for member in self.roster.members:
+            for slot in self.roster.slots:
                 # Nothing follows a suspect, since a death in the next task can take the suspect's answer with it.
-                alone = any(_suspected(attempt.job) or attempt.job.background for attempt in member.running)
-                if len(member.running) == load and member.host and not member.gone and not alone:
-                    self._send_next(member)
+                alone = any(_suspected(attempt.job) or attempt.job.background for attempt in slot.running)
+                if len(slot.running) == load and slot.host and not slot.gone and not alone:
+                    self._send_next(slot)
 
-    def _send_next(self, member: Member) -> None:
-        for queue in (member.queue, self._queue):
+    def _send_next(self, slot: ReaderSlot) -> None:
+        for queue in (slot.queue, self._queue):
             while queue and (queue[0][2].sent or queue[0][2].answer.done()):
                 heapq.heappop(queue)
-        queues = [queue for queue in (member.queue, self._queue) if queue]
+        queues = [queue for queue in (slot.queue, self._queue) if queue]
         if not queues:
             return
         queue = min(queues, key=lambda queue: queue[0][0])
-        if queue[0][2].job.background and (member.running or self._in_background()):
+        if queue[0][2].job.background and (slot.running or self._in_background()):
             return
         attempt = heapq.heappop(queue)[2]
         attempt.sent = True
-        if member.survey is not self.survey and self.survey is not None:
-            member.survey = self.survey
-            spawn(_awaited(member.worker.run(AdoptSurvey(self.survey), [])))
+        if slot.survey is not self.survey and self.survey is not None:
+            slot.survey = self.survey
+            spawn(_awaited(slot.handle.run(AdoptSurvey(self.survey), [])))
         if _suspected(attempt.job):
             # A lost node's idle readers are found dead one after another, by whichever task comes to them.
             attempt.guilty = False
-            spawn(_suspect(attempt, member.worker.run(Ping(), [])))
-        member.running.append(attempt)
-        spawn(self._collect(member, attempt, attempt.answer, member.worker.run(attempt.job.task, attempt.refs)))
+            spawn(_suspect(attempt, slot.handle.run(Ping(), [])))
+        slot.running.append(attempt)
+        spawn(self._collect(slot, attempt, attempt.answer, slot.handle.run(attempt.job.task, attempt.refs)))
 
     def _in_background(self) -> bool:
         """Whether a reader has a background task. One at a time leaves the other readers free."""
-        return any(attempt.job.background for member in self.roster.members for attempt in member.running)
+        return any(attempt.job.background for slot in self.roster.slots for attempt in slot.running)
 
     async def _collect(
         self,
-        member: Member,
+        slot: ReaderSlot,
         attempt: Attempt,
-        answer: asyncio.Future[tuple[Outcome, Sequence[Any], Member]],
+        answer: asyncio.Future[tuple[Outcome, Sequence[Any], ReaderSlot]],
         reply: Awaitable[tuple[Outcome | FeedError, Sequence[Any]]],
     ) -> None:
         try:
@@ -230,15 +232,15 @@ class Pool:
             self.seconds.update(outcome.seconds)
             self._longest = max(sum(outcome.seconds.values()), 0.9 * self._longest)
             if not answer.done():
-                answer.set_result((outcome, refs, member))
+                answer.set_result((outcome, refs, slot))
         except Exception as error:
-            if isinstance(error, ReaderLost) and not member.gone:
-                member.running[0].job.deaths += member.running[0].guilty
-                self.roster.replace(member)
+            if isinstance(error, ReaderLost) and not slot.gone:
+                slot.running[0].job.deaths += slot.running[0].guilty
+                self.roster.replace(slot)
             if not answer.done():
                 answer.set_exception(error)
-        member.running.remove(attempt)
-        if member.gone:
+        slot.running.remove(attempt)
+        if slot.gone:
             self.roster.changed.notify()
         self._dispatch_soon()
 

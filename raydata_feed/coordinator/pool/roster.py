@@ -5,21 +5,21 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
-from raydata_feed.coordinator.pool.jobs import Member
+from raydata_feed.coordinator.pool.jobs import ReaderSlot
 from raydata_feed.coordinator.waiting import Signal, spawn
 from raydata_feed.errors import FeedError
-from raydata_feed.protocol.reader import Crew, ReaderLost
+from raydata_feed.protocol.reader import ReaderFactory, ReaderLost
 from raydata_feed.reader.tasks.diagnose import Ping
 
 LATE_SECONDS = 10.0
-PULSE_SECONDS = 2.0  # how often an idle reader is asked whether it lives
+PING_SECONDS = 2.0  # how often an idle reader is asked whether it lives
 FAILED_STARTS, FAILED_FIRST_STARTS = 24, 6  # in a row, of one reader: once any has started, and before that
 
 
 class Roster:
     def __init__(
         self,
-        crew: Crew,
+        factory: ReaderFactory,
         size: int,
         fail: Callable[[FeedError], None],
         patience: float | None,
@@ -29,70 +29,70 @@ class Roster:
 
         `ready` is called whenever one has started.
         """
-        self._crew, self._fail, self._patience, self._ready = crew, fail, patience, ready
+        self._factory, self._fail, self._patience, self._ready = factory, fail, patience, ready
         self._any_started = False
-        self._leaving: set[Member] = set()  # they finish the tasks that they have
-        self.surveyor: Member | None = None  # the reader that made the survey
+        self._leaving: set[ReaderSlot] = set()  # they finish the tasks that they have
+        self.surveyor: ReaderSlot | None = None  # the reader that made the survey
         self.lost = 0
         self.changed = Signal()
-        self.members = [self._hire(late=False) for _ in range(size)]
+        self.slots = [self._create(late=False) for _ in range(size)]
 
     @property
     def size(self) -> int:
-        return len(self.members)
+        return len(self.slots)
 
     @property
     def on_one_node(self) -> bool:
-        return len({member.host and member.host.node for member in self.members}) == 1
+        return len({slot.host and slot.host.node for slot in self.slots}) == 1
 
-    def owner(self, lane: int) -> Member:
-        owner = self.members[lane % self.size]
+    def owner(self, lane: int) -> ReaderSlot:
+        owner = self.slots[lane % self.size]
         if owner.late and owner.host is None:
-            others = [member for member in self.members if member.host is not None]
+            others = [slot for slot in self.slots if slot.host is not None]
             return others[lane // self.size % len(others)] if others else owner
         return owner
 
     async def started(self) -> None:
         """Waits for the readers that are starting, unless they are late."""
-        await self.changed.until(lambda: all(each.host or each.late for each in self.members), LATE_SECONDS)
+        await self.changed.until(lambda: all(each.host or each.late for each in self.slots), LATE_SECONDS)
 
     async def resize(self, size: int) -> None:
-        self.members += [self._hire(late=False) for _ in range(size - self.size)]
+        self.slots += [self._create(late=False) for _ in range(size - self.size)]
         # The surveyor stays, since it may hold a live source's tap.
-        leaving = [member for member in reversed(self.members) if member is not self.surveyor][: self.size - size]
-        for member in leaving:
-            self.members.remove(member)
-            self._leaving.add(member)
-            member.gone = True
-            member.release_queue()
-            spawn(self._dismiss(member))
+        leaving = [slot for slot in reversed(self.slots) if slot is not self.surveyor][: self.size - size]
+        for slot in leaving:
+            self.slots.remove(slot)
+            self._leaving.add(slot)
+            slot.gone = True
+            slot.release_queue()
+            spawn(self._dismiss(slot))
         await self.started()
 
-    async def _dismiss(self, member: Member) -> None:
-        await self.changed.until(lambda: not member.running)
-        member.worker.stop()
-        self._leaving.discard(member)
+    async def _dismiss(self, slot: ReaderSlot) -> None:
+        await self.changed.until(lambda: not slot.running)
+        slot.handle.stop()
+        self._leaving.discard(slot)
 
     def close(self) -> None:
-        for member in (*self.members, *self._leaving):
-            member.gone = True
-            member.worker.stop()
+        for slot in (*self.slots, *self._leaving):
+            slot.gone = True
+            slot.handle.stop()
 
-    def _hire(self, late: bool, failures: int = 0) -> Member:
-        member = Member(self._crew.hire(), late)
-        waiting = spawn(self._wait_for(member))
-        spawn(self._start(member, failures)).add_done_callback(lambda _: waiting.cancel())
-        return member
+    def _create(self, late: bool, failures: int = 0) -> ReaderSlot:
+        slot = ReaderSlot(self._factory.create(), late)
+        waiting = spawn(self._wait_for(slot))
+        spawn(self._start(slot, failures)).add_done_callback(lambda _: waiting.cancel())
+        return slot
 
-    async def _wait_for(self, member: Member) -> None:
+    async def _wait_for(self, slot: ReaderSlot) -> None:
         """Runs while a reader starts, which may take for ever if others hold the resources that it needs."""
         alone = 0.0
-        while not member.gone:
+        while not slot.gone:
             await asyncio.sleep(pause := min(LATE_SECONDS, self._patience or LATE_SECONDS))
-            member.late = True
-            if any(other.host for other in self.members):
+            slot.late = True
+            if any(other.host for other in self.slots):
                 alone = 0.0
-                member.release_queue()
+                slot.release_queue()
             elif self._patience is not None and (alone := alone + pause) >= self._patience:
                 message = (
                     f"no reader could start within {self._patience:g} s. Others hold the reader_resources that they "
@@ -101,34 +101,34 @@ class Roster:
                 self._fail(FeedError(message))
                 return
 
-    async def _start(self, member: Member, failures: int) -> None:
+    async def _start(self, slot: ReaderSlot, failures: int) -> None:
         try:
-            member.host = await member.worker.start()
+            slot.host = await slot.handle.start()
             self._any_started = True
             self.changed.notify()
             self._ready()
-            spawn(self._feel_pulse(member))
+            spawn(self._ping_while_idle(slot))
         except ReaderLost as error:
             if failures + 1 >= (FAILED_STARTS if self._any_started else FAILED_FIRST_STARTS):
                 self._fail(FeedError(f"a reader died {failures + 1} times while it started: {error}"))
-            elif not member.gone:
-                self.replace(member, failures + 1)
+            elif not slot.gone:
+                self.replace(slot, failures + 1)
         except FeedError as error:
             self._fail(error)
 
-    async def _feel_pulse(self, member: Member) -> None:
+    async def _ping_while_idle(self, slot: ReaderSlot) -> None:
         try:
-            while not member.gone:
-                if not member.running:
-                    await member.worker.run(Ping(), [])
-                await asyncio.sleep(PULSE_SECONDS)
+            while not slot.gone:
+                if not slot.running:
+                    await slot.handle.run(Ping(), [])
+                await asyncio.sleep(PING_SECONDS)
         except ReaderLost:
-            if not member.gone:
-                self.replace(member)
+            if not slot.gone:
+                self.replace(slot)
 
-    def replace(self, member: Member, failures: int = 0) -> None:
+    def replace(self, slot: ReaderSlot, failures: int = 0) -> None:
         self.lost += 1
-        member.gone = True
-        member.worker.stop()
-        self.members[self.members.index(member)] = self._hire(late=True, failures=failures)
-        member.release_queue()
+        slot.gone = True
+        slot.handle.stop()
+        self.slots[self.slots.index(slot)] = self._create(late=True, failures=failures)
+        slot.release_queue()

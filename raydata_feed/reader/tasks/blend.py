@@ -23,7 +23,7 @@ def schedule(weights: Sequence[int], counts: Sequence[int], rows: int) -> NDArra
 
 
 @dataclass(frozen=True)
-class Blend(Task):
+class Blend(Task[None]):
     source: int
     chain: int
     counts: list[int]

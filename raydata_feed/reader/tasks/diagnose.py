@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
@@ -12,7 +13,7 @@ from raydata_feed.reader.reader import Reader, Task
 
 
 @dataclass(frozen=True)
-class Blame(Task):
+class Blame(Task[None]):
     """Raises an error that names a shard, whose path only readers know."""
 
     outputs = 0
@@ -24,7 +25,7 @@ class Blame(Task):
         raise DataError(self.cause, reader.work.sources[self.source].error(self.shard, 0, self.cause).path)
 
 
-class Ping(Task):
+class Ping(Task[None]):
     outputs = 0
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
@@ -32,11 +33,11 @@ class Ping(Task):
 
 
 @dataclass(frozen=True)
-class Trace(Task):
+class Trace(Task[None]):
     """Runs a task a block and a row at a time, saying where it is before each, and discards the result."""
 
     outputs = 0
-    task: Task
+    task: Task[Any]
     pause: float  # seconds to wait first
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:

@@ -9,38 +9,38 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.source import Edge
 from raydata_feed.plan.program import ReadNode, reads
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.sizes import Cuts, Survey
-from raydata_feed.plan.windows import Mark, Plan
+from raydata_feed.plan.sizes import PlanSizes, Survey
+from raydata_feed.plan.windows import Plan, SliceMark
 from raydata_feed.reader.blocks import Blocks
 from raydata_feed.reader.reader import Reader, Task
 from raydata_feed.stages.slices import Slice, Take
 
 
 @dataclass(frozen=True)
-class FindMarks(Task):
+class FindSlices(Task[PlanSizes]):
     """Completes a survey's cuts."""
 
     outputs = 0
     survey: Survey
 
-    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Cuts]:
+    def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], PlanSizes]:
         reader.survey = self.survey
-        layouts = list(self.survey.cuts.layouts)
+        layouts = list(self.survey.plan_sizes.layouts)
         for node in reads(reader.work.root):
             layouts[node.source] = layouts[node.source]._replace(marks=_marks(reader, node))
         reader.forget()
-        return [], self.survey.cuts._replace(layouts=tuple(layouts))
+        return [], self.survey.plan_sizes._replace(layouts=tuple(layouts))
 
 
-def _marks(reader: Reader, node: ReadNode) -> tuple[Mark, ...]:
+def _marks(reader: Reader, node: ReadNode) -> tuple[SliceMark, ...]:
     shards = reader.work.sources[node.source].shards
     stages = reader.work.chains[node.chain].stages
     slices = [stage for stage in stages if isinstance(stage, Slice)]
-    marks = [Mark(int(isinstance(stage, Take)), len(shards.sizes), 0, 0) for stage in slices]  # past the end
+    marks = [SliceMark(int(isinstance(stage, Take)), len(shards.sizes), 0, 0) for stage in slices]  # past the end
     left = [stage.count for stage in slices]
     if not slices:
         return ()
-    plan = Plan(shards.sizes, shards.streamed, reader.survey.cuts.layouts[node.source])
+    plan = Plan(shards.sizes, shards.streamed, reader.survey.plan_sizes.layouts[node.source])
     stop = 1 + max(index for index, stage in enumerate(stages) if isinstance(stage, Slice))  # later ones move no mark
     proved: dict[tuple[int, int], int] = {}
     for streamed, block in plan.every_block():
@@ -55,7 +55,7 @@ def _marks(reader: Reader, node: ReadNode) -> tuple[Mark, ...]:
         reader.report.clear()  # damage is counted when it is read for an epoch
         for index, mark in enumerate(marks):
             if mark.shard == len(shards.sizes) and not left[index]:
-                marks[index] = Mark(mark.ends, block.shard, block.start, before[index])
+                marks[index] = SliceMark(mark.ends, block.shard, block.start, before[index])
         if not any(left) or any(mark.ends and not rest for mark, rest in zip(marks, left, strict=True)):
             break
     return tuple(marks)

@@ -14,7 +14,7 @@ from raydata_feed.reader.tasks.read import Read
 
 
 @dataclass(frozen=True)
-class Gather(Task):
+class Gather(Task[None]):
     """Mixes a window's pieces."""
 
     key: int  # of the permutation

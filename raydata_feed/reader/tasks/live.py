@@ -13,7 +13,7 @@ from raydata_feed.reader.tasks.survey import tapped_rows
 
 
 @dataclass(frozen=True)
-class Reopen(Task):
+class Reopen(Task[None]):
     outputs = 0
     source: int
     round: int
@@ -24,7 +24,7 @@ class Reopen(Task):
 
 
 @dataclass(frozen=True)
-class Pull(Task):
+class Pull(Task[bool]):
     """Gives the rows at hand, which may be none, and whether more may follow."""
 
     source: int

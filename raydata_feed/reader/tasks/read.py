@@ -46,7 +46,7 @@ class Pieces(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Read(Task):
+class Read(Task[Pieces]):
     """Gives the shares' rows, one after another: as runs if they are to be gathered, and otherwise joined."""
 
     source: int
@@ -71,7 +71,7 @@ class Read(Task):
             error = portable(failure, "A reader")
             error._guesses = self._loose(reader)  # a stage may have failed on a row that a wrong guess made up
             raise error from None
-        edges = hash_edges(reader.report.all_edges(), reader.survey.cuts.layouts[self.source])
+        edges = hash_edges(reader.report.all_edges(), reader.survey.plan_sizes.layouts[self.source])
         return runs, Pieces(pieces, edges, self._loose(reader))
 
     def _loose(self, reader: Reader) -> list[Boundary]:
@@ -145,7 +145,7 @@ class Read(Task):
 
 
 @dataclass(frozen=True)
-class Hold(Task):
+class Hold(Task[Pieces]):
     """Reads, and keeps the rows for a gather on the same reader. That saves storing them."""
 
     outputs = 0
@@ -160,7 +160,7 @@ class Hold(Task):
 
 
 @dataclass(frozen=True)
-class Release(Task):
+class Release(Task[None]):
     """Lets go of a held window that will not be gathered."""
 
     outputs = 0

@@ -25,7 +25,7 @@ from raydata_feed.reader.reader import Reader, Task, in_small_calls
 
 
 @dataclass(frozen=True)
-class _Recheck(Task):
+class _Recheck(Task[bool]):
     """Its answer is whether a run of at least `skip` first rows has the digest."""
 
     outputs = 0

@@ -40,7 +40,7 @@ def hash_edges(edges: Ints, layout: Layout) -> dict[int, int]:
     return hashes
 
 
-class _Span(NamedTuple):
+class ScanSpan(NamedTuple):
     """The cuts of a shard from number `first` to `last`, both included."""
 
     shard: int
@@ -50,15 +50,15 @@ class _Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ScanSpans(Task):
+class ScanSpans(Task[list[Ints]]):
     """Finds the boundary at each cut of each span."""
 
     outputs = 0
     source: int
-    spans: list[_Span]
+    spans: list[ScanSpan]
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Ints]]:
-        source, block = reader.work.sources[self.source], reader.survey.cuts.layouts[self.source].block
+        source, block = reader.work.sources[self.source], reader.survey.plan_sizes.layouts[self.source].block
         found = []
         with reader.timing("scan"):
             for shard, first, last, offset in self.spans:
@@ -70,7 +70,7 @@ class ScanSpans(Task):
 
 
 @dataclass(frozen=True)
-class GuessCuts(Task):
+class GuessCuts(Task[Ints]):
     outputs = 0
     source: int
     cuts: Ints  # rows of (shard, cut)

@@ -21,9 +21,9 @@ from raydata_feed.errors import FeedError
 from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
 from raydata_feed.formats.source import Proof
 from raydata_feed.plan.pipeline import WHOLE, Mixture, shared_schema
-from raydata_feed.plan.program import ChainNode, MixNode, Node, ReadNode, SliceNode, TapNode, reads
+from raydata_feed.plan.program import ChainNode, LiveNode, MixNode, Node, ReadNode, SliceNode, reads
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.sizes import LEAST_CALL_ROWS, Cuts, Survey
+from raydata_feed.plan.sizes import LEAST_CALL_ROWS, PlanSizes, Survey
 from raydata_feed.plan.windows import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, call_share, lay_out
 from raydata_feed.reader.reader import Reader, Task, in_small_calls
 from raydata_feed.stages.groups import GroupStage, ShuffleGroups
@@ -35,7 +35,7 @@ SAMPLE_BYTES = 64 << 20  # that a stage makes of the sample at once, and that la
 
 
 @dataclass(frozen=True)
-class MakeSurvey(Task):
+class MakeSurvey(Task[Survey]):
     outputs = 0
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Survey]:
@@ -43,7 +43,7 @@ class MakeSurvey(Task):
 
 
 @dataclass(frozen=True)
-class AdoptSurvey(Task):
+class AdoptSurvey(Task[None]):
     """A reader's first task."""
 
     outputs = 0
@@ -69,14 +69,14 @@ def survey(reader: Reader) -> Survey:
         for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
     )
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
-    return Survey(Cuts(layouts, rows), schemas, surveyor.schema, surveyor.inlets, surveyor.records)  # type: ignore[arg-type]
+    return Survey(PlanSizes(layouts, rows), schemas, surveyor.schema, surveyor.inlets, surveyor.records)  # type: ignore[arg-type]
 
 
 def tapped_rows(rows: list[dict[str, Any]], first: int, schema: pa.Schema | None) -> Rows:
     return with_origin(from_rows(rows, schema), 0, np.arange(first, first + len(rows)))
 
 
-class _Flow(NamedTuple):
+class _Sampled(NamedTuple):
     """The sample at one point of the pipeline."""
 
     rows: Rows
@@ -97,14 +97,14 @@ class _Surveyor:
         self.unsettled = self.sliced = False
         self.schema = self.node(reader.work.root).schema
 
-    def node(self, node: Node, sliced: bool = False) -> _Flow:
+    def node(self, node: Node, sliced: bool = False) -> _Sampled:
         """`sliced` says that a `take` or `skip` follows."""
         match node:
             case ReadNode():
                 return self._read(node, sliced)
             case ChainNode():
                 return self._chain(node.chain, self.node(node.input, sliced))
-            case TapNode():
+            case LiveNode():
                 return self._tap(node.source)
             case MixNode():
                 return self._mix(node)
@@ -113,13 +113,13 @@ class _Surveyor:
                 shuffled = any(read.shuffle for read in reads(node.input))
                 return flow if shuffled else self._slice(flow, (Take if node.take else Skip)(node.rows))
 
-    def _slice(self, flow: _Flow, stage: Slice) -> _Flow:
+    def _slice(self, flow: _Sampled, stage: Slice) -> _Sampled:
         self.sliced = True
         if not self._obey_slices:
             return flow
         return flow._replace(rows=stage.cut(flow.rows, min(stage.count, flow.rows.num_rows)))
 
-    def _mix(self, node: MixNode) -> _Flow:
+    def _mix(self, node: MixNode) -> _Sampled:
         mixture = self._reader.work.sources[node.source]
         assert isinstance(mixture, Mixture)
         flows, shares = [self.node(input) for input in node.inputs], [weight / WHOLE for weight in node.weights]
@@ -137,9 +137,9 @@ class _Surveyor:
             schema = schema.append(pa.field(mixture.column, pa.int64()))
         row_bytes = sum(flow.row_bytes * share for flow, share in zip(flows, shares, strict=True))
         total = (max if node.until_all else min)(flow.total / share for flow, share in zip(flows, shares, strict=True))
-        return self._chain(node.chain, _Flow(join(parts), schema, row_bytes, total))
+        return self._chain(node.chain, _Sampled(join(parts), schema, row_bytes, total))
 
-    def _tap(self, source: int) -> _Flow:
+    def _tap(self, source: int) -> _Sampled:
         reader = self._reader
         tap = reader.taps.get(source) or reader.open_tap(source)
         # A shuffle must not depend on timing. Otherwise the sample waits only for what the first step needs anyway.
@@ -151,9 +151,9 @@ class _Surveyor:
         rows = tapped_rows(found, 0, None) if found else join([])
         self.layouts[source], self.inlets[source] = Layout(1, 0, 0), visible(rows).schema if found else None
         row_bytes = total_size(rows) / len(found) if found else 1024.0
-        return _Flow(rows.slice(0, self._most_rows), self.inlets[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
+        return _Sampled(rows.slice(0, self._most_rows), self.inlets[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
 
-    def _read(self, node: ReadNode, sliced: bool) -> _Flow:
+    def _read(self, node: ReadNode, sliced: bool) -> _Sampled:
         source = self._reader.work.sources[node.source]
         sample = source.sample()
         rows, count = sample.rows, sample.rows.num_rows
@@ -169,7 +169,7 @@ class _Surveyor:
         elif self._most_rows and count > self._most_rows:
             spread = (np.arange(self._most_rows) * count // self._most_rows).astype(np.uint32)
             rows = gather([rows], spread, self._most_rows)[0]
-        flow = self._chain(node.chain, _Flow(rows, source.schema, row_bytes, records))
+        flow = self._chain(node.chain, _Sampled(rows, source.schema, row_bytes, records))
         stage_rows = self.chain_rows[node.chain] if stages else 0
         grouped = any(isinstance(stage, GroupStage) for stage in stages)
         decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
@@ -180,7 +180,7 @@ class _Surveyor:
         self.layouts[node.source] = layout._replace(buffer=buffer or 0) if shared else layout
         return flow
 
-    def _chain(self, chain: int, start: _Flow) -> _Flow:
+    def _chain(self, chain: int, start: _Sampled) -> _Sampled:
         stages, share = self._reader.work.chains[chain].stages, self._reader.work.chains[chain].share
         left = {index: stage.count for index, stage in enumerate(stages) if isinstance(stage, Slice)}
         kept: list[Rows] = []
@@ -206,7 +206,7 @@ class _Surveyor:
             return start
         return flows[-1]._replace(rows=join([conform(rows, flows[-1].schema) for rows in kept]), group=0)
 
-    def _call(self, chain: int, flow: _Flow, left: dict[int, int]) -> tuple[Rows, list[_Flow]]:
+    def _call(self, chain: int, flow: _Sampled, left: dict[int, int]) -> tuple[Rows, list[_Sampled]]:
         """What a chain makes of some of the sample, and the flow after each stage, without its rows."""
         work, flows, counts = self._reader.work, [], dict(left)
         limit = SAMPLE_BYTES if flow.rows.num_rows > 1 else 0
@@ -225,7 +225,7 @@ class _Surveyor:
         left.update(counts)
         return flow.rows, flows
 
-    def _stage(self, chain: int, index: int, flow: _Flow, limit: int) -> _Flow:
+    def _stage(self, chain: int, index: int, flow: _Sampled, limit: int) -> _Sampled:
         given = flow.rows.num_rows
         rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None, limit, True)] if given else [])
         if not rows.num_rows:
@@ -233,10 +233,10 @@ class _Surveyor:
         growth = rows.num_rows / given
         if not isinstance(self._reader.work.chains[chain].stages[index], GroupStage):
             growth = max(1, growth)
-        return _Flow(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
+        return _Sampled(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
 
 
-def _merged(flows: Sequence[_Flow]) -> _Flow:
+def _merged(flows: Sequence[_Sampled]) -> _Sampled:
     """One stage's flow, from those of the calls that the sample was split into."""
     filled = [flow for flow in flows if flow.schema is not None]
     if len(filled) < 2:

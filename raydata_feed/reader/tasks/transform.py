@@ -29,7 +29,7 @@ class Made(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Transform(Task):
+class Transform(Task[Made]):
     """Runs a chain over the next rows, a call at a time, and joins the results.
 
     It ends before a later call that fails, is too large or gives other types, so that sharing a task changes

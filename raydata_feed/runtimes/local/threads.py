@@ -8,8 +8,9 @@ import os
 import queue
 import socket
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
+from operator import methodcaller
 from typing import Any, NoReturn
 
 from raydata_feed.columns.origin import Rows
@@ -18,10 +19,10 @@ from raydata_feed.coordinator.waiting import spawn
 from raydata_feed.errors import FeedError, portable
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Shuffler
-from raydata_feed.protocol.coordinator import Link
+from raydata_feed.protocol.coordinator import Call, Calls, Link, P, T
 from raydata_feed.protocol.messages import Span
-from raydata_feed.protocol.reader import Host, Outcome
-from raydata_feed.reader.reader import Reader, Task
+from raydata_feed.protocol.reader import Host, Outcome, Request
+from raydata_feed.reader.reader import Reader
 from raydata_feed.runtimes.cleanup import start_thread
 
 MOST_DEFAULT_READERS = 16  # more threads than this mostly wait for each other's turn with the GIL
@@ -36,13 +37,15 @@ def default_readers() -> int:
 class _ReaderThread:
     def __init__(self, work: Work):
         self._reader = Reader(work)
-        self._inbox: queue.SimpleQueue[tuple[Task, Sequence[Rows], Future[Any]] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Any, Sequence[Rows], Future[Any]] | None] = queue.SimpleQueue()
         self.thread = start_thread("reader", self._serve)
 
     async def start(self) -> Host:
         return Host(os.getpid(), socket.gethostname())
 
-    def run(self, task: Task, inputs: Sequence[Rows]) -> asyncio.Future[tuple[Outcome | FeedError, Sequence[Rows]]]:
+    def run(
+        self, task: Request[Any], inputs: Sequence[Rows]
+    ) -> asyncio.Future[tuple[Outcome | FeedError, Sequence[Rows]]]:
         answer: Future[Any] = Future()
         self._inbox.put((task, inputs, answer))
         return asyncio.wrap_future(answer)
@@ -59,14 +62,14 @@ class _ReaderThread:
         self._reader.close()
 
 
-class _Crew:
+class _ReaderFactory:
     def __init__(self, work: Work):
         self._work = work
-        self.hired: list[_ReaderThread] = []
+        self.created: list[_ReaderThread] = []
 
-    def hire(self) -> _ReaderThread:
-        self.hired.append(_ReaderThread(self._work))
-        return self.hired[-1]
+    def create(self) -> _ReaderThread:
+        self.created.append(_ReaderThread(self._work))
+        return self.created[-1]
 
     async def live_nodes(self) -> Collection[str]:
         return {socket.gethostname()}
@@ -76,7 +79,7 @@ class LocalRuntime:
     """The runtime, which is also its own link."""
 
     def __init__(self, settings: Settings, work: Work):
-        self._crew = _Crew(work)
+        self._factory = _ReaderFactory(work)
         self._shuffler = Shuffler(settings.graph.shards)
         self._loop = asyncio.new_event_loop()
         self._pending: set[Future[Any]] = set()
@@ -91,36 +94,38 @@ class LocalRuntime:
     def check_room(self, readers: int) -> None:
         pass
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def call(self, method: Call[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         answer: Future[Any] = Future()
         self._pending.add(answer)
         answer.add_done_callback(self._pending.discard)
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(lambda: spawn(self._answer(answer, method, args)))
+            self._loop.call_soon_threadsafe(
+                lambda: spawn(self._answer(answer, methodcaller(method.__name__, *args, **kwargs)))
+            )
         if self._closed:
             self._refuse()
         return answer
 
     def close(self) -> None:
-        self.call("close").result()
+        self.call(Calls.close).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._closed = True
         self._refuse()
         deadline = time.monotonic() + GRACE_SECONDS
-        for reader in self._crew.hired:
+        for reader in self._factory.created:
             reader.thread.join(max(0, deadline - time.monotonic()))
-        del self._coordinator, self._crew
+        del self._coordinator, self._factory
 
     def _open(self, settings: Settings) -> None:
-        self._coordinator = Coordinator(settings, self._crew, self._ask_shuffler)
+        self._coordinator = Coordinator(settings, self._factory, self._ask_shuffler)
 
-    async def _ask_shuffler(self, method: str, *args: Any) -> Any:
-        return getattr(self._shuffler, method)(*args)
+    async def _ask_shuffler(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return method(self._shuffler, *args, **kwargs)
 
-    async def _answer(self, answer: Future[Any], method: str, args: tuple[Any, ...]) -> None:
+    async def _answer(self, answer: Future[Any], call: Callable[[Coordinator], Awaitable[Any]]) -> None:
         try:
-            answer.set_result(await getattr(self._coordinator, method)(*args))
+            answer.set_result(await call(self._coordinator))
         except Exception as error:
             answer.set_exception(portable(error, "The coordinator"))
 
@@ -138,10 +143,10 @@ class _LocalLink:
     def __init__(self, runtime: LocalRuntime):
         self._runtime, self._pid = runtime, os.getpid()
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def call(self, method: Call[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         if os.getpid() != self._pid:
             raise FeedError("a local feed serves only the process that made it. For other processes, use mode='ray'")
-        return self._runtime.call(method, *args)
+        return self._runtime.call(method, *args, **kwargs)
 
     def fetch(self, spans: Sequence[Span], dealt: bool, wanted: Callable[[], bool]) -> Sequence[Rows]:
         return [part.ref.slice(start, rows) for part, start, rows in spans]

@@ -11,7 +11,7 @@ import contextlib
 import os
 import pickle
 from collections import Counter
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,9 +24,10 @@ from raydata_feed.coordinator.coordinator import Coordinator, Settings
 from raydata_feed.coordinator.waiting import spawn
 from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.plan.shuffler import Shuffler
+from raydata_feed.protocol.coordinator import Call, Calls, P
 from raydata_feed.protocol.messages import Lease
-from raydata_feed.protocol.reader import Host, InputLost, Outcome, ReaderLost
-from raydata_feed.reader.reader import Reader, Runs, Task
+from raydata_feed.protocol.reader import Host, InputLost, Outcome, ReaderLost, Request
+from raydata_feed.reader.reader import Reader, Runs
 from raydata_feed.runtimes.ray.dealing import FeedDealer
 from raydata_feed.runtimes.ray.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.ray.metrics import Metrics
@@ -74,16 +75,16 @@ class FeedReader:
 
 
 def _tell(feed: str, place: DataError) -> None:
-    ray.get(named_actor(feed).call.remote("hear", place))
+    ray.get(named_actor(feed).call.remote(Calls.hear, place))
 
 
 @ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, enable_task_events=False)  # type: ignore[call-overload]
 class FeedShuffler(Shuffler):
-    def answer(self, method: str, *args: Any) -> bytes:
-        return pickle.dumps(getattr(self, method)(*args))
+    def answer(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:
+        return pickle.dumps(method(self, *args, **kwargs))
 
 
-class _ReaderHandle:
+class _ReaderActor:
     def __init__(self, feed: str, work: list[Any], resources: dict[str, float], node: str | None, watch: NodeWatch):
         custom = dict(resources)
         options = {option: custom.pop(name) for name, option in _OPTIONS.items() if name in custom}
@@ -102,7 +103,7 @@ class _ReaderHandle:
         self.node = host.node
         return host
 
-    def run(self, task: Task, inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
+    def run(self, task: Request[Any], inputs: Sequence[Any]) -> Awaitable[tuple[Outcome | FeedError, Sequence[Any]]]:
         count = task.output_count()
         if count not in self._methods:
             self._methods[count] = self.actor.run.options(num_returns=1 + count)
@@ -133,20 +134,20 @@ class _ReaderHandle:
             raise FeedError(f"a reader's call failed: {error}") from None
 
 
-class _Crew:
+class _ReaderFactory:
     def __init__(self, feed: str, work: list[Any], resources: dict[str, float], watch: NodeWatch):
         self._feed, self._work, self._resources, self._watch = feed, work, resources, watch
-        self.hired: list[_ReaderHandle] = []
+        self.created: list[_ReaderActor] = []
         self._sites: list[Site] | None = None
 
-    def hire(self) -> _ReaderHandle:
+    def create(self) -> _ReaderActor:
         if self._sites is None:  # readers that are hired together share one look at the cluster
             self._sites = sites(ray.nodes(), self._resources)  # type: ignore[no-untyped-call]
             asyncio.get_running_loop().call_soon(setattr, self, "_sites", None)
-        self.hired = [handle for handle in self.hired if not handle.stopped]
-        node = emptiest(self._sites, Counter(handle.node for handle in self.hired if handle.node))
-        self.hired.append(_ReaderHandle(self._feed, self._work, self._resources, node, self._watch))
-        return self.hired[-1]
+        self.created = [handle for handle in self.created if not handle.stopped]
+        node = emptiest(self._sites, Counter(handle.node for handle in self.created if handle.node))
+        self.created.append(_ReaderActor(self._feed, self._work, self._resources, node, self._watch))
+        return self.created[-1]
 
     async def live_nodes(self) -> Collection[str]:
         return {node["NodeID"] for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
@@ -161,7 +162,7 @@ class FeedCoordinator:
 
     def __init__(self, name: str, settings: Settings, resources: dict[str, float], work: list[Any], creator: Process):
         self._name, self._settings, self._watch = name, settings, NodeWatch()
-        self._crew = _Crew(name, work, resources, self._watch)
+        self._factory = _ReaderFactory(name, work, resources, self._watch)
         self._coordinator: Coordinator | None = None
         self._shuffler: Any = None
         self._creator = creator
@@ -169,10 +170,10 @@ class FeedCoordinator:
         self._welcomes: dict[str, Any] = {}  # the answers to `connect`, by the trainer's lifeline
         self._dealers: dict[str, Any] = {}  # by node
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def call(self, method: Call[P, Any], *args: P.args, **kwargs: P.kwargs) -> Any:
         """Returns a failure in place of raising it, since Ray would wrap it in a class of its own."""
         try:
-            answer = await getattr(self._open(), method)(*args)
+            answer = await getattr(self._open(), method.__name__)(*args, **kwargs)
         except Exception as error:
             return portable(error, "The coordinator")
         return answer._replace(dealt=True) if isinstance(answer, Lease) and len(self._trainer_nodes) > 1 else answer
@@ -192,11 +193,11 @@ class FeedCoordinator:
     async def connect(self, rank: int, lifeline: list[Any], process: Process) -> Any:
         if (key := lifeline[0].hex()) in self._welcomes:
             return self._welcomes[key]
-        answer = self._welcomes[key] = await self.call("connect", rank)
+        answer = self._welcomes[key] = await self.call(Calls.connect, rank)
         if not isinstance(answer, FeedError):
             self._trainer_nodes.add(process.node)
             # They start beside the readers, so that the first batch does not wait for one after the other.
-            await self.dealers({handle.node for handle in self._crew.hired if handle.node} - {process.node})
+            await self.dealers({handle.node for handle in self._factory.created if handle.node} - {process.node})
             spawn(self._watch_over(rank, lifeline[0], process.node))
             spawn(self._look_for(rank, process))
         return answer
@@ -209,11 +210,11 @@ class FeedCoordinator:
         await asyncio.Event().wait()
 
     async def close(self) -> None:
-        await self.call("close")
+        await self.call(Calls.close)
         others = [actor for actor in (self._shuffler, *self._dealers.values()) if actor is not None]
         for actor in others:
             ray.kill(actor)
-        actors = [*(handle.actor for handle in self._crew.hired), *others]
+        actors = [*(handle.actor for handle in self._factory.created), *others]
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*map(_ended, actors)), DEATH_SECONDS)
 
@@ -223,7 +224,7 @@ class FeedCoordinator:
             graph = self._settings.graph
             if graph.buffers:
                 self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)  # type: ignore[attr-defined]
-            self._coordinator = Coordinator(self._settings, self._crew, self._ask_shuffler)
+            self._coordinator = Coordinator(self._settings, self._factory, self._ask_shuffler)
             spawn(self._publish(self._coordinator))
             spawn(self._end_with_creator())
             spawn(self._watch.run(self._coordinator.fail))
@@ -235,8 +236,8 @@ class FeedCoordinator:
             await asyncio.sleep(METRICS_SECONDS)
             metrics.publish(await coordinator.stats(exact=False))
 
-    async def _ask_shuffler(self, method: str, *args: Any) -> Any:
-        return pickle.loads(await self._shuffler.answer.remote(method, *args))
+    async def _ask_shuffler(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return pickle.loads(await self._shuffler.answer.remote(method, *args, **kwargs))
 
     async def _watch_over(self, rank: int, lifeline: Any, node: str) -> None:
         with contextlib.suppress(NodeLost, exceptions.RayError):

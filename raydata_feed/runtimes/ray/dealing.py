@@ -23,7 +23,7 @@ from ray.experimental import get_local_object_locations
 
 from raydata_feed.columns.joining import alike
 from raydata_feed.columns.origin import Rows
-from raydata_feed.protocol.messages import Part, Span
+from raydata_feed.protocol.messages import ChunkRef, Span
 from raydata_feed.runtimes.ray.silence import OUTAGE_SECONDS
 from raydata_feed.runtimes.ray.stored import storable
 
@@ -121,7 +121,7 @@ class Dealers:
                 self._rate = LEAST_RATE
         return found if wanted() else None
 
-    def _far(self, parts: list[Part]) -> set[Any]:
+    def _far(self, parts: list[ChunkRef]) -> set[Any]:
         """The references whose rows have yet to cross the network. A small object is on no node: it came with them."""
         refs = {part.ref for part in parts if part.node != self._here}
         places = get_local_object_locations(list(refs)) if refs else {}

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from raydata_feed.errors import FeedError
+from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.runtimes.ray.announcements import announced_addresses
 from raydata_feed.runtimes.ray.cluster import answers, attach, started_cluster
 from raydata_feed.runtimes.ray.runtime import NAMESPACE, RayLink, identity_of, named_actor
@@ -144,15 +145,15 @@ def _list(address: str, name: str | None) -> list[Any]:
     feeds = []
     for identity, called, link in _links(address, name):
         with contextlib.suppress(FeedError):  # it has just ended
-            feeds.append((identity, called, link.call("stats", False).result()))
+            feeds.append((identity, called, link.call(Calls.stats, False).result()))
     return feeds
 
 
 def _stop(address: str, name: str | None) -> bool:
     for _, _, link in _links(address, name):
         with contextlib.suppress(FeedError):
-            link.call("request_stop").result()
-            return bool(link.call("excuse_absent", LEAVING_SECONDS).result())
+            link.call(Calls.request_stop).result()
+            return bool(link.call(Calls.finish_without_absent, LEAVING_SECONDS).result())
     return True
 
 

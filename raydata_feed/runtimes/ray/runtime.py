@@ -16,7 +16,7 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.coordinator.coordinator import Settings
 from raydata_feed.errors import FeedError, FeedTimeout, afresh
 from raydata_feed.plan.program import Work
-from raydata_feed.protocol.coordinator import Link
+from raydata_feed.protocol.coordinator import Call, Calls, Link, P, T
 from raydata_feed.protocol.messages import Span
 from raydata_feed.protocol.reader import InputLost
 from raydata_feed.runtimes.cleanup import start_thread
@@ -55,24 +55,24 @@ class RayLink:
     def __reduce__(self) -> tuple[Any, ...]:
         return RayLink, (self._address, self._name, self._identity)
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def call(self, method: Call[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         answer: Future[Any] = Future()
         self._pending.add(answer)
-        self._send(answer, method, args)
+        self._send(answer, method, args, kwargs)
         return answer
 
-    def _send(self, answer: Future[Any], method: str, args: tuple[Any, ...]) -> None:
+    def _send(self, answer: Future[Any], method: Call[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             self._check_reachable()
             with self._lock:
                 actor = self._actor or self._open()
-                if method == "connect":
+                if method is Calls.connect:
                     self._lifeline = self._lifeline or actor.lifeline.remote(*args)
                     ref = actor.connect.remote(*args, [self._lifeline], this_process())
                 else:
-                    ref = actor.close.remote() if method == "close" else actor.call.remote(method, *args)
+                    ref = actor.close.remote() if method is Calls.close else actor.call.remote(method, *args, **kwargs)
                 reply = ref.future()
-            reply.add_done_callback(partial(self._pass_on, answer, partial(self._send, answer, method, args)))
+            reply.add_done_callback(partial(self._pass_on, answer, partial(self._send, answer, method, args, kwargs)))
         except Exception as error:
             self._settle(answer, error if isinstance(error, FeedError) else self._gone(error))
 
@@ -148,7 +148,7 @@ class RayLink:
             if not silent:
                 silence = Silence()
             elif silent == ASK_AFTER:
-                self.call("stopping")
+                self.call(Calls.stopping)
             elif silent >= PROBE_AFTER:
                 known = raylet.done() and not raylet.exception()
                 reason = silence.check([head, raylet.result()] if known else [head])
@@ -211,7 +211,7 @@ class RayRuntime:
             undo.callback(announce(self.name, attachment.address))
             self.link = self.new_link()
             undo.callback(self.link.close)
-            self.link.call("terms")  # the first call sets the coordinator going
+            self.link.call(Calls.spec)  # the first call sets the coordinator going
             self._undo = undo.pop_all()
 
     def check_room(self, readers: int) -> None:
@@ -224,7 +224,7 @@ class RayRuntime:
 
     def close(self) -> None:
         with self._undo, contextlib.suppress(FeedError, TimeoutError):
-            self.link.call("close").result(CLOSE_SECONDS)
+            self.link.call(Calls.close).result(CLOSE_SECONDS)
 
     def _kill(self) -> None:
         def name_is_free() -> bool:
