@@ -20,6 +20,7 @@ from raydata_feed.coordinator.budget import Budget
 from raydata_feed.coordinator.coordinator import Coordinator, Settings
 from raydata_feed.formats.source import Shards
 from raydata_feed.loader.client import DELIVERIES_AHEAD
+from raydata_feed.ordering import RULES
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.program import Batching, Graph, ReadNode
 from raydata_feed.plan.shuffler import Shuffler
@@ -32,8 +33,9 @@ from raydata_feed.reader.reader import Task
 from raydata_feed.reader.tasks.gather import Gather
 from raydata_feed.reader.tasks.read import Hold, Piece, Pieces, Read
 from raydata_feed.reader.tasks.survey import MakeSurvey
-from raydata_feed.stages.order import BUFFER_BYTES, Batch, Shuffle
+from raydata_feed.stages.order import Batch, Shuffle
 
+BUFFER_BYTES = RULES.buffer_bytes
 RECORD, DECODED = 608, 268  # bytes of a clicks row
 READER_ROWS_PER_SECOND = 1_500_000
 GATHER_ROWS_PER_SECOND = 4_500_000
@@ -89,7 +91,7 @@ class Simulation:
         self.planned = 0.0
         sizes = np.random.default_rng(0).uniform(0.5, 1.5, scale.files) * scale.terabytes * 1e12 / scale.files
         shards = Shards([], sizes.astype(np.int64), np.zeros(scale.files, np.bool_))
-        layout = lay_out(shards, Estimate(RECORD, DECODED, 0, 0), BUFFER_BYTES)
+        layout = lay_out(shards, Estimate(RECORD, DECODED, 0, 0), BUFFER_BYTES, RULES)
         self._survey = Survey(PlanSizes((layout,), (1,)), ((),), None, {}, shards.sizes.sum() / RECORD)
         root = ReadNode(0, 0, Shuffle(0, BUFFER_BYTES), None)
         graph = Graph(root, ((shards.sizes, shards.streamed),), BUFFER_BYTES, False, False, None)

@@ -16,8 +16,8 @@ from raydata_feed.api.dataset import Dataset
 from raydata_feed.api.feed import CONNECT_TIMEOUT, Feed, check_dataset, owning_loader
 from raydata_feed.errors import FeedError
 from raydata_feed.loader import sending
-from raydata_feed.loader.batches import Format
 from raydata_feed.loader.loader import Loader, LoaderOptions, connected
+from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import differences, identify
 from raydata_feed.plan.program import compile_pipeline

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -20,7 +21,6 @@ from raydata_feed.formats.live import QueueSource
 from raydata_feed.formats.tfrecord.features import Feature
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
-from raydata_feed.plan.passes import extended
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.reader.reader import Reader
@@ -247,7 +247,7 @@ class Dataset:
 
     def _tables(self, most_rows: int = TABLE_ROWS) -> Generator[Rows, None, None]:
         """The first epoch's rows, in runs of any size."""
-        if any(isinstance(stage, Batch) for stage in self.pipeline.stages[:-1]):
+        if any(stage.batches for stage in self.pipeline.planned[:-1]):
             raise ValueError("this needs rows, and the dataset has functions after batch. Move them before it")
         with Feed(self._rows().batch(most_rows), epochs=1) as feed:
             for table in feed.loader(format="arrow"):
@@ -255,21 +255,21 @@ class Dataset:
 
     def _then_checked(self, stage: ColumnStage) -> Dataset:
         """Refuses a wrong column at once, where the columns are known without running anything."""
-        source, stages = self.pipeline.source, self.pipeline.stages
-        if not self.pipeline.live and source.schema and all(isinstance(each, Shuffle | Cache) for each in stages):
+        source, stages = self.pipeline.source, self.pipeline.planned
+        if not self.pipeline.live and source.schema and all(each.shuffles or each.caches for each in stages):
             stage.check(source.schema)
         return self._then(stage)
 
     def _rows(self) -> Dataset:
         """This dataset up to its batching, as one trainer would take it."""
         stages: list[Stage] = []
-        for stage in self.pipeline.stages:
+        for stage in self.pipeline.planned:
             if isinstance(stage, Batch):
                 stages = [type(each)(each.rows(stage.size)) if isinstance(each, Slice) else each for each in stages]
                 break
-            if not isinstance(stage, Bucket):
+            if not stage.sorts_steps:
                 stages.append(stage)
-        return Dataset(Pipeline(self.pipeline.source, tuple(stages)))
+        return Dataset(replace(self.pipeline, stages=tuple(stages)))
 
     def _again(self, asked: str) -> Dataset:
         if any(isinstance(part.source, QueueSource) for part in self.pipeline.parts()):
@@ -277,4 +277,4 @@ class Dataset:
         return self._rows()
 
     def _then(self, stage: Stage) -> Dataset:
-        return Dataset(Pipeline(self.pipeline.source, extended(self.pipeline.stages, stage)))
+        return Dataset(self.pipeline.then(stage))

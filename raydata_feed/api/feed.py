@@ -16,9 +16,9 @@ from raydata_feed.coordinator.coordinator import Settings
 from raydata_feed.coordinator.loans import borrow
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loader import sending
-from raydata_feed.loader.batches import Format
 from raydata_feed.loader.client import Client
 from raydata_feed.loader.loader import Loader, LoaderOptions, client_of, dismiss
+from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
 from raydata_feed.plan.program import Program, compile_pipeline, reads

@@ -13,7 +13,6 @@ import pyarrow as pa
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.columns.origin import OFFSET, SHARD
 from raydata_feed.plan.pipeline import Mixture, Pipeline, shared_schema
-from raydata_feed.stages.order import Batch
 
 MOST_SOURCES = 4096
 LEAST_SHARE = 1e-12
@@ -52,7 +51,7 @@ def mix(
     for number, source in enumerate(sources):
         if not isinstance(source, Dataset):
             raise TypeError(f"source {number} of the mixture is a {type(source).__name__}; it must be a dataset")
-        if any(isinstance(stage, Batch) for stage in source.pipeline.stages):
+        if any(stage.batches for stage in source.pipeline.stages):
             raise ValueError(f"source {number} of the mixture is in batches, but mix takes rows. Put batch after mix")
     # A generator or queue shows its columns only when the feed runs.
     schema = shared_schema([None if source.pipeline.live else source.schema or None for source in sources])

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from raydata_feed.plan.shuffler import CHUNK_BYTES
-from raydata_feed.plan.windows import CALL_BYTES
+from raydata_feed.ordering import RULES
+from raydata_feed.plan.tuning import TUNING
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BYTES_A_RANK = 8 << 20
-DELIVERY_BYTES = 16 << 20  # of one rank's rows that its loader copies at once, unless one batch is larger
+DELIVERY_BYTES = TUNING.delivery_bytes
 STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
 
 
@@ -29,7 +29,7 @@ class Budget:
     def output_bytes(self) -> int:
         """The chunks that one output of a gather may hold. Ray spends milliseconds on each stored object."""
         # In local mode a batch is a view of its output, and keeps all of it alive.
-        return min(self.prefetch // 2, CHUNK_BYTES if self.local else 4 * CHUNK_BYTES)
+        return min(self.prefetch // 2, RULES.chunk_bytes if self.local else 4 * RULES.chunk_bytes)
 
     @property
     def lease_bytes(self) -> int:
@@ -45,11 +45,11 @@ class Budget:
 
     def calls(self, readers: int, share: float = 1) -> int:
         """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""
-        return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / CALL_BYTES)))
+        return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / RULES.call_bytes)))
 
     def calls_a_task(self, readers: int) -> int:
         """The most calls of a stage that share a task, and so one stored object."""
-        return 1 if self.local else int(max(1, min(4, self._room * 0.25 / (CALL_BYTES * self.calls(readers)))))
+        return 1 if self.local else int(max(1, min(4, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
 
     @property
     def _room(self) -> float:

@@ -41,7 +41,7 @@ class Lineage(enum.Enum):
 
     @staticmethod
     def of(stages: Sequence[RowStage]) -> Lineage:
-        if all(stage.keeps_count and stage.row_by_row for stage in stages):
+        if all(stage.one_for_one for stage in stages):
             return Lineage.IN_PLACE
         return Lineage.BY_ORIGIN if all(stage.keeps_count or stage.row_by_row for stage in stages) else Lineage.UNKNOWN
 

@@ -63,7 +63,7 @@ class Prefetcher:
         self._repeated = False  # whether a rank has been through more than one epoch
         self._running = spawn(self._run(0, spec.start))
         self.lines: deque[str] = deque(maxlen=UNLOGGED_LINES)
-        self._scanners = Scanners(pool, self.lines.append)
+        self._scanners = Scanners(pool, self.lines.append, graph.tuning)
         self._counting: set[asyncio.Task[int | None]] = set()  # of what the mixtures of settled epochs left
         self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.lines.append)))
         self.dropped = self.skipped = self.ignored = self.uncounted = 0

@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 import time
-from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from itertools import chain, starmap
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import is_bytes, unsliced, wrap
-from raydata_feed.columns.from_python import from_columns, from_table
 from raydata_feed.columns.joining import alike, join, runs_of
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.padding import is_flat
-from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
 from raydata_feed.columns.types import conform
-from raydata_feed.coordinator.budget import DELIVERY_BYTES
 from raydata_feed.errors import FeedError
+from raydata_feed.loader.outputs.output import Format, output_of
 from raydata_feed.loader.sending import Functions
 from raydata_feed.plan.positions import bare
 from raydata_feed.plan.steps import RankRows
+from raydata_feed.plan.tuning import TUNING
 from raydata_feed.protocol.messages import FeedSpec, Lease, Span
-from raydata_feed.stages.functions import FunctionStage, MapBatches
 from raydata_feed.stages.padding import Padding, padded, padded_arrays
 
-if TYPE_CHECKING:
-    from raydata_feed.loader.outputs.torch import Mover
-
-Format = Literal["numpy", "arrow", "torch"]
 VALID = "_valid"
 
 
@@ -41,18 +34,15 @@ class Batcher:
     """`deliver` runs ahead, on the fetcher's thread. `finish` runs on the trainer's, as it takes each batch."""
 
     def __init__(self, spec: FeedSpec, functions: Functions, format: Format, device: Any, rank: int):
-        self._batch, self._steps, self._format, self._rank = spec.batching.batch, spec.steps, format, rank
+        self._batch, self._steps, self._rank = spec.batching.batch, spec.steps, rank
         self._private, self._functions = spec.private, functions
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in functions]
         self.seconds: dict[str, float] = {}  # by stage
         self.needs_finish = bool(functions) or device is not None
-        self._mover: Mover | None = None
-        if format == "torch":
-            from raydata_feed.loader.outputs import torch as tensors
-
-            self._to_tensors = tensors.to_tensors
-            self._mover = None if device is None else tensors.Mover(device)
+        self._output = output_of(format, device)
+        self._inputs = [output_of(stage.format) for stage, _ in functions]  # what each function takes
+        self._first = self._inputs[0] if functions else self._output
 
     def spans(self, lease: Lease) -> list[Span]:
         return lease.spans(least=self._steps.remainder == "pad")
@@ -69,68 +59,42 @@ class Batcher:
     def finish(self, batch: Any, epoch: int, lease: Lease, index: int) -> Any:
         """Completes the batch of a lease's step. The user's functions run here, to see the trainer's thread's state."""
         if self._functions:
-            batch = self._staged(batch, epoch, lease.position(index))
-            if self._format == "torch":
-                batch = self._to_tensors(batch)
-            if self._mover is not None:
-                batch = self._mover.send(batch)
-        return batch if self._mover is None else self._mover.receive(batch)
+            [[batch]] = self._output.send(iter([[self._staged(batch, epoch, lease.position(index))]]))
+        return self._output.receive(batch)
 
     def _deliver(self, lease: Lease, rank_rows: RankRows, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         slices, batch = [self._typed(visible(rows)) for rows in own], self._batch
         if batch is None:
-            rows = pa.concat_batches(alike(slices))
-            runs = iter([to_rows(rows) if self._format != "arrow" else _tables(rows, rank_rows.count)])
-            return _with_leases(lease, self._for_torch(runs))
+            return _with_leases(lease, self._output.send(iter([self._output.rows(pa.concat_batches(alike(slices)))])))
         if batch.remainder == "pad":
             slices = self._filled(slices, rank_rows)
-        stages = self._functions
-        split = _tables if (_takes_arrow(stages[0][0]) if stages else self._format == "arrow") else _arrays
+        split = self._first.batches
         if batch.padding is None and self._private and len(slices) < rank_rows.count:
             wholes = _whole(slices, rank_rows.size)
             runs = iter([[each for rows in wholes for each in split(rows, rows.num_rows // rank_rows.size)]])
         elif batch.padding is None:
             runs = iter([split(pa.concat_batches(alike(slices)), rank_rows.count)])
         else:
-            runs = self._padded(slices, rank_rows.count, batch.padding, split)
-        if stages:
+            runs = self._padded(slices, rank_rows.count, batch.padding)
+        if self._functions:
             return _with_leases(lease, runs)
-        if self._mover is not None:
+        if self._output.device is not None:
             lease = lease._replace(at_once=1)
-        return _with_leases(lease, self._for_torch(runs))
+        return _with_leases(lease, self._output.send(runs))
 
-    def _for_torch(self, runs: Iterator[list[Any]]) -> Iterator[list[Any]]:
-        if self._format != "torch":
-            yield from runs
-        elif self._mover is not None:  # a step at a time, since a device has little memory to spare
-            yield from ([self._mover.send(self._to_tensors(batch))] for run in runs for batch in run)
-        else:
-            for run in runs:
-                made = []
-                try:
-                    for batch in run:
-                        made.append(self._to_tensors(batch))
-                except FeedError:
-                    if made:  # the error belongs to its own step
-                        yield made
-                    raise
-                yield made
-
-    def _padded(
-        self, slices: list[Rows], count: int, padding: Padding, split: Callable[[Rows, int], list[Any]]
-    ) -> Iterator[list[Any]]:
+    def _padded(self, slices: list[Rows], count: int, padding: Padding) -> Iterator[list[Any]]:
         """Padding can make a lease many times larger, so it comes in runs of about a delivery's size."""
         plan, batch_rows = padding.plan(slices[0].schema), sum(each.num_rows for each in slices) // count
         run, size = [], 0
         for rows in _whole(slices, batch_rows) if batch_rows else slices[:1]:
-            if batch_rows and split is _arrays and all(is_flat(rows.column(name)) for name in plan):
+            if batch_rows and self._first.arrays and all(is_flat(rows.column(name)) for name in plan):
                 batches = padded_arrays(rows, batch_rows, plan)
             else:
                 parts = runs_of([rows], batch_rows) if batch_rows else [rows]
-                batches = (split(padded(part, plan), 1)[0] for part in parts)
+                batches = (self._first.batches(padded(part, plan), 1)[0] for part in parts)
             for batch in batches:
                 run.append(batch)
-                if (size := size + sum(batch[name].nbytes for name in plan)) >= DELIVERY_BYTES:
+                if (size := size + sum(batch[name].nbytes for name in plan)) >= TUNING.delivery_bytes:
                     yield run
                     run, size = [], 0
         if run:
@@ -143,7 +107,7 @@ class Batcher:
             for field in self._schema:
                 found = rows.schema.field(field.name).type
                 # In numpy, text and None share a dtype.
-                if found != field.type and not (is_bytes(found) and self._format != "arrow"):
+                if found != field.type and not (is_bytes(found) and self._output.arrays):
                     raise FeedError(
                         f"column {field.name!r} holds {found} here, but had no value in the rows that its type was "
                         f"taken from. A column has one type in every batch: name it with .cast({field.name}=...)"
@@ -160,9 +124,8 @@ class Batcher:
 
     def _staged(self, batch: Any, epoch: int, position: object) -> Any:
         """Runs the stages written after `batch`. Their last result may be anything."""
-        for (stage, key), state in zip(self._functions, self._states, strict=True):
-            assert isinstance(stage, FunctionStage)
-            batch = _as_table(batch) if _takes_arrow(stage) else _as_arrays(batch)
+        for (stage, key), state, input in zip(self._functions, self._states, self._inputs, strict=True):
+            batch = input.adopted(batch)
             began = time.perf_counter()
             if stage.random:
                 rng = np.random.default_rng(hashing.key(key, epoch, str(bare(position)), self._rank))
@@ -173,17 +136,15 @@ class Batcher:
             self.seconds[label] = self.seconds.get(label, 0) + time.perf_counter() - began
             if batch is None:
                 raise TypeError(f"{stage.label} returned None. End the function with `return batch`")
-        return _as_table(batch) if self._format == "arrow" else _copied(_as_arrays(batch))
+        return self._output.owned(self._output.adopted(batch))
 
 
 def _portions(lease: Lease, rank_rows: RankRows, own: deque[Rows]) -> Iterator[tuple[Lease, RankRows, list[Rows]]]:
     """The lease in runs of `at_once` steps, each with its rows. It lets go of rows as it gives them."""
     for first in range(0, rank_rows.count, lease.at_once):
         count = min(lease.at_once, rank_rows.count - first)
-        portion, rows = (
-            lease.steps(first, count),
-            count * rank_rows.size if first + count < rank_rows.count else sys.maxsize,
-        )
+        portion = lease.steps(first, count)
+        rows = count * rank_rows.size if first + count < rank_rows.count else sys.maxsize
         assert portion.rank_rows is not None
         yield portion, portion.rank_rows, list(_taken(own, rows))
 
@@ -212,7 +173,7 @@ def _whole(slices: list[Rows], size: int) -> Iterator[Rows]:
         whole = rows.num_rows - rows.num_rows % size
         if whole:
             yield rows.slice(0, whole)
-        held = [rows.slice(whole)] * (whole < rows.num_rows)
+        held = [rows.slice(whole)] if whole < rows.num_rows else []
 
 
 def _with_leases(lease: Lease, runs: Iterator[list[Any]]) -> Iterator[tuple[Lease, list[Any]]]:
@@ -222,50 +183,3 @@ def _with_leases(lease: Lease, runs: Iterator[list[Any]]) -> Iterator[tuple[Leas
         # A run that is not all of the lease was cut short by its size.
         yield (piece if piece.rank_rows == lease.rank_rows else piece._replace(at_once=len(run))), run
         first += len(run)
-
-
-def _takes_arrow(stage: object) -> bool:
-    return isinstance(stage, MapBatches) and stage.format == "arrow"
-
-
-def _tables(rows: Rows, count: int) -> list[pa.Table]:
-    size = rows.num_rows // count
-    return [pa.Table.from_batches([unsliced(rows.slice(index * size, size))]) for index in range(count)]
-
-
-def _arrays(rows: Rows, count: int) -> list[dict[str, Any]]:
-    columns = to_numpy(rows, owned=True)
-    # Iterating over a reshaped array is numpy's quickest way to make many views.
-    rank_rows = [column.reshape(count, rows.num_rows // count, *column.shape[1:]) for column in columns.values()]
-    # A mask comes only with a batch's own missing values, whatever else its lease held.
-    runs = [map(unmasked, column) if type(column) is not np.ndarray else column for column in rank_rows]
-    return [dict(zip(columns, views, strict=True)) for views in zip(*runs, strict=True)]
-
-
-def _copied(result: Any) -> Any:
-    """A function may return the same array for every batch, or a view with strides."""
-    return map_leaves(result, lambda leaf: leaf.copy(order="C") if isinstance(leaf, np.ndarray) else leaf)
-
-
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Changes what lies within dicts, lists and tuples, and keeps their classes."""
-    if type(value) is dict:
-        return {name: map_leaves(each, change) for name, each in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(map_leaves(each, change) for each in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map_leaves(each, change) for each in value)
-    if isinstance(value, (dict, UserDict)):  # tokenizers return a UserDict
-        changed = copy.copy(value)
-        for name, each in value.items():
-            changed[name] = map_leaves(each, change)
-        return changed
-    return change(value)
-
-
-def _as_table(batch: Any) -> Any:
-    return pa.Table.from_batches([from_columns(batch)]) if isinstance(batch, dict) else batch
-
-
-def _as_arrays(batch: Any) -> Any:
-    return to_numpy(from_table(batch)) if isinstance(batch, pa.Table | pa.RecordBatch) else batch

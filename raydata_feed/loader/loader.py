@@ -16,8 +16,9 @@ from typing import Any, Self, get_args
 from raydata_feed import checks
 from raydata_feed.errors import EpochLimitReached, FeedError, portable
 from raydata_feed.loader import sending
-from raydata_feed.loader.batches import Batcher, Format
+from raydata_feed.loader.batches import Batcher
 from raydata_feed.loader.client import Client, Delivery, Stopped
+from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.protocol.messages import FeedSpec, Point

@@ -14,9 +14,9 @@ from raydata_feed.errors import FeedError, FeedTimeout
 from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes.cleanup import start_thread
-from raydata_feed.stages.stage import RowStage
+from raydata_feed.stages.functions import FunctionStage
 
-Functions: TypeAlias = tuple[tuple[RowStage, int], ...]  # each with its key
+Functions: TypeAlias = tuple[tuple[FunctionStage, int], ...]  # each with its key
 
 _FIX = "Call it in the training loop, give map a class that each trainer builds, or use load on every rank"
 

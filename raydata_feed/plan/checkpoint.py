@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from raydata_feed.ordering import RULES_OF_VERSION_1, Rules
 from raydata_feed.plan.identity import Identity, described_differences
 from raydata_feed.plan.positions import Position, is_digest
 from raydata_feed.plan.rearranging import rearranged
-from raydata_feed.plan.sizes import RULES_OF_VERSION_1, PlanSizes, Rules
+from raydata_feed.plan.sizes import PlanSizes
 from raydata_feed.plan.windows import Layout, SliceMark
 
 VERSION = 2  # of the format. The cuts say which order it points into
@@ -27,12 +28,9 @@ class Checkpoint:
 
     def to_dict(self, identity: Identity) -> dict[str, Any]:
         state = {"version": VERSION, "epoch": self.epoch, "step": self.step, "position": self.position}
-        plan_sizes = self.plan_sizes and [
-            list(map(_numbers, self.plan_sizes.layouts)),
-            self.plan_sizes.chain_rows,
-            list(map(int, self.plan_sizes.rules)),
-        ]
-        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": plan_sizes, "pipeline": identity.saved}))
+        sizes = self.plan_sizes
+        saved = sizes and sizes._replace(layouts=tuple(map(_numbers, sizes.layouts)))
+        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": saved, "pipeline": identity.saved}))
         return result
 
     @staticmethod
@@ -53,13 +51,13 @@ class Checkpoint:
             root = next((root for saved, root in earlier if saved == state["pipeline"]), None)
             found = [] if root else list(described_differences(state["pipeline"], identity.saved))
             plan_sizes = None if state["cuts"] is None else _plan_sizes(state["version"], *state["cuts"])
-            sound = _counts([state["epoch"], state["step"], state["cuts"]]) and state["epoch"] + state["step"] >= 0
+            sound = _counts([state["epoch"], state["step"], plan_sizes and plan_sizes[:2]])
+            sound = sound and state["epoch"] + state["step"] >= 0
             if position not in (None, EPOCH_END):
                 sound = sound and plan_sizes is not None and len(position) == 2 and _counts(position, digests=True)
             if sound and root and plan_sizes:
-                moved, plan_sizes = rearranged(
-                    root, identity.root, None if position == EPOCH_END else position, plan_sizes
-                )
+                inner = None if position == EPOCH_END else position
+                moved, plan_sizes = rearranged(root, identity.root, inner, plan_sizes)
                 position = moved or position
         except (TypeError, KeyError, IndexError, ValueError):
             found, sound = [], False
@@ -79,10 +77,14 @@ def _plan_sizes(version: int, layouts: list[Any], chain_rows: list[int], rules: 
     """A checkpoint of version 1 lacks the rules, and some of a layout's numbers. It gets that version's."""
     saved = (Layout(*numbers) for numbers in layouts)
     marked = tuple(layout._replace(marks=tuple(map(SliceMark._make, layout.marks))) for layout in saved)
-    return PlanSizes(marked, tuple(chain_rows), RULES_OF_VERSION_1 if version == 1 else Rules._make(rules))
+    rules = RULES_OF_VERSION_1 if version == 1 else Rules._make(rules)
+    if min(rules) < 0:
+        raise ValueError(rules)
+    return PlanSizes(marked, tuple(chain_rows), rules)
 
 
-def _numbers(layout: Layout) -> list[Any]:
+def _numbers(layout: Layout) -> Any:
+    """Without the last ones that are at their defaults."""
     numbers = list(layout)
     while len(numbers) > 4 and Layout(*numbers[:-1]) == layout:  # type: ignore[arg-type]
         numbers.pop()

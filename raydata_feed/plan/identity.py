@@ -6,16 +6,14 @@ import copy
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, islice
 from typing import Any, TypeAlias
 
-from raydata_feed.plan.passes import without_skipping
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.program import Node, compile_pipeline
-from raydata_feed.stages.order import Batch, Cache
+from raydata_feed.stages.order import Batch
 from raydata_feed.stages.stage import Stage
-from raydata_feed.stages.text.bucket import Bucket
 
 LONGEST_TEXT = 1000
 MOST_ARRANGEMENTS = 32  # that are tried for a checkpoint; enough for every choice among 5 stages that skip
@@ -46,7 +44,7 @@ def _before_skipping(pipeline: Pipeline) -> Iterator[Pipeline]:
     skipping = []
     for part in pipeline.parts():
         own = [stage for stage in part.stages if stage.skips]
-        skipping += own if without_skipping(part.stages, own) != part.stages else []
+        skipping += own if replace(part, raising=tuple(own)).planned != part.planned else []
     for count in [len(skipping), *range(1, len(skipping))] if skipping else ():
         yield from (_raising(pipeline, stages) for stages in combinations(skipping, count))
 
@@ -56,7 +54,7 @@ def _raising(pipeline: Pipeline, stages: Collection[Stage]) -> Pipeline:
     if isinstance(source, Mixture):
         source = copy.copy(source)
         source.pipelines = tuple(_raising(part, stages) for part in source.pipelines)
-    return Pipeline(source, without_skipping(pipeline.stages, stages))
+    return replace(pipeline, source=source, raising=tuple(stages))
 
 
 def _described(pipeline: Pipeline, trainers: int = 1) -> Description:
@@ -69,9 +67,7 @@ def _described(pipeline: Pipeline, trainers: int = 1) -> Description:
         "source": source.kind,
         "files": [len(shards.names), int(shards.sizes.sum()), listing],
         "options": _digest(json.dumps([columns, source.arguments()], sort_keys=True)),
-        "stages": _short(
-            ".".join(_call(each, step_rows) for each in pipeline.row_stages if not isinstance(each, Cache))
-        ),
+        "stages": _short(".".join(_call(each, step_rows) for each in pipeline.row_stages if not each.caches)),
     }
     if isinstance(source, Mixture):  # only digests, to keep within a small size for each
         parts = [_described(part) for part in source.pipelines]
@@ -110,7 +106,7 @@ def described_differences(theirs: Description, ours: Description) -> Iterable[st
 
 
 def _call(stage: Stage, step_rows: int) -> str:
-    arguments = stage.arguments() | ({"global_batch_size": step_rows} if isinstance(stage, Bucket) else {})
+    arguments = stage.arguments() | ({"global_batch_size": step_rows} if stage.sorts_steps else {})
     return f"{stage.kind}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
 
 

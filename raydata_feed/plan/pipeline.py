@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, product, takewhile
 
@@ -19,31 +19,44 @@ from raydata_feed.columns.types import conform, unify
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Source, Unread
-from raydata_feed.stages.order import Batch, Shuffle
-from raydata_feed.stages.slices import Skip, Slice, Take
-from raydata_feed.stages.stage import RowStage, Stage
+from raydata_feed.ordering import RULES, WEIGHT_SUM, Rules
+from raydata_feed.plan.passes import planned
+from raydata_feed.plan.stage_order import check_follows
+from raydata_feed.plan.tuning import TUNING, Tuning
+from raydata_feed.stages.order import Shuffle
+from raydata_feed.stages.slices import Slice
+from raydata_feed.stages.stage import Stage
 
-WHOLE = 1 << 62  # the sum of a mixture's weights
 _SPREAD = 0x9E3779B1  # keeps the turns of a mixture within a mixture apart from the outer one's
 
 
 @dataclass(frozen=True)
 class Pipeline:
     source: Source
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[Stage, ...] = ()  # as written
+    rules: Rules = RULES
+    tuning: Tuning = TUNING
+    raising: tuple[Stage, ...] = ()  # stages to plan as they were before they were given on_error="skip"
 
-    def __post_init__(self) -> None:
-        inner = (stage for part in list(self.parts())[1:] for stage in part.stages)
-        if any(isinstance(stage, Skip) for stage in self.stages) and any(isinstance(stage, Shuffle) for stage in inner):
+    def then(self, stage: Stage) -> Pipeline:
+        """Raises ValueError if the stage cannot follow."""
+        check_follows(self.planned, stage)
+        if stage.drops_first and any(each.shuffles for part in list(self.parts())[1:] for each in part.stages):
             raise ValueError(
                 "skip cannot follow a mix of shuffled sources: each epoch would skip other rows, so a split made this "
                 "way leaks. Split each source, before its shuffle"
             )
+        return replace(self, stages=(*self.stages, stage))
+
+    @property
+    def planned(self) -> tuple[Stage, ...]:
+        """The stages in the order in which they run."""
+        return planned(self.stages, self.raising)
 
     @property
     def row_stages(self) -> list[Stage]:
-        """The stages before batching."""
-        return list(takewhile(lambda stage: not isinstance(stage, Batch), self.stages))
+        """Those of them that run before batching."""
+        return list(takewhile(lambda stage: not stage.batches, self.planned))
 
     def parts(self) -> Iterator[Pipeline]:
         """This pipeline, and all those that are mixed into it."""
@@ -69,25 +82,25 @@ class Pipeline:
         shuffled = False  # whether the rows' order differs between epochs
         varied = bool(inner)  # or the rows themselves
         for stage in self.row_stages:
-            if isinstance(stage, Slice):
+            if stage.slices:
                 varied |= shuffled
-            elif isinstance(stage, RowStage):
+            elif not stage.shuffles:
                 varied |= stage.random or (shuffled and not stage.row_by_row)
                 if varied and not stage.keeps_count:
                     return False
-            shuffled |= isinstance(stage, Shuffle)
+            shuffled |= stage.shuffles
         return True
 
     def known_rows(self, step_rows: int = 1) -> int | None:
         """The rows in an epoch."""
         stages = self.row_stages
-        if not all(stage.keeps_count or isinstance(stage, Slice) for stage in stages if isinstance(stage, RowStage)):
+        if not all(stage.keeps_count or stage.slices for stage in stages):
             return None
         rows = self.source.known_count()
         for stage in stages:
             if isinstance(stage, Slice) and rows is not None:
                 before = min(rows, stage.rows(step_rows))
-                rows = before if isinstance(stage, Take) else rows - before
+                rows = rows - before if stage.drops_first else before
         return rows
 
 
@@ -109,7 +122,7 @@ class Mixture(Unread):
         schema: pa.Schema,
     ):
         self.pipelines, self.until, self.column, self.schema = tuple(pipelines), until, column, schema
-        edges = [0, *(int(part * WHOLE / sum(weights)) for part in accumulate(weights))]
+        edges = [0, *(int(part * WEIGHT_SUM / sum(weights)) for part in accumulate(weights))]
         self.weights = tuple(np.diff(edges).tolist())
         sources = (pipeline.source for pipeline in pipelines)
         counts = (each.firsts[-1] if isinstance(each, Mixture) else len(each.shards.sizes) or 1 for each in sources)

@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from raydata_feed import hashing
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Proof, Source
-from raydata_feed.plan.pipeline import WHOLE, Mixture, Pipeline
+from raydata_feed.ordering import WEIGHT_SUM, Rules
+from raydata_feed.plan.pipeline import Mixture, Pipeline
+from raydata_feed.plan.tuning import TUNING, Tuning
 from raydata_feed.plan.windows import Ints
-from raydata_feed.stages.groups import GroupStage, ShuffleGroups
+from raydata_feed.stages.functions import FunctionStage
+from raydata_feed.stages.groups import ShuffleGroups
 from raydata_feed.stages.order import Batch, Cache, Shuffle
-from raydata_feed.stages.slices import Slice, Take
+from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import RowStage, Stage
-
-MIXTURE_MEMORY = 2  # a mixture of any number of sources takes the buffers of this many. It shapes the order
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Chain:
     @property
     def selects(self) -> bool:
         """Whether the stages may decide which rows come out or in what order, so that an edit can move rows."""
-        return any(stage.on_error or not (stage.keeps_count and stage.row_by_row) for stage in self.stages)
+        return any(stage.on_error or not stage.one_for_one for stage in self.stages)
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class Graph:
     marked: bool  # whether a `take` or `skip` comes before a shuffle
     live: bool
     rows: int | None  # in an epoch, where that is known without reading
+    tuning: Tuning = TUNING
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ class Work:
     sources: tuple[Source, ...]
     chains: tuple[Chain, ...]
     step_rows: int
+    rules: Rules  # for a fresh run
+    tuning: Tuning
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,7 @@ class Batching:
     """What loaders know of a pipeline."""
 
     batch: Batch | None  # None delivers single rows
-    stages: tuple[tuple[RowStage, int], ...]  # those written after `batch`, each with its key
+    stages: tuple[tuple[FunctionStage, int], ...]  # those written after `batch`, each with its key
 
 
 @dataclass(frozen=True)
@@ -140,21 +144,23 @@ class Program:
 
 def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
     keyed = _keyed(pipeline)
-    count = len(list(takewhile(lambda pair: not isinstance(pair[0], Batch), keyed)))
+    count = len(list(takewhile(lambda pair: not pair[0].batches, keyed)))
     batch = next((stage for stage in pipeline.stages if isinstance(stage, Batch)), None)
-    after = tuple((stage, key) for stage, key in keyed[count + 1 :] if isinstance(stage, RowStage))
-    compiler = _Compiler(batch.size * trainers if batch else 1)
+    after = tuple((stage, key) for stage, key in keyed[count + 1 :] if isinstance(stage, FunctionStage))
+    compiler = _Compiler(batch.size * trainers if batch else 1, pipeline.rules)
     root = compiler.node(pipeline.source, keyed[:count], origin=False, part=1)
     sources = tuple(compiler.sources)
     graph = Graph(
         root,
         tuple((source.shards.sizes, source.shards.streamed) for source in sources),
-        buffers=sum(node.shuffle.buffer(node.share) for node in reads(root) if node.shuffle),
-        marked=any(isinstance(stage, Slice) for chain in compiler.chains for stage in chain.stages),
+        buffers=sum(node.shuffle.buffer(pipeline.rules, node.share) for node in reads(root) if node.shuffle),
+        marked=any(stage.slices for chain in compiler.chains for stage in chain.stages),
         live=pipeline.live,
         rows=pipeline.known_rows(compiler.step_rows),
+        tuning=pipeline.tuning,
     )
-    return Program(graph, Work(root, sources, tuple(compiler.chains), compiler.step_rows), Batching(batch, after))
+    work = Work(root, sources, tuple(compiler.chains), compiler.step_rows, pipeline.rules, pipeline.tuning)
+    return Program(graph, work, Batching(batch, after))
 
 
 _Keyed: TypeAlias = list[tuple[Stage, int]]
@@ -165,12 +171,12 @@ def _keyed(pipeline: Pipeline) -> _Keyed:
     keyed: _Keyed = []
     # Counted on from a mixture's sources, so that a stage after it never draws what one within it drew.
     inner = [stage for part in list(pipeline.parts())[1:] for stage in part.stages]
-    randoms = sum(isinstance(stage, RowStage) and stage.random for stage in inner)
-    for stage in pipeline.stages:
+    randoms = sum(stage.random for stage in inner)
+    for stage in pipeline.planned:
         key = 0
         if isinstance(stage, Shuffle) and pipeline.live:
             stage = ShuffleGroups(stage)
-        if isinstance(stage, RowStage) and stage.random:
+        if stage.random:
             key = hashing.key("stage", (pipeline.seed or 0) if stage.own_seed is None else stage.own_seed, randoms)
             randoms += 1
         keyed.append((stage, key))
@@ -178,17 +184,17 @@ def _keyed(pipeline: Pipeline) -> _Keyed:
 
 
 class _Compiler:
-    def __init__(self, step_rows: int):
-        self.step_rows = step_rows
+    def __init__(self, step_rows: int, rules: Rules):
+        self.step_rows, self._rules = step_rows, rules
         self.sources: list[Source] = []
         self.chains: list[Chain] = []
 
     def node(self, source: Source, written: _Keyed, origin: bool, part: float) -> Node:
         """`origin` says whether what takes the node's rows needs theirs. `part` is its part of the whole mixture."""
-        index, share = len(self.sources), min(1, part * MIXTURE_MEMORY)
+        index, share = len(self.sources), min(1, part * self._rules.mixture_memory)
         self.sources.append(source)
         # The nodes are the same with a cache as without, so that a checkpoint fits both.
-        stages = [pair for pair in written if not isinstance(pair[0], Cache)]
+        stages = [pair for pair in written if not pair[0].caches]
         cache = next((stage for stage, _ in written if isinstance(stage, Cache)), None)
         cached = len(list(takewhile(lambda pair: pair[0] is not cache, written)))
 
@@ -208,8 +214,8 @@ class _Compiler:
         elif isinstance(source, Mixture):
             parts, keep = source.pipelines, origin or _needs_origin(stages)
             # Half by weight, so that the sources that give most rows mix best, and half equally, so that none starves.
-            sizes = [(weight / WHOLE + 1 / len(parts)) / 2 for weight in source.weights]
-            if len(parts) <= MIXTURE_MEMORY:
+            sizes = [(weight / WEIGHT_SUM + 1 / len(parts)) / 2 for weight in source.weights]
+            if len(parts) <= self._rules.mixture_memory:
                 sizes = [1 / len(parts)] * len(parts)
             inputs = tuple(
                 self.node(each.source, _keyed(each), keep, part * size) for each, size in zip(parts, sizes, strict=True)
@@ -231,19 +237,18 @@ class _Compiler:
         while done < len(stages):
             stage, stop = stages[done][0], done + max(1, _plain(stages[done:]))
             if isinstance(stage, Slice):
-                node = SliceNode(node, isinstance(stage, Take), stage.rows(self.step_rows))
+                node = SliceNode(node, not stage.drops_first, stage.rows(self.step_rows))
             else:
                 number = chain(done, stop)
-                grouped = isinstance(stage, GroupStage)
-                node = ChainNode(node, number, grouped, self.chains[number].cache is not None, share)
+                node = ChainNode(node, number, stage.takes_groups, self.chains[number].cache is not None, share)
             done = stop
         return node
 
 
 def _needs_origin(stages: _Keyed) -> bool:
-    return any(isinstance(stage, RowStage) and not isinstance(stage, Slice) for stage, _ in stages)
+    return any(isinstance(stage, RowStage) and not stage.slices for stage, _ in stages)
 
 
 def _plain(stages: _Keyed) -> int:
     """How many of the first stages can share a call."""
-    return len(list(takewhile(lambda pair: not isinstance(pair[0], Slice | GroupStage), stages)))
+    return len(list(takewhile(lambda pair: not (pair[0].slices or pair[0].takes_groups), stages)))

@@ -15,20 +15,9 @@ from numpy.typing import NDArray
 
 from raydata_feed import hashing
 from raydata_feed.formats.source import Block, Shards
+from raydata_feed.ordering import RULES_OF_VERSION_1, Rules
 
 Ints: TypeAlias = NDArray[np.int64]
-
-WINDOW_BLOCKS = 1000
-BLOCK_RECORDS = 8  # a smaller block wastes too much of what is read on finding its edges
-LANES = 32  # the most of each kind in a window, and so streams open side by side
-CALL_BYTES = 4 << 20  # decoded bytes that a reader call aims for
-SMALL_CALL_BYTES = 256 << 10  # below this, a call that runs no stage costs more than it does
-EPOCH_CALLS = 64  # a small dataset is still cut into this many calls, since its stages may be slow
-MOST_STREAMS = 1024  # beyond this, neighbouring row groups share a stream
-LEAST_CALL_SHARE = 1 / 32  # of CALL_BYTES, for a source in a large mixture
-# Data that needs proof of its boundaries is read in each file's own order, which proves them with no scan, if it has
-# this many bytes and is this many times its largest file. Fewer files would not mix well that way.
-TRACKED_BYTES, TRACKED_FILES = 1 << 30, 200
 
 
 class SliceMark(NamedTuple):
@@ -49,7 +38,7 @@ class Layout(NamedTuple):
     marks: tuple[SliceMark, ...] = ()
     # A checkpoint leaves out the last of these that are at their defaults, which are the values of its version 1.
     buffer: int = 0  # the decoded bytes that a window aims for; 0 for the shuffle's own
-    streams: int = LANES  # open side by side
+    streams: int = RULES_OF_VERSION_1.lanes  # open side by side
     tracks: int = 0  # if not 0, this many files are under way, and each is read from its start to its end
 
 
@@ -65,37 +54,33 @@ class Estimate(NamedTuple):
     share: float = 1  # of the usual memory
 
 
-def call_share(share: float) -> float:
-    """The share of the usual call, for a source with this share of the usual memory. Small calls are slow."""
-    return min(1, max(8 * share, LEAST_CALL_SHARE))
-
-
-def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None) -> Layout:
+def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules: Rules) -> Layout:
     total = int(shards.sizes.sum())
     record = estimate.record
     # However little of a record is kept, a window reads at most 64 times its buffer before its first row is delivered.
     density = max(estimate.decoded / record, 1 / 64)
     window = 0 if buffer_bytes is None else max(1, math.ceil(buffer_bytes / density))
     if window and total > window:
-        call = window / LANES
-        block = max(window / WINDOW_BLOCKS, min(BLOCK_RECORDS * record, call), record)
+        call = window / rules.lanes
+        block = max(window / rules.window_blocks, min(rules.block_records * record, call), record)
     else:
-        call = CALL_BYTES * call_share(estimate.share) / density
-        least = min(BLOCK_RECORDS, estimate.stage_rows) * record or SMALL_CALL_BYTES / density
+        call = rules.call_bytes * rules.call_share(estimate.share) / density
+        least = min(rules.block_records, estimate.stage_rows) * record or rules.small_call_bytes / density
         most = min(call, estimate.stage_rows * record or call)
-        block = max(min(max(total / EPOCH_CALLS, least), most), record)
+        block = max(min(max(total / rules.epoch_calls, least), most), record)
     if estimate.grouped:
         block = max(block, 0.9 * estimate.stage_rows * record)
     if estimate.grain <= call:
         layout = Layout(max(1, math.ceil(block), estimate.grain), window, 0)
     else:
         size = max(1, math.ceil(block))
-        layout = Layout(size, window, size * math.ceil(max(estimate.grain, total / MOST_STREAMS) / size))
+        layout = Layout(size, window, size * math.ceil(max(estimate.grain, total / rules.most_streams) / size))
     if window and (layout.segment or shards.streamed.any()):
-        layout = layout._replace(streams=max(1, min(round(2 * LANES * estimate.share), LANES)))
+        layout = layout._replace(streams=max(1, min(round(2 * rules.lanes * estimate.share), rules.lanes)))
     plain = shards.sizes[~shards.streamed]
-    if window and estimate.guessed and plain.sum() > max(window, TRACKED_BYTES, TRACKED_FILES * plain.max(initial=0)):
-        layout = layout._replace(tracks=WINDOW_BLOCKS)
+    least_tracked = max(window, rules.tracked_bytes, rules.tracked_files * plain.max(initial=0))
+    if window and estimate.guessed and plain.sum() > least_tracked:
+        layout = layout._replace(tracks=rules.window_blocks)
     return layout
 
 
@@ -159,8 +144,8 @@ def _clipped(runs: Ints, mark: SliceMark, block: int) -> Ints:
 class Plan:
     """A source's windows."""
 
-    def __init__(self, sizes: Ints, streamed: NDArray[np.bool_], layout: Layout):
-        self.layout = layout
+    def __init__(self, sizes: Ints, streamed: NDArray[np.bool_], layout: Layout, lanes: int):
+        self.layout, self._lanes = layout, lanes
         runs = np.stack([np.arange(len(sizes)), np.zeros_like(sizes), sizes], axis=1)[sizes > 0]
         if layout.segment:
             segments = _Blocks(runs, layout.segment)
@@ -230,7 +215,7 @@ class Plan:
         track = np.arange(len(counts)).repeat(counts)
         blocks = line.at(np.arange(len(track)) + (stops - np.cumsum(counts))[track])
         order = np.lexsort((blocks[:, 1], blocks[:, 0]))
-        parts = np.split(blocks[order], np.searchsorted(track * LANES // len(counts), np.arange(1, LANES)))
+        parts = np.split(blocks[order], np.searchsorted(track * self._lanes // len(counts), np.arange(1, self._lanes)))
         return [Lane.of(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
 
     def _reached(self, key: int, window: int) -> tuple[_Blocks, Ints]:
@@ -251,7 +236,7 @@ class Plan:
         strata = -(-self._plain.count // self.windows)
         stratum = np.arange(strata)
         numbers = stratum * self.windows + hashing.permuted(hashing.scramble(key, stratum), window, self.windows)
-        lanes = min(LANES, strata)
+        lanes = min(self._lanes, strata)
         # A block's lane is the same in every epoch, which is what lets a reader own it.
         edges = np.arange(1, lanes) * strata // lanes
         parts = np.split(self._plain.at(numbers[numbers < self._plain.count]), edges)

@@ -25,6 +25,7 @@ from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.source import Block, Report, Stream
+from raydata_feed.ordering import Rules
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.protocol.reader import Outcome, Request
@@ -41,7 +42,6 @@ T = TypeVar("T")
 Runs: TypeAlias = list[Rows]  # rows on their way to a gather, which has no need for them to be joined
 
 LOGGED_SKIPS = 1000  # a call reports the place of this many; a file that is all damage must not flood the coordinator
-SPLIT_MARGIN = 8  # a call that came out too large is split into ones this much below the limit. It shapes the order
 
 
 class Task(Request[T], ABC):
@@ -70,7 +70,7 @@ class Reader:
         self._states: dict[tuple[int, int], dict[str, object]] = {}
         self._seconds: Counter[str] = Counter()
         self._staged = 0.0
-        self._watchdog = Watchdog(lambda: self.interrupted)
+        self._watchdog = Watchdog(lambda: self.interrupted, work.tuning.stall_seconds)
 
     def run(self, task: Task[Any], inputs: Sequence[Rows | Runs]) -> tuple[Outcome | FeedError, Sequence[Rows | Runs]]:
         """Never raises: a failure is returned, in a form that any process can unpickle."""
@@ -105,7 +105,7 @@ class Reader:
         """
         stages, rules = self.work.chains[chain].stages, self.survey.plan_sizes.rules
         limit = rules.call_limit if rows.num_rows > 1 else 0
-        slices = sum(isinstance(stage, Slice) for stage in stages[:start])
+        slices = sum(stage.slices for stage in stages[:start])
         report, counts = self.report.copy(), list(left or ())
         try:
             for index, stage in enumerate(stages[start:stop], start):
@@ -115,7 +115,7 @@ class Reader:
                     rows, slices = stage.cut(rows, before), slices + 1
                 elif rows.num_rows:
                     schema = self.survey.schemas[chain][index]
-                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules.follows_moves)
+                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules)
         except TooLarge:
             self.report.restore(report)
             raise
@@ -131,7 +131,7 @@ class Reader:
         epoch: Epoch,
         schema: pa.Schema | None,
         limit: int,
-        follows_moves: bool,
+        rules: Rules,
     ) -> Rows:
         """`limit` is on the bytes that the stage makes; 0 for none."""
         self.check_open()
@@ -146,8 +146,8 @@ class Reader:
             state,
             self.check_open,
             self.work.step_rows,
-            Meter(rows.num_rows, limit or math.inf),
-            follows_moves,
+            Meter(rows.num_rows, limit or math.inf, rules.split_margin),
+            rules,
         )
         stage = stages.stages[index]
         if self.tracing:
@@ -245,7 +245,7 @@ class Reader:
 
 def smaller_call(rows: int, error: TooLarge) -> int:
     """The rows in each of the calls that replace one of `rows` rows."""
-    return max(1, int(rows * error.share / SPLIT_MARGIN))
+    return max(1, int(rows * error.share))
 
 
 def in_small_calls(call: Callable[[Rows], T], rows: Rows) -> Iterator[T]:

@@ -14,8 +14,6 @@ from typing import NamedTuple
 from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.stage import Context
 
-STALL_SECONDS = 60.0
-
 
 class _Call(NamedTuple):
     label: str
@@ -25,7 +23,7 @@ class _Call(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, interrupted: Callable[[], bool], seconds: float = STALL_SECONDS):
+    def __init__(self, interrupted: Callable[[], bool], seconds: float):
         """It ends once `interrupted` is true, since a reader that is stuck can never close it."""
         self._interrupted, self._seconds = interrupted, seconds
         self._call: _Call | None = None

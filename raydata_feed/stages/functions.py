@@ -21,13 +21,13 @@ from raydata_feed.columns.to_numpy import to_numpy, to_rows
 from raydata_feed.stages.stage import Context, RowStage
 
 _NUMBERS = frozenset({int, float, bool, type(None)})  # spared a call to `snapshot`
-_PROBED_ROWS = 16  # a call of map_batches with more rows than this is not made blindly
 
 
 class FunctionStage(RowStage):
     """A stage around a function, or around a class whose instances are called. It never sees the origin."""
 
-    most_rows = 1024  # a Python call a row is slow, and the first batch waits for a whole call
+    slow = takes_batches = True
+    format = "numpy"  # of the batches that it takes
 
     def __init__(self, fn: Callable[..., Any]):
         if not callable(fn):
@@ -146,7 +146,7 @@ class MapBatches(FunctionStage):
     """Replaces a run of rows with `fn(batch)`, which may have any number of them."""
 
     kind = "map_batches"
-    most_rows = RowStage.most_rows
+    slow = row_by_row = False
 
     def __init__(self, fn: Callable[..., Any], format: str = "numpy"):
         super().__init__(fn)
@@ -158,13 +158,9 @@ class MapBatches(FunctionStage):
     def keeps_count(self) -> bool:
         return False
 
-    @property
-    def row_by_row(self) -> bool:
-        return False
-
     def apply(self, rows: Rows, context: Context) -> Rows:
         fn = self.function(context.state)
-        if context.schema is None and context.meter.limit < math.inf and rows.num_rows > _PROBED_ROWS:
+        if context.schema is None and context.meter.limit < math.inf and rows.num_rows > context.rules.probed_rows:
             size = 0  # the sample did not show how large its rows become, so one row is tried first
             with suppress(Exception):  # a function may refuse a call of one row
                 size = value_size(fn(self._batch(rows.slice(0, 1))))
@@ -181,7 +177,7 @@ class MapBatches(FunctionStage):
                 made = from_columns(result, _like(context), hints=rows.schema)
             else:
                 made = from_table(result, _like(context))
-        if made.num_rows == rows.num_rows and not (context.follows_moves and is_permuted(rows, made)):
+        if made.num_rows == rows.num_rows and not (context.rules.follows_moves and is_permuted(rows, made)):
             return with_origin(made, *origin(rows))
         return with_made_origin(made, rows, fingerprint(made))
 

@@ -30,7 +30,7 @@ class LoadFiles(ColumnStage):
     """Reads the file that each row names. A path is taken as it is written: it is no glob."""
 
     kind = "load_files"
-    most_rows = 1024
+    slow = True
 
     def __init__(self, column: str, root: Path | None = None, filesystem: FileSystem | None = None):
         if root is not None and not isinstance(root, str | os.PathLike):
@@ -101,7 +101,7 @@ def _load(places: list[str | tuple[Store, str]], context: Context) -> pa.Array:
     def measured(place: str | tuple[Store, str]) -> pa.Array:
         sizes.append((loaded := load(place)).nbytes)
         if sum(sizes) > context.meter.limit:
-            raise TooLarge(1 / 2)  # which files have arrived by now depends on timing, and the share must not
+            raise TooLarge(1 / 16)  # which files have arrived by now depends on timing, and the share must not
         return loaded
 
     def load(place: str | tuple[Store, str]) -> pa.Array:

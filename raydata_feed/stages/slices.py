@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.stage import Context, RowStage
@@ -11,11 +11,15 @@ from raydata_feed.stages.stage import Context, RowStage
 
 @dataclass(frozen=True)
 class Slice(RowStage):
+    slices = True
     count: int
     by_step: bool = False  # it was written after `batch`, so it counts steps
 
     def arguments(self) -> dict[str, object]:
         return {"steps" if self.by_step else "n": self.count}
+
+    def before_batch(self) -> Slice:
+        return replace(self, by_step=True)
 
     def rows(self, step_rows: int) -> int:
         return self.count * (step_rows if self.by_step else 1)
@@ -42,6 +46,7 @@ class Take(Slice):
 
 class Skip(Slice):
     kind = "skip"
+    drops_first = True
 
     def cut(self, rows: Rows, before: int) -> Rows:
         return rows.slice(before)

@@ -16,18 +16,56 @@ from raydata_feed import hashing
 from raydata_feed.columns.origin import MADE, Rows, origin, random_origin
 from raydata_feed.errors import DataError
 from raydata_feed.formats.source import Report
+from raydata_feed.ordering import RULES, Rules
 
 
 class Stage:
-    """One immutable step of a pipeline."""
+    """One immutable step of a pipeline. The planner orders stages by these traits."""
 
     kind: ClassVar[str]  # the Dataset method's name
-
     on_error: str | None = None  # "raise" or "skip", for a stage that can skip rows and otherwise gives one for each
+    row_by_row = True  # whether the result is the same wherever the calls are cut
+    slow = False  # whether it works a row at a time, so that its calls must be short
+    takes_batches = False  # whether, after `batch`, it works on whole batches in the trainer
+    takes_groups = False  # whether each call must get a fixed number of rows
+    reorders = False  # whether rows come out in another order in each epoch
+    sorts_steps = False  # whether its order depends on the rows in a step
+    # Each of these marks a stage that the feed itself carries out.
+    shuffles = caches = batches = slices = False
+    drops_first = False  # of a stage that slices: whether it is `skip`
 
     @property
     def skips(self) -> bool:
         return self.on_error == "skip"
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether each row gives exactly one."""
+        return not self.skips
+
+    @property
+    def one_for_one(self) -> bool:
+        """Whether each row comes out in its own place, whatever the other rows are."""
+        return self.keeps_count and self.row_by_row
+
+    @property
+    def random(self) -> bool:
+        """Whether it uses `Context.row_keys`."""
+        return False
+
+    @property
+    def own_seed(self) -> int | None:
+        """The seed of a random stage; None for the shuffle's."""
+        return None
+
+    @property
+    def pads_with_values(self) -> bool:
+        """Of a stage that batches: whether it was given values to pad with."""
+        return False
+
+    def before_batch(self) -> Stage:
+        """The stage that does ahead of `batch` what this one was written to do after it."""
+        return self
 
     def arguments(self) -> dict[str, object]:
         """The arguments that shape the order, as JSON. A checkpoint is bound to them."""
@@ -38,7 +76,7 @@ class TooLarge(Exception):
     """A call's rows became too large to hold at once. The reader then runs the stages again, in smaller calls."""
 
     def __init__(self, share: float):
-        self.share = share  # about how much of the call would have fitted
+        self.share = share  # of the call's rows, to put into each of those
 
 
 @dataclass
@@ -47,6 +85,7 @@ class Meter:
 
     rows: int = 1  # in the call
     limit: float = math.inf  # on the bytes that the call makes
+    margin: int = 1  # how far below that smaller calls should aim
     done: int = 0
     size: int = 0
 
@@ -55,12 +94,12 @@ class Meter:
         self.done += 1
         self.size += size
         if self.size > self.limit:
-            raise TooLarge(self.done / self.rows)
+            raise TooLarge(self.done / self.rows / self.margin)
 
     def expect(self, size: int) -> None:
         """Takes note that the whole call is about to make `size` bytes."""
         if size > self.limit:
-            raise TooLarge(self.limit / size)
+            raise TooLarge(self.limit / size / self.margin)
 
 
 @dataclass(frozen=True)
@@ -75,7 +114,7 @@ class Context:
     check_open: Callable[[], None] = lambda: None  # raises once the feed has closed; a slow stage calls it between rows
     step_rows: int = 1  # the batch size times the trainers
     meter: Meter = field(default_factory=Meter)
-    follows_moves: bool = True  # whether rows that map_batches has permuted count as made
+    rules: Rules = RULES
 
     def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
         """One random key a row. It does not depend on where the row stands in the order."""
@@ -92,32 +131,10 @@ class Context:
 class RowStage(Stage, ABC):
     """A stage that turns rows into rows on a reader."""
 
-    most_rows: ClassVar[int] = 65_536  # in one call; it shapes the order
-
     @property
     def label(self) -> str:
         """Its name in statistics and errors."""
         return self.kind
-
-    @property
-    def keeps_count(self) -> bool:
-        """Whether each row gives exactly one."""
-        return not self.skips
-
-    @property
-    def row_by_row(self) -> bool:
-        """Whether the result is the same wherever the calls are cut."""
-        return True
-
-    @property
-    def random(self) -> bool:
-        """Whether it uses `Context.row_keys`."""
-        return False
-
-    @property
-    def own_seed(self) -> int | None:
-        """The seed of a random stage; None for the shuffle's."""
-        return None
 
     @abstractmethod
     def apply(self, rows: Rows, context: Context) -> Rows:

@@ -8,23 +8,22 @@ import tarfile
 
 import numpy as np
 import pytest
-from feeding import order, run, sequence
+from feeding import order, run, sequence, with_settings
 
 import raydata_feed as rf
-from raydata_feed.coordinator.nodes import proving
 from raydata_feed.formats.records import source as records
 from raydata_feed.formats.source import Shards
 from raydata_feed.formats.tfrecord.framing import frame_payload
-from raydata_feed.plan import windows as plan
+from raydata_feed.ordering import RULES
 from raydata_feed.plan.windows import Estimate, Layout, Plan, lay_out
 
 FALSE = 900_000  # the ids of the imitations start here
+TRACKED = {"tracked_bytes": 0, "tracked_files": 2}
 
 
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
-    monkeypatch.setattr(proving, "SCAN_BYTES", 50_000)
 
 
 def write_csv(path, ids, trap):
@@ -77,7 +76,12 @@ def trapped(folder, format, files=1, **options):
             raise ValueError("an imitation reached a function")
         return {"id": id_of(row)}
 
-    return read(folder, **options), lambda row: {"id": id_of(row)}, real, list(range(count))
+    return (
+        with_settings(read(folder, **options), scan_bytes=50_000),
+        lambda row: {"id": id_of(row)},
+        real,
+        list(range(count)),
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -103,25 +107,22 @@ def test_readers_on_ray_share_the_scan(tmp_path, ray_cluster):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_files_that_are_read_in_their_own_order_resume_anywhere(tmp_path, monkeypatch, format, shuffle):
-    monkeypatch.setattr(plan, "TRACKED_BYTES", 0)
-    monkeypatch.setattr(plan, "TRACKED_FILES", 2)
+def test_files_that_are_read_in_their_own_order_resume_anywhere(tmp_path, format, shuffle):
     source, to_id, _, ids = trapped(tmp_path, format, files=12)
+    source = with_settings(source, **TRACKED)
     data = (source.shuffle(buffer_bytes=len(ids) * 3) if shuffle else source).map(to_id)
     steps = run(data.batch(len(ids) // 40), epochs=1)
     assert sorted(id for _, id in sequence(steps)) == ids
-    assert not shuffle or steps[0][2]["cuts"][0][0][-1] == plan.WINDOW_BLOCKS
+    assert not shuffle or steps[0][2]["cuts"][0][0][-1] == RULES.window_blocks
     for step in (3, 20, 35, 36, 38):
         assert sequence(run(data.batch(1000), epochs=1, resume=steps[step][2])) == sequence(steps[step + 1 :])
 
 
 @pytest.mark.parametrize("buffer", [None, 400_000, 1 << 27])
-def test_files_that_are_read_in_their_own_order_need_no_scan(tmp_path, monkeypatch, buffer):
-    monkeypatch.setattr(plan, "TRACKED_BYTES", 0)
-    monkeypatch.setattr(plan, "TRACKED_FILES", 2)
+def test_files_that_are_read_in_their_own_order_need_no_scan(tmp_path, buffer):
     for number in range(10):
         write_tfrecord(tmp_path / str(number), range(number * 5000, number * 5000 + 5000), None)
-    data = rf.read_tfrecord(tmp_path, raw=True)
+    data = with_settings(rf.read_tfrecord(tmp_path, raw=True), **TRACKED)
     data = (data.shuffle(buffer_bytes=buffer) if buffer else data).batch(1000)
     state = None
     for stop in (33, 50):
@@ -131,13 +132,13 @@ def test_files_that_are_read_in_their_own_order_need_no_scan(tmp_path, monkeypat
             state = loader.state_dict()
 
 
-def test_a_long_scan_shows_its_progress_and_can_be_turned_off(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(proving, "PROGRESS_SECONDS", 0)
+def test_a_long_scan_shows_its_progress_and_can_be_turned_off(tmp_path, caplog):
     write_tfrecord(tmp_path / "data", range(6000), None)
     found = {}
     for scan in (True, False):
         caplog.clear()
         data = rf.read_tfrecord(tmp_path, raw=True, scan=scan).shuffle(buffer_bytes=50_000).batch(1000)
+        data = with_settings(data, scan_bytes=50_000, progress_seconds=0)
         with caplog.at_level(logging.WARNING, "raydata_feed"), rf.load(data, epochs=1) as loader:
             found[scan] = [record for batch in loader for record in batch["record"]]
             assert ("scan" in loader.stats()["stage_seconds"]) == scan
@@ -154,7 +155,7 @@ def test_without_the_scan_a_wrong_guess_ends_the_epoch_in_an_error(tmp_path):
 def test_only_much_data_in_many_files_is_read_in_each_files_order():
     def tracks(files, size, guessed=True):
         shards = Shards([], np.full(files, size), np.zeros(files, np.bool_))
-        return lay_out(shards, Estimate(1000, 1000, 0, 0, guessed=guessed), 128 << 20).tracks
+        return lay_out(shards, Estimate(1000, 1000, 0, 0, guessed=guessed), 128 << 20, RULES).tracks
 
     assert tracks(1024, 100 << 20) == 1000
     assert tracks(1024, 100 << 20, guessed=False) == tracks(1024, 1 << 20) == tracks(8, 100 << 30) == 0
@@ -163,7 +164,7 @@ def test_only_much_data_in_many_files_is_read_in_each_files_order():
 @pytest.mark.parametrize("files", [3, 40, 400])
 def test_tracks_give_each_block_once_in_its_files_order_in_even_windows(files):
     sizes = np.random.default_rng(files).integers(0, 400_000 // files, files)
-    windows = Plan(sizes, np.zeros(files, np.bool_), Layout(50, 10_000, 0, tracks=60))
+    windows = Plan(sizes, np.zeros(files, np.bool_), Layout(50, 10_000, 0, tracks=60), RULES.lanes)
     orders = []
     for key in (1, 2):
         reached, seen = dict.fromkeys(range(files), 0), []

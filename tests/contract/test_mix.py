@@ -9,7 +9,7 @@ import pytest
 from feeding import FEATURES, order, run, sequence, write_shards
 
 import raydata_feed as rf
-from raydata_feed.plan.pipeline import WHOLE
+from raydata_feed.ordering import WEIGHT_SUM
 from raydata_feed.reader.tasks.blend import schedule
 
 
@@ -29,8 +29,8 @@ def assert_shares(picks, weights):
 def test_every_prefix_is_within_one_row_of_its_share(seed):
     draw = random.Random(seed)
     weights = [draw.choice([1, 2, 50, 1000, draw.randint(1, 999)]) for _ in range(draw.randint(1, 30))]
-    scaled = [int(Fraction(weight, sum(weights)) * WHOLE) for weight in weights]
-    scaled[0] += WHOLE - sum(scaled)
+    scaled = [int(Fraction(weight, sum(weights)) * WEIGHT_SUM) for weight in weights]
+    scaled[0] += WEIGHT_SUM - sum(scaled)
     picks = schedule(scaled, [0] * len(weights), 20_000)
     assert_shares(picks, weights)
     assert (schedule(scaled, np.bincount(picks[:777], minlength=len(weights)), 99) == picks[777:876]).all()

@@ -4,10 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from feeding import order, run, sequence
+from feeding import order, run, sequence, with_settings
 
 import raydata_feed as rf
-from raydata_feed.stages.text import pack
 
 
 def sequences(lengths):
@@ -25,17 +24,12 @@ def segments(batches):
                 yield tokens[ids == id].tolist()
 
 
-@pytest.fixture
-def small_groups(monkeypatch):
-    monkeypatch.setattr(pack, "MOST_GROUP_TOKENS", 1)
-
-
 @pytest.mark.parametrize("seed", range(16))
-def test_no_token_is_lost_or_repeated(small_groups, seed):
+def test_no_token_is_lost_or_repeated(seed):
     draw = random.Random(seed)
     length, eos, mode = draw.choice([1, 8, 30]), draw.choice([None, -1]), ("whole", "concat")[seed % 2]
     rows = sequences([draw.choice([0, 1, length, 2 * length, draw.randint(0, 40)]) for _ in range(150)])
-    data = rf.from_arrays({"t": rows, "id": np.arange(150)})
+    data = with_settings(rf.from_arrays({"t": rows, "id": np.arange(150)}), most_pack_tokens=1)
     shuffled = data.shuffle(buffer_bytes=3000).pack("t", length, mode=mode, eos=eos)
     packed = data.pack("t", length, mode=mode, eos=eos)
     rows = [row.tolist() + [eos] * bool(eos) for row in rows]

@@ -2,10 +2,21 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import raydata_feed as rf
+from raydata_feed.ordering import Rules
 
 FEATURES = {"id": rf.FixedLen("int64"), "blob": rf.FixedLen("bytes")}
+
+
+def with_settings(data, **numbers):
+    """The dataset with other rules of order, or other tuning, by the names of their fields."""
+    rules = {name: numbers.pop(name) for name in list(numbers) if name in Rules._fields}
+    pipeline = data.pipeline
+    return rf.Dataset(
+        replace(pipeline, rules=pipeline.rules._replace(**rules), tuning=pipeline.tuning._replace(**numbers))
+    )
 
 
 def write_shards(folder, counts, compression=None):

@@ -99,7 +99,7 @@ class GraphRunner:
             case LiveNode():
                 return self._taps.setdefault(node.source, LiveRunner(node.source, self._pool)).chunks(run)
             case ChainNode():
-                made = ChainRunner(node, self._plan_sizes.chain_rows[node.chain], self._budget, self._pool)
+                made = ChainRunner(node, self._plan_sizes, self._graph.tuning, self._budget, self._pool)
                 return self._chains.setdefault(node.chain, made).chunks(run, self._from(node.input, run, restart))
             case MixNode():
                 if node.source not in self._mixes:

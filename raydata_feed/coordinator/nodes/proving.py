@@ -22,11 +22,9 @@ import numpy as np
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Limiter, ahead, spawn
 from raydata_feed.formats.source import Boundaries, Edge
+from raydata_feed.plan.tuning import Tuning
 from raydata_feed.plan.windows import Ints, Lane, Layout, Plan
 from raydata_feed.reader.tasks.scan import Boundary, GuessCuts, ScanSpan, ScanSpans, hash_edges
-
-SCAN_BYTES = 16 << 20  # in one task
-PROGRESS_SECONDS = 5.0  # between the lines that a long scan logs
 
 
 class Frontier:
@@ -50,18 +48,20 @@ class Frontier:
 class _Progress:
     """Logs how far the scans that are under way have come."""
 
-    def __init__(self, log: Callable[[str], object]):
+    def __init__(self, log: Callable[[str], object], tuning: Tuning):
+        self.tuning = tuning
         self._log, self._total, self._done, self._due = log, 0, 0, 0.0
 
     def begin(self, size: int) -> None:
         if self._done == self._total:
-            self._total, self._done, self._due = 0, 0, time.monotonic() + PROGRESS_SECONDS
+            self._total, self._done, self._due = 0, 0, time.monotonic() + self.tuning.progress_seconds
         self._total += size
 
     def advance(self, size: int) -> None:
         self._done += size
-        if time.monotonic() > self._due and self._total > 4 * SCAN_BYTES:  # a small scan only waited for a reader
-            self._due = time.monotonic() + PROGRESS_SECONDS
+        # A small scan that takes long has only waited for a reader.
+        if time.monotonic() > self._due and self._total > 4 * self.tuning.scan_bytes:
+            self._due = time.monotonic() + self.tuning.progress_seconds
             self._log(
                 f"scanning files for record boundaries: {self._done / 1e9:,.1f} of {self._total / 1e9:,.1f} GB. "
                 "If no record holds others, scan=False starts at once"
@@ -71,8 +71,8 @@ class _Progress:
 class Scanners:
     """A feed's scanners. They outlast a move to another checkpoint, which need not scan again."""
 
-    def __init__(self, pool: Pool, log: Callable[[str], object]):
-        self._pool, self._progress = pool, _Progress(log)
+    def __init__(self, pool: Pool, log: Callable[[str], object], tuning: Tuning):
+        self._pool, self._progress = pool, _Progress(log, tuning)
         self._made: dict[tuple[int, Layout], Scanner] = {}
 
     def of(self, source: int, plan: Plan) -> Scanner:
@@ -144,7 +144,7 @@ class Scanner:
         self, lasts: dict[int, int]
     ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, list[tuple[ScanSpan, Ints]]]], None]:
         """A large file is cut into spans that start with a guess, and small files share a task."""
-        step = max(1, SCAN_BYTES // self._block)
+        step = max(1, self._progress.tuning.scan_bytes // self._block)
         spans, room = list[ScanSpan](), step
         for shard, last in lasts.items():
             for first in range(0, last, step):

@@ -33,17 +33,13 @@ from raydata_feed.plan.positions import with_digest
 from raydata_feed.plan.program import Graph, ReadNode
 from raydata_feed.plan.shuffler import Shuffler, ShufflerLink
 from raydata_feed.plan.sizes import PlanSizes
-from raydata_feed.plan.windows import CALL_BYTES, Lane, Plan
+from raydata_feed.plan.windows import Lane, Plan
 from raydata_feed.protocol.reader import Outcome
 from raydata_feed.reader.tasks.diagnose import Blame
 from raydata_feed.reader.tasks.gather import Gather
 from raydata_feed.reader.tasks.read import Hold, Piece, Read, Release, Share
 from raydata_feed.reader.tasks.recheck import RecheckLane
 from raydata_feed.reader.tasks.scan import Boundary
-
-# The sample's estimate is never exact. These two shape the order.
-PIECE_SLACK = 1.5  # a piece may hold this much of its lane's share of the buffer
-PART_SLACK = 1.25  # a part takes more pieces until it holds this much of the buffer
 
 CALLS_A_READER = 2  # in a window, where it has that many lanes
 QUICK_SECONDS = 0.05  # a window that takes each reader less than this goes before all other work
@@ -109,8 +105,9 @@ class ReadRunner:
     ):
         self._node, self._budget, self._pool, self._shuffler = node, budget, pool, shuffler
         self._layout, self._rules, self._buffers = plan_sizes.layouts[node.source], plan_sizes.rules, graph.buffers
-        self._plan = Plan(*graph.shards[node.source], self._layout)
-        self._buffer = (self._layout.buffer or node.shuffle.buffer()) if node.shuffle else 0
+        self._plan = Plan(*graph.shards[node.source], self._layout, self._rules.lanes)
+        self._sizes = self._layout, self._rules.lanes  # for the shuffler
+        self._buffer = (self._layout.buffer or node.shuffle.buffer(self._rules)) if node.shuffle else 0
         self._stage_rows = 0 if node.next_chain is None else plan_sizes.chain_rows[node.next_chain]
         self._streams_go_on = bool(node.shuffle) and self._plan.windows > 1  # from one window into the next
         self._scanner = scanners.of(node.source, self._plan)
@@ -164,7 +161,7 @@ class ReadRunner:
             return Frontier()
         if node.shuffle:
             cuts = await self._shuffler(
-                Shuffler.open_cuts, node.source, self._layout, node.shuffle.seed, run.epoch, window
+                Shuffler.open_cuts, node.source, self._sizes, node.shuffle.seed, run.epoch, window
             )
         else:
             cuts = self._plan.open_cuts(0, window)
@@ -177,7 +174,7 @@ class ReadRunner:
         for number in range(first, self._plan.windows):
             if node.shuffle:
                 lanes = await self._shuffler(
-                    Shuffler.window, node.source, self._layout, node.shuffle.seed, run.epoch, number
+                    Shuffler.window, node.source, self._sizes, node.shuffle.seed, run.epoch, number
                 )
             else:
                 lanes = self._plan.in_order(number)
@@ -195,14 +192,14 @@ class ReadRunner:
 
     def _lane(self, lane: Lane, size: int, ends: dict[int, asyncio.Future[ReaderSlot]]) -> _Lane:
         node = self._node
-        budget = self._buffer * lane.size / size if node.shuffle else CALL_BYTES
+        budget = self._buffer * lane.size / size if node.shuffle else self._rules.call_bytes
         # In file order one stream follows another, so they all count as one lane here.
         line = lane.number if node.shuffle else 0
         after = ends.get(line) if lane.continues(self._layout) else None
         ended = asyncio.get_running_loop().create_future()
         if lane.streamed:
             ends[line] = ended
-        return _Lane(Share(lane, max(1, int(budget * PIECE_SLACK))), after, ended)
+        return _Lane(Share(lane, max(1, int(budget * self._rules.piece_slack))), after, ended)
 
     async def _parts(
         self, run: EpochRun, window: _Window, frontier: Frontier, edges: int, found: dict[int, int]
@@ -288,7 +285,7 @@ class ReadRunner:
     async def _shuffle(self, run: EpochRun, window: _Window, seed: int, pieces: list[_Rows]) -> list[Chunk]:
         rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
         order = await self._shuffler(
-            Shuffler.permute, seed, run.epoch, window.number, window.part, rows, size, self._stage_rows
+            Shuffler.permute, seed, run.epoch, window.number, window.part, rows, size, self._stage_rows, self._rules
         )
         inputs = list(dict.fromkeys(piece.place for piece in pieces if isinstance(piece.place, Output)))
         held = next((piece.place for piece in pieces if isinstance(piece.place, Read)), None)
@@ -311,8 +308,12 @@ class ReadRunner:
 
     async def _read_part(self, run: EpochRun, window: _Window, pieces: list[_Rows]) -> None:
         """Takes pieces until a round ends with enough for a part, or the part is too large to wait for that."""
-        enough = self._buffer * PART_SLACK or 1
-        most = max(self._buffer * PIECE_SLACK, CALL_BYTES) + 1 if self._rules.part_limit else math.inf
+        enough = self._buffer * self._rules.part_slack or 1
+        most = (
+            max(self._buffer * self._rules.piece_slack, self._rules.call_bytes) + 1
+            if self._rules.part_limit
+            else math.inf
+        )
         size, latest_round = 0, None
         by_lane: dict[tuple[bool, int], list[tuple[_Rows, Piece]]] = {}
         while window.lanes and size < (most if window.lanes[0].share.piece == latest_round else enough):

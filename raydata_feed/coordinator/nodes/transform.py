@@ -15,11 +15,10 @@ from raydata_feed.coordinator.waiting import Limiter, ahead
 from raydata_feed.errors import FeedError
 from raydata_feed.plan.positions import digest_in, with_digest
 from raydata_feed.plan.program import ChainNode, ReadNode
-from raydata_feed.plan.sizes import LEAST_CALL_ROWS
+from raydata_feed.plan.sizes import PlanSizes
+from raydata_feed.plan.tuning import Tuning
 from raydata_feed.reader.tasks.recheck import RecheckCall
 from raydata_feed.reader.tasks.transform import Transform
-
-TASK_SECONDS = 0.25  # quicker calls may share a task
 
 _Call: TypeAlias = list[Chunk]
 
@@ -36,8 +35,9 @@ _Jobs: TypeAlias = AsyncGenerator[Callable[[], Coroutine[Any, Any, _Result]], No
 
 
 class ChainRunner:
-    def __init__(self, node: ChainNode, call_rows: int, budget: Budget, pool: Pool):
-        self._node, self._call_rows, self._budget, self._pool = node, call_rows, budget, pool
+    def __init__(self, node: ChainNode, plan_sizes: PlanSizes, tuning: Tuning, budget: Budget, pool: Pool):
+        self._node, self._tuning, self._budget, self._pool = node, tuning, budget, pool
+        self._call_rows, self._least_rows = plan_sizes.chain_rows[node.chain], plan_sizes.rules.least_call_rows
         self._row_seconds = float("inf")  # in the latest task
 
     def chunks(self, run: EpochRun, input: Chunks) -> Chunks:
@@ -98,7 +98,7 @@ class ChainRunner:
             async for chunk in input:
                 while chunk.rows:
                     # Calls start small after each restart point, so that a slow function soon gives its first batch.
-                    most = max(LEAST_CALL_ROWS, 3 * chunk.skip) if ramp else self._call_rows
+                    most = max(self._least_rows, 3 * chunk.skip) if ramp else self._call_rows
                     calls.append([chunk.head(min(self._call_rows, most))])
                     chunk = chunk.after(calls[-1][0].rows)
                     # The rest of a gather's output is at hand, so no call waits here for others to share its task.
@@ -113,9 +113,8 @@ class ChainRunner:
         readers = self._pool.size
         # A small epoch must still have tasks enough for every reader.
         spare = self._pool.survey.records / (self._call_rows * 2 * readers)
-        return min(
-            self._budget.calls_a_task(readers), spare // 1, TASK_SECONDS // (self._row_seconds * self._call_rows)
-        )
+        most = self._tuning.calls_a_task or self._budget.calls_a_task(readers)
+        return min(most, spare // 1, self._tuning.task_seconds // (self._row_seconds * self._call_rows))
 
     async def _groups(self, run: EpochRun, input: Chunks) -> _Jobs:
         calls: list[_Call] = []

@@ -2,14 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from raydata_feed.errors import FeedError
-from raydata_feed.loader.batches import map_leaves
+from raydata_feed.loader.outputs.numpy import Arrays
+from raydata_feed.loader.outputs.output import map_leaves
+
+
+class Tensors(Arrays):
+    def __init__(self, device: Any = None):
+        super().__init__(device)
+        self._mover = None if device is None else Mover(device)
+
+    def send(self, runs: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        if self._mover is not None:  # a step at a time, since a device has little memory to spare
+            yield from ([self._mover.send(to_tensors(batch))] for run in runs for batch in run)
+            return
+        for run in runs:
+            made = []
+            try:
+                for batch in run:
+                    made.append(to_tensors(batch))
+            except FeedError:
+                if made:  # the error belongs to its own step
+                    yield made
+                raise
+            yield made
+
+    def receive(self, sent: Any) -> Any:
+        return sent if self._mover is None else self._mover.receive(sent)
+
+
+FORMAT = Tensors
 
 
 def to_tensors(batch: Any) -> Any:

@@ -13,7 +13,7 @@ from raydata_feed.plan.sizes import PlanSizes, Survey
 from raydata_feed.plan.windows import Plan, SliceMark
 from raydata_feed.reader.blocks import Blocks
 from raydata_feed.reader.reader import Reader, Task
-from raydata_feed.stages.slices import Slice, Take
+from raydata_feed.stages.slices import Slice
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ def _marks(reader: Reader, node: ReadNode) -> tuple[SliceMark, ...]:
     shards = reader.work.sources[node.source].shards
     stages = reader.work.chains[node.chain].stages
     slices = [stage for stage in stages if isinstance(stage, Slice)]
-    marks = [SliceMark(int(isinstance(stage, Take)), len(shards.sizes), 0, 0) for stage in slices]  # past the end
+    marks = [SliceMark(int(not stage.drops_first), len(shards.sizes), 0, 0) for stage in slices]  # past the end
     left = [stage.count for stage in slices]
     if not slices:
         return ()
-    plan = Plan(shards.sizes, shards.streamed, reader.survey.plan_sizes.layouts[node.source])
-    stop = 1 + max(index for index, stage in enumerate(stages) if isinstance(stage, Slice))  # later ones move no mark
+    plan = Plan(shards.sizes, shards.streamed, reader.survey.plan_sizes.layouts[node.source], reader.work.rules.lanes)
+    stop = 1 + max(index for index, stage in enumerate(stages) if stage.slices)  # later ones move no mark
     proved: dict[tuple[int, int], int] = {}
     for streamed, block in plan.every_block():
         reader.check_open()

@@ -15,12 +15,13 @@ from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.errors import portable
 from raydata_feed.formats.source import Boundaries
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.windows import CALL_BYTES, SMALL_CALL_BYTES, Lane
+from raydata_feed.plan.windows import Lane
 from raydata_feed.reader.blocks import Blocks
 from raydata_feed.reader.reader import Reader, Runs, Task
 from raydata_feed.reader.tasks.scan import Boundary, hash_edges, loose_edges
 
 TOGETHER_BYTES = 16 << 20  # of lanes that are decoded in one go; more would not stay in the processor's cache
+RUN_BYTES = 256 << 10  # smaller batches are joined
 COLUMN_RUN_BYTES = 2 << 10  # of each column in a run, which costs about 500 bytes however few rows it has
 
 
@@ -80,7 +81,7 @@ class Read(Task[Pieces]):
     def _shares(self, reader: Reader) -> tuple[Runs, list[Piece]]:
         runs, pieces = [], []
         # Only a row that is larger than its lane's share can pass this. Stages may make one for every lane.
-        room = sum(share.limit for share in self.shares) + CALL_BYTES
+        room = sum(share.limit for share in self.shares) + reader.survey.plan_sizes.rules.call_bytes
         for shares in self._neighbours(reader):
             together = self._together(reader, shares) if len(shares) > 1 else None
             for rows, found in [together] if together else (self._alone(reader, share) for share in shares):
@@ -97,8 +98,8 @@ class Read(Task[Pieces]):
         if pieces is None:
             blocks = Blocks(reader, self.source, self.chain, self.epoch, share.lane.streamed, self.proved)
             # Joining gives a type, and so a size, to a column that a stage left empty. There it shapes the order.
-            least = max(SMALL_CALL_BYTES, COLUMN_RUN_BYTES * len(reader.work.sources[self.source].schema))
-            run_bytes = CALL_BYTES if staged else least
+            least = max(RUN_BYTES, COLUMN_RUN_BYTES * len(reader.work.sources[self.source].schema))
+            run_bytes = reader.survey.plan_sizes.rules.call_bytes if staged else least
             pieces = _pieces(blocks.lane(share.lane, afresh=self.attempt > 0), share.limit, run_bytes)
             for _ in range(share.piece):  # such a share has its call to itself
                 next(pieces)
@@ -206,7 +207,7 @@ def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tu
         small.append(rows.slice(start))
         room -= size - used
         del rows
-        if room < -SMALL_CALL_BYTES:  # the next row may be as large, so it is not made just to see if there is one
+        if room < -RUN_BYTES:  # the next row may be as large, so it is not made just to see if there is one
             yield piece(), True
             room = joined_at = limit
         elif joined_at - room >= run_bytes:

@@ -20,18 +20,15 @@ from raydata_feed.columns.types import conform, unify
 from raydata_feed.errors import FeedError
 from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
 from raydata_feed.formats.source import Proof
-from raydata_feed.plan.pipeline import WHOLE, Mixture, shared_schema
+from raydata_feed.ordering import WEIGHT_SUM
+from raydata_feed.plan.pipeline import Mixture, shared_schema
 from raydata_feed.plan.program import ChainNode, LiveNode, MixNode, Node, ReadNode, SliceNode, reads
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.sizes import LEAST_CALL_ROWS, PlanSizes, Survey
-from raydata_feed.plan.windows import CALL_BYTES, EPOCH_CALLS, Estimate, Layout, call_share, lay_out
-from raydata_feed.reader.reader import Reader, Task, in_small_calls
-from raydata_feed.stages.groups import GroupStage, ShuffleGroups
+from raydata_feed.plan.sizes import PlanSizes, Survey
+from raydata_feed.plan.windows import Estimate, Layout, lay_out
+from raydata_feed.reader.reader import Reader, T, Task, in_small_calls
+from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.slices import Skip, Slice, Take
-from raydata_feed.stages.stage import RowStage
-
-STAGE_SAMPLE = 64  # rows; stages may be slow, and the first batch waits for them
-SAMPLE_BYTES = 64 << 20  # that a stage makes of the sample at once, and that later chains are given of it
 
 
 @dataclass(frozen=True)
@@ -56,20 +53,21 @@ class AdoptSurvey(Task[None]):
 
 
 def survey(reader: Reader) -> Survey:
-    surveyor = _Surveyor(reader, STAGE_SAMPLE)
+    surveyor = _Surveyor(reader, reader.work.rules.stage_sample)
     if surveyor.unsettled:
         # A filter let nothing through, or a column held only None: the whole sample may tell more.
         surveyor = _Surveyor(reader, None)
     if surveyor.unsettled and surveyor.sliced:
         # The rows that `skip` leaves out are mostly like those that it keeps, but they may be a header.
         with contextlib.suppress(Exception):
-            surveyor = _Surveyor(reader, STAGE_SAMPLE, obey_slices=False)
-    layouts, rows, schemas = (
-        tuple(value for _, value in sorted(found.items()))
-        for found in (surveyor.layouts, surveyor.chain_rows, surveyor.schemas)
-    )
+            surveyor = _Surveyor(reader, reader.work.rules.stage_sample, obey_slices=False)
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
-    return Survey(PlanSizes(layouts, rows), schemas, surveyor.schema, surveyor.inlets, surveyor.records)  # type: ignore[arg-type]
+    sizes = PlanSizes(_in_order(surveyor.layouts), _in_order(surveyor.chain_rows), reader.work.rules)
+    return Survey(sizes, _in_order(surveyor.schemas), surveyor.schema, surveyor.inlets, surveyor.records)
+
+
+def _in_order(by_number: dict[int, T]) -> tuple[T, ...]:
+    return tuple(by_number[number] for number in sorted(by_number))
 
 
 def tapped_rows(rows: list[dict[str, Any]], first: int, schema: pa.Schema | None) -> Rows:
@@ -89,6 +87,7 @@ class _Sampled(NamedTuple):
 class _Surveyor:
     def __init__(self, reader: Reader, most_rows: int | None, obey_slices: bool = True):
         self._reader, self._most_rows, self._obey_slices = reader, most_rows, obey_slices
+        self._rules = reader.work.rules
         self.layouts: dict[int, Layout] = {}
         self.chain_rows: dict[int, int] = {}
         self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
@@ -122,7 +121,7 @@ class _Surveyor:
     def _mix(self, node: MixNode) -> _Sampled:
         mixture = self._reader.work.sources[node.source]
         assert isinstance(mixture, Mixture)
-        flows, shares = [self.node(input) for input in node.inputs], [weight / WHOLE for weight in node.weights]
+        flows, shares = [self.node(input) for input in node.inputs], [weight / WEIGHT_SUM for weight in node.weights]
         try:
             schema = self.inlets[node.source] = shared_schema([flow.schema for flow in flows])
         except ValueError as error:
@@ -143,15 +142,17 @@ class _Surveyor:
         reader = self._reader
         tap = reader.taps.get(source) or reader.open_tap(source)
         # A shuffle must not depend on timing. Otherwise the sample waits only for what the first step needs anyway.
-        fixed = any(isinstance(stage, GroupStage) for chain in reader.work.chains for stage in chain.stages)
-        count = STAGE_SAMPLE if fixed else reader.work.step_rows
+        fixed = any(stage.takes_groups for chain in reader.work.chains for stage in chain.stages)
+        count = self._rules.stage_sample if fixed else reader.work.step_rows
         while (found := tap.peek(count, POLL_SECONDS)) is None:
             reader.check_open()
         found = found[:count] if fixed else tap.peek(TAP_ROWS, POLL_SECONDS) or tap.peek(0, 0) or []
         rows = tapped_rows(found, 0, None) if found else join([])
         self.layouts[source], self.inlets[source] = Layout(1, 0, 0), visible(rows).schema if found else None
         row_bytes = total_size(rows) / len(found) if found else 1024.0
-        return _Sampled(rows.slice(0, self._most_rows), self.inlets[source], row_bytes, TAP_ROWS * EPOCH_CALLS)
+        return _Sampled(
+            rows.slice(0, self._most_rows), self.inlets[source], row_bytes, TAP_ROWS * self._rules.epoch_calls
+        )
 
     def _read(self, node: ReadNode, sliced: bool) -> _Sampled:
         source = self._reader.work.sources[node.source]
@@ -162,7 +163,7 @@ class _Surveyor:
         records = max(int(source.shards.sizes.sum()) / record, 1)
         self.records += records
         stages = self._reader.work.chains[node.chain].stages
-        sliced = (sliced and not node.shuffle) or any(isinstance(stage, Slice) for stage in stages)
+        sliced = (sliced and not node.shuffle) or any(stage.slices for stage in stages)
         if sliced and self._obey_slices and count:
             shards = origin(rows)[0]  # only the first shard's rows are at known places in the order
             rows = rows.slice(0, min(int((shards == shards[0]).sum()), self._most_rows or count))
@@ -171,12 +172,12 @@ class _Surveyor:
             rows = gather([rows], spread, self._most_rows)[0]
         flow = self._chain(node.chain, _Sampled(rows, source.schema, row_bytes, records))
         stage_rows = self.chain_rows[node.chain] if stages else 0
-        grouped = any(isinstance(stage, GroupStage) for stage in stages)
+        grouped = any(stage.takes_groups for stage in stages)
         decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
         estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share)
-        buffer = node.shuffle.buffer(node.share) if node.shuffle else None
-        layout = lay_out(source.shards, estimate, buffer)
-        shared = node.shuffle and buffer != node.shuffle.buffer()
+        buffer = node.shuffle.buffer(self._rules, node.share) if node.shuffle else None
+        layout = lay_out(source.shards, estimate, buffer, self._rules)
+        shared = node.shuffle and buffer != node.shuffle.buffer(self._rules)
         self.layouts[node.source] = layout._replace(buffer=buffer or 0) if shared else layout
         return flow
 
@@ -188,20 +189,21 @@ class _Surveyor:
         # The sample is one call, unless a stage makes it too large for that.
         for rows, found in in_small_calls(lambda rows: self._call(chain, start._replace(rows=rows), left), start.rows):
             calls.append(found)
-            if rows.num_rows and sum(map(total_size, kept)) < SAMPLE_BYTES:
+            if rows.num_rows and sum(map(total_size, kept)) < self._rules.sample_bytes:
                 kept.append(rows)
         flows = [_merged(found) for found in zip(*calls, strict=True)]
         self.unsettled |= any(
             flow.schema is None or any(map(pa.types.is_null, flow.schema.types))
             for stage, flow in zip(stages, flows, strict=True)
-            if not isinstance(stage, Slice)
+            if not stage.slices
         )
         self.schemas[chain] = tuple(flow.schema for flow in flows)
         widest = max([start.row_bytes, *(flow.row_bytes * flow.total / start.total for flow in flows)])
-        spread = max(start.total / EPOCH_CALLS, LEAST_CALL_ROWS)
-        most = min((stage.most_rows for stage in stages), default=RowStage.most_rows)
+        spread = max(start.total / self._rules.epoch_calls, self._rules.least_call_rows)
+        most = self._rules.slow_call_rows if any(stage.slow for stage in stages) else self._rules.call_rows
         group = next((flow.group for flow in reversed(flows) if flow.group), 0)
-        self.chain_rows[chain] = group or max(1, int(min(CALL_BYTES * call_share(share) / widest, spread, most)))
+        size = self._rules.call_bytes * self._rules.call_share(share)
+        self.chain_rows[chain] = group or max(1, int(min(size / widest, spread, most)))
         if not flows:
             return start
         return flows[-1]._replace(rows=join([conform(rows, flows[-1].schema) for rows in kept]), group=0)
@@ -209,7 +211,7 @@ class _Surveyor:
     def _call(self, chain: int, flow: _Sampled, left: dict[int, int]) -> tuple[Rows, list[_Sampled]]:
         """What a chain makes of some of the sample, and the flow after each stage, without its rows."""
         work, flows, counts = self._reader.work, [], dict(left)
-        limit = SAMPLE_BYTES if flow.rows.num_rows > 1 else 0
+        limit = self._rules.sample_bytes if flow.rows.num_rows > 1 else 0
         for index, stage in enumerate(work.chains[chain].stages):
             given, group = flow, 0
             if isinstance(stage, Slice):
@@ -219,19 +221,20 @@ class _Surveyor:
                 flow = self._stage(chain, index, flow, limit)
             if isinstance(stage, GroupStage):
                 share = work.chains[chain].share
-                share = share if isinstance(stage, ShuffleGroups) else call_share(share)
-                group = stage.group_rows(given.rows, given.row_bytes, work.step_rows, share)
+                group = stage.group_rows(given.rows, given.row_bytes, work.step_rows, share, self._rules)
             flows.append(flow._replace(rows=join([]), group=group))
         left.update(counts)
         return flow.rows, flows
 
     def _stage(self, chain: int, index: int, flow: _Sampled, limit: int) -> _Sampled:
         given = flow.rows.num_rows
-        rows = join([self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None, limit, True)] if given else [])
+        rows = join(
+            [self._reader.apply_stage(chain, index, flow.rows, Epoch(0), None, limit, self._rules)] if given else []
+        )
         if not rows.num_rows:
             return flow._replace(rows=rows, schema=None)
         growth = rows.num_rows / given
-        if not isinstance(self._reader.work.chains[chain].stages[index], GroupStage):
+        if not self._reader.work.chains[chain].stages[index].takes_groups:
             growth = max(1, growth)
         return _Sampled(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
 

@@ -14,9 +14,7 @@ from raydata_feed.columns.origin import Rows, origin_hashes
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import FeedError, portable
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.windows import CALL_BYTES
 from raydata_feed.reader.reader import Reader, Task, smaller_call
-from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.stage import TooLarge
 
 
@@ -65,7 +63,7 @@ class Transform(Task[Made]):
                 break
             made.append(rows)
             calls.append((rows.num_rows, total_size(rows), digest))
-            if sum(size for _, size, _ in calls) > len(self.calls) * CALL_BYTES:
+            if sum(size for _, size, _ in calls) > len(self.calls) * reader.work.rules.call_bytes:
                 break
         return [join(made)], Made(calls, error, split)
 
@@ -75,7 +73,7 @@ class Transform(Task[Made]):
         if not chain.selects:
             return None
         hashes = origin_hashes(made)
-        ordered = isinstance(chain.stages[0], GroupStage)
+        ordered = chain.stages[0].takes_groups
         return int((hashing.scramble(0, np.arange(len(hashes)), hashes) if ordered else hashes).sum())
 
     def _call(self, reader: Reader, rows: Rows) -> Rows:

@@ -23,7 +23,7 @@ class DecodeImage(ColumnStage):
     """Replaces each encoded image with an array of (height, width, channels)."""
 
     kind = "decode_image"
-    most_rows = 1024
+    slow = True
 
     def __init__(
         self,

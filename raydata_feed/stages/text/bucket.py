@@ -10,19 +10,17 @@ from raydata_feed.columns.buffers import is_bytes, is_list
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.padding import lengths
+from raydata_feed.ordering import Rules
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.stage import Context
-
-# With n steps in a group, a step spans about 1/n of the range of lengths. These shape the order.
-GROUP_STEPS, LEAST_GROUP_STEPS = 64, 8
-GROUP_BYTES, LEAST_GROUP_ROWS = 128 << 20, 4096
 
 
 class Bucket(GroupStage, ColumnStage):
     """Sorts a group by length, cuts it into steps, and puts those in random order."""
 
     kind = "bucket_by_length"
+    reorders = sorts_steps = True
 
     def __init__(self, column: str):
         self.column = column_name(column)
@@ -34,9 +32,12 @@ class Bucket(GroupStage, ColumnStage):
     def random(self) -> bool:
         return True
 
-    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float) -> int:
-        steps = min(max(GROUP_STEPS, LEAST_GROUP_ROWS // step_rows), int(GROUP_BYTES / (row_bytes * step_rows)))
-        return max(steps, LEAST_GROUP_STEPS) * step_rows
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float, rules: Rules) -> int:
+        steps = max(rules.bucket_steps, rules.least_bucket_rows // step_rows)
+        return (
+            max(min(steps, int(rules.most_bucket_bytes / (row_bytes * step_rows))), rules.least_bucket_steps)
+            * step_rows
+        )
 
     def check(self, schema: pa.Schema) -> None:
         type = self._type_of(schema, self.column)

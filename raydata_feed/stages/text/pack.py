@@ -24,6 +24,7 @@ from raydata_feed.columns.buffers import (
 )
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin
 from raydata_feed.columns.padding import filling
+from raydata_feed.ordering import Rules
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.stage import Context
@@ -31,11 +32,6 @@ from raydata_feed.stages.stage import Context
 Ints = NDArray[np.int64]
 Token = int | float | Mapping[str, int | float]
 ADDED = ("segment_ids", "positions")
-
-# A group's last row is half empty on average, so it should fill many. These shape the order.
-GROUP_ROWS, LEAST_GROUP_ROWS = 256, 16
-LEAST_GROUP_TOKENS, MOST_GROUP_TOKENS = 1 << 18, 1 << 22
-MOST_GROUP_SEQUENCES = 1 << 18
 
 
 class Pack(GroupStage, ColumnStage):
@@ -61,10 +57,11 @@ class Pack(GroupStage, ColumnStage):
     def keeps_count(self) -> bool:
         return False
 
-    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float) -> int:
-        tokens = min(max(GROUP_ROWS * self.length, LEAST_GROUP_TOKENS), MOST_GROUP_TOKENS) * share
+    def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float, rules: Rules) -> int:
+        tokens = min(max(rules.pack_rows * self.length, rules.least_pack_tokens), rules.most_pack_tokens)
+        tokens = int(tokens * rules.call_share(share))
         usual = np.diff(offsets_of(sample.column(self.columns[0]))).mean() if sample.num_rows else 256
-        return int(min(max(tokens, LEAST_GROUP_ROWS * self.length) / max(usual, 1), MOST_GROUP_SEQUENCES)) + 1
+        return int(min(max(tokens, rules.least_pack_rows * self.length) / max(usual, 1), rules.most_pack_sequences)) + 1
 
     def check(self, schema: pa.Schema) -> None:
         for name in self.columns:

@@ -5,10 +5,10 @@ from itertools import pairwise
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.plan.pipeline import WHOLE
+from raydata_feed.ordering import WEIGHT_SUM
 from raydata_feed.reader.tasks.blend import schedule
 
-EXTREMES = [-(1 << 63), -1, 0, 1, (1 << 48) - 1, 1 << 48, WHOLE, (1 << 63) - 1]
+EXTREMES = [-(1 << 63), -1, 0, 1, (1 << 48) - 1, 1 << 48, WEIGHT_SUM, (1 << 63) - 1]
 
 
 def check_mixtures(case):
@@ -17,12 +17,14 @@ def check_mixtures(case):
 
 
 def check_schedule(case):
-    cuts = {case.randrange(1, WHOLE >> case.choice([0, 0, 8, 60])) for _ in range(case.choice([0, 1, 2, 9]))}
-    weights = [stop - start for start, stop in pairwise([0, *sorted(cuts), WHOLE])]
+    cuts = {case.randrange(1, WEIGHT_SUM >> case.choice([0, 0, 8, 60])) for _ in range(case.choice([0, 1, 2, 9]))}
+    weights = [stop - start for start, stop in pairwise([0, *sorted(cuts), WEIGHT_SUM])]
     counts, picks = [0] * len(weights), schedule(weights, [0] * len(weights), 200).tolist()
     for rows, pick in enumerate(picks, 1):
         counts[pick] += 1
-        assert all(abs(count * WHOLE - rows * weight) < WHOLE for count, weight in zip(counts, weights, strict=True))
+        assert all(
+            abs(count * WEIGHT_SUM - rows * weight) < WEIGHT_SUM for count, weight in zip(counts, weights, strict=True)
+        )
     at = case.randrange(len(picks))
     assert schedule(weights, [picks[:at].count(n) for n in range(len(weights))], 200 - at).tolist() == picks[at:]
     case.counts.update(rows=len(picks))

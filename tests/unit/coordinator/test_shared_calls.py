@@ -3,13 +3,11 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from feeding import FEATURES, on_every_rank, order, run, write_shards
+from feeding import FEATURES, on_every_rank, order, run, with_settings, write_shards
 from mishaps import wait_for
 
 import raydata_feed as rf
 from raydata_feed.coordinator import coordinator, waiting
-from raydata_feed.coordinator.budget import Budget
-from raydata_feed.coordinator.nodes import transform as transforming
 from raydata_feed.formats.records import source as records
 from raydata_feed.reader.tasks import read as reading
 from raydata_feed.reader.tasks import transform as tasks
@@ -63,22 +61,20 @@ def fussy(batch):
     return {"id": batch["id"][:count] * 10_000 + batch["id"][0]}
 
 
-@pytest.fixture
-def sharing(monkeypatch):
+def sharing(data):
     """Lets local calls share a task, as those on Ray do."""
-    return lambda: monkeypatch.setattr(Budget, "calls_a_task", lambda budget, readers: 4)
+    return with_settings(data, calls_a_task=4, task_seconds=1e9)
 
 
-def test_calls_that_share_a_task_keep_their_rows_and_checkpoints(tmp_path, sharing):
+def test_calls_that_share_a_task_keep_their_rows_and_checkpoints(tmp_path):
     data = rf.read_tfrecord(write_shards(tmp_path, [5000]), FEATURES).shuffle(buffer_bytes=70_000).map_batches(fussy)
     expected = run(data.batch(37), epochs=2, trainers=2)
-    sharing()
+    data = sharing(data)
     assert run(data.batch(37), epochs=2, trainers=2, readers=1) == expected
     assert run(data.batch(37), epochs=2, trainers=2, readers=1, resume=expected[20][2]) == expected[21:]
 
 
-def test_groups_that_share_a_task_keep_their_rows_and_checkpoints(sharing, monkeypatch):
-    monkeypatch.setattr(transforming, "TASK_SECONDS", 1e9)
+def test_groups_that_share_a_task_keep_their_rows_and_checkpoints(monkeypatch):
     ids = np.arange(60_000)
     rows = rf.from_arrays({"id": ids, "t": pa.array([[1] * (id % 7) for id in ids])})
     data = rows.shuffle(buffer_bytes=1 << 20).bucket_by_length("t", 50)
@@ -89,7 +85,7 @@ def test_groups_that_share_a_task_keep_their_rows_and_checkpoints(sharing, monke
         return transform(task, reader, inputs)
 
     monkeypatch.setattr(tasks.Transform, "run", counting)
-    sharing()
+    data = sharing(data)
     assert run(data, epochs=2, readers=1) == expected
     assert max(shared) > 1
     assert run(data, epochs=2, readers=1, resume=expected[700][2]) == expected[701:]
@@ -97,7 +93,7 @@ def test_groups_that_share_a_task_keep_their_rows_and_checkpoints(sharing, monke
 
 @pytest.mark.parametrize("place", [3000, 3100, 3200, 3300])
 @pytest.mark.parametrize("fault", ["raises", "changes type"])
-def test_a_fault_in_a_shared_task_comes_at_its_own_step(sharing, place, fault):
+def test_a_fault_in_a_shared_task_comes_at_its_own_step(place, fault):
     shuffled = rf.range(6400).shuffle()
     bad = order(shuffled)[place]
 
@@ -107,16 +103,14 @@ def test_a_fault_in_a_shared_task_comes_at_its_own_step(sharing, place, fault):
             raise KeyError("unlucky")
         return {**batch, "late": [1.5 if hit else None] * len(batch["id"])}
 
-    def until_the_error():
+    def until_the_error(shuffled):
         steps, data = [], shuffled.map_batches(stage).batch(100)
         with rf.load(data, readers=1) as loader, pytest.raises(rf.FeedError, match=r"unlucky|one type") as caught:
             steps.extend(batch["id"].tolist() for batch in loader)
         # The loader finds a change of type, when it takes several steps in hand.
         return len(steps) if fault == "raises" else None, str(caught.value).partition("\n")[0]
 
-    expected = until_the_error()
-    sharing()
-    assert until_the_error() == expected
+    assert until_the_error(sharing(shuffled)) == until_the_error(shuffled)
 
 
 @pytest.mark.parametrize("remainder", ["keep", "pad"])

@@ -4,13 +4,11 @@ import subprocess
 import sys
 import threading
 import time
-from functools import partial
 
 import pytest
+from feeding import with_settings
 
 import raydata_feed as rf
-from raydata_feed.reader import reader
-from raydata_feed.reader.watchdog import Watchdog
 
 STUCK = """
 import sys, time, raydata_feed as rf
@@ -31,15 +29,13 @@ def lines(tmp_path):
     return tmp_path / "lines.txt"
 
 
-def test_a_stuck_function_is_logged_once_and_the_feed_goes_on(lines, monkeypatch, caplog):
-    monkeypatch.setattr(reader, "Watchdog", partial(Watchdog, seconds=0.5))
-
+def test_a_stuck_function_is_logged_once_and_the_feed_goes_on(lines, caplog):
     def wait_until_logged(row):
         while row["text"] == "1500" and "line 1501" not in caplog.text:
             time.sleep(0.01)
         return row
 
-    assert len(list(rf.read_text(lines).map(wait_until_logged))) == 2000
+    assert len(list(with_settings(rf.read_text(lines), stall_seconds=0.5).map(wait_until_logged))) == 2000
     [message] = [message for message in caplog.messages if "line 1501" in message]
     assert message.startswith(str(lines)) and "map(wait_until_logged) has not returned for 0.5 s" in message
     assert "in wait_until_logged" in message

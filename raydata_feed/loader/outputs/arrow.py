@@ -1,0 +1,29 @@
+"""Batches as Arrow tables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+
+from raydata_feed.columns.buffers import unsliced
+from raydata_feed.columns.from_python import from_columns
+from raydata_feed.columns.origin import Rows
+from raydata_feed.loader.outputs.output import Output
+
+
+class Tables(Output):
+    arrays = False
+
+    def rows(self, rows: Rows) -> list[Any]:
+        return self.batches(rows, rows.num_rows)
+
+    def batches(self, rows: Rows, count: int) -> list[Any]:
+        size = rows.num_rows // count
+        return [pa.Table.from_batches([unsliced(rows.slice(index * size, size))]) for index in range(count)]
+
+    def adopted(self, batch: Any) -> Any:
+        return pa.Table.from_batches([from_columns(batch)]) if isinstance(batch, dict) else batch
+
+
+FORMAT = Tables

@@ -1,0 +1,67 @@
+"""Every number and rule that shapes the order of rows.
+
+A checkpoint holds its run's `Rules`, as a list, and a resume goes by those. So a new default changes only fresh runs.
+Add a field at the end, and give the checkpoints that lack it the value that they were made with.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+WEIGHT_SUM = 1 << 62  # of the integers to which a mixture's weights are scaled. A checkpoint is bound to those
+
+
+class Rules(NamedTuple):
+    # These decide how the rows of a window come together, all through a run.
+    lanes: int = 32  # the most in a window, of plain files and of streams
+    call_bytes: int = 4 << 20  # decoded bytes that a reader call aims for
+    piece_slack: float = 1.5  # a piece may hold this much of its lane's share of the buffer
+    part_slack: float = 1.25  # a part takes more pieces until it holds this much of the buffer
+    chunk_bytes: int = 16 << 20  # that a chunk aims for where no stage follows the shuffle
+    most_chunks: int = 256  # in a part, where one does
+    least_call_rows: int = 16  # in the first call after a shuffle, and in any call of a small dataset
+    buffer_bytes: int = 128 << 20  # a shuffle's default
+    call_limit: int = 32 << 20  # a call that makes more bytes than this is split; 0 for no limit
+    split_margin: int = 8  # how far below that limit its smaller calls aim
+    probed_rows: int = 16  # a larger call of map_batches is tried on one row first, if the sample never reached it
+    part_limit: bool = True  # whether a part may end before each lane has added a piece
+    whole_windows: bool = True  # whether, without a shuffle, a position counts rows from its window's start
+    fresh_turns: bool = True  # whether a row that a mixture repeats draws other random numbers each time
+    follows_moves: bool = True  # whether rows that map_batches has permuted count as made, and draw as such
+
+    # These decide the sizes of blocks, windows and calls, once, at a run's start.
+    stage_sample: int = 64  # rows of the sample that go through the stages, which may be slow
+    sample_bytes: int = 64 << 20  # that a stage makes of the sample at once, and that later chains are given of it
+    window_blocks: int = 1000  # blocks that a window aims for
+    block_records: int = 8  # a smaller block wastes too much of what is read on finding its edges
+    small_call_bytes: int = 256 << 10  # below this, a call that runs no stage costs more than it does
+    epoch_calls: int = 64  # a small dataset is still cut into this many calls, since its stages may be slow
+    call_rows: int = 65_536  # the most in a call
+    slow_call_rows: int = 1024  # the same for a stage that works a row at a time, since the first batch waits for one
+    most_streams: int = 1024  # beyond this, neighbouring row groups share a stream
+    # Data that needs proof of its boundaries is read in each file's own order, which proves them with no scan, if it
+    # has this many bytes and is this many times its largest file. Fewer files would not mix well that way.
+    tracked_bytes: int = 1 << 30
+    tracked_files: int = 200
+    mixture_memory: int = 2  # a mixture of any number of sources takes the buffers of this many
+    least_buffer_bytes: int = 64 << 10  # of one of its sources
+    # A group of `pack` fills this many rows, since its last is half empty on average; but its tokens stay in bounds.
+    pack_rows: int = 256
+    least_pack_rows: int = 16
+    least_pack_tokens: int = 1 << 18
+    most_pack_tokens: int = 1 << 22
+    most_pack_sequences: int = 1 << 18
+    # With n steps in a group of `bucket_by_length`, a step spans about 1/n of the range of lengths.
+    bucket_steps: int = 64
+    least_bucket_steps: int = 8
+    least_bucket_rows: int = 4096
+    most_bucket_bytes: int = 128 << 20
+
+    def call_share(self, share: float) -> float:
+        """The share of the usual call for a source with this share of the usual memory. Small calls are slow."""
+        return min(1, max(8 * share, 1 / 32))
+
+
+RULES = Rules()
+# A checkpoint of version 1 holds the sizes that the second group of rules gave, and none of the rules themselves.
+RULES_OF_VERSION_1 = Rules(32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False)
