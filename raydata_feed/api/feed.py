@@ -18,7 +18,7 @@ from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Format
 from raydata_feed.loader.client import Client
-from raydata_feed.loader.loader import Loader, LoaderOptions, client_of, dismiss
+from raydata_feed.loader.loader import Loader, LoaderOptions, client_of, dismiss, halt
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
 from raydata_feed.plan.program import Program, compile_pipeline, reads
@@ -127,8 +127,8 @@ class Feed:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
         if not self._closer.closed:
             sent = None if error is None else portable(error, "The driver")
-            for client in self._clients():
-                client.halt()
+            for loader in list(self._loaders):
+                halt(loader)
             self._stop_requested = True
             self._runtime.link.call(Calls.request_stop, sent, error is not None)
 

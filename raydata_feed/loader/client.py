@@ -1,8 +1,8 @@
 """A rank's connection to its coordinator.
 
 Two threads serve it. The fetcher asks for leases and turns them into batches, a little ahead of the trainer. The
-watcher waits for notices, and tells the coordinator where the trainer is. The trainer takes what is ready, and
-runs the functions after `batch` on it.
+watcher waits for news of a stop, and tells the coordinator where the trainer is. The trainer takes what is ready,
+and runs the functions after `batch` on it.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Concatenate, NoReturn
 
-from raydata_feed.errors import FeedError, FeedTimeout, afresh, portable
+from raydata_feed.errors import FeedError, FeedTimeout, portable
 from raydata_feed.loader.batches import Batcher
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.protocol.coordinator import Calls, Link, P, T
-from raydata_feed.protocol.messages import FeedSpec, Lease, Point, Progress, Reply, StopState
+from raydata_feed.protocol.messages import FeedSpec, Lease, Point, Progress, Reply
 from raydata_feed.protocol.reader import InputLost
+from raydata_feed.protocol.stopping import RankSide
 from raydata_feed.runtimes.cleanup import start_thread
 
 DELIVERIES_AHEAD = 2
@@ -50,20 +51,15 @@ class Delivery:
         return max((self.end - self.point.step) / self.lease.at_once, 1 / 3)
 
 
-class Stopped(Exception):
-    """The feed has stopped before the point that was asked for."""
-
-
 class Client:
-    def __init__(self, link: Link, spec: FeedSpec, rank: int, batcher: Batcher):
+    def __init__(self, link: Link, spec: FeedSpec, rank: int, batcher: Batcher, stop: RankSide):
         self._link, self._epochs, self._rank, self._batcher = link, spec.epochs, rank, batcher
-        self._steps = spec.steps
+        self._steps, self._stop = spec.steps, stop
         self._lock = threading.RLock()  # quicker to enter than its condition
         self._changed = threading.Condition(self._lock)
         self._telling = threading.RLock()  # progress is sent in the order in which it was taken
-        self._notice: StopState = link.call(Calls.connect, rank).result()
-        self._halted = self._notice.stopping
-        self._closed = self._done = self._cut_off = False
+        stop.connect(link.call(Calls.connect, rank).result(), spec.start.epoch)
+        self._cut_off = False
         self._numbers = itertools.count()
         self._left: list[tuple[int, int, int]] = []
         self._deliveries: deque[Delivery] = deque()
@@ -71,35 +67,33 @@ class Client:
         self._began: float | None = None
         self._waiting_since: float | None = None
         self._waited = self._elapsed = 0.0
-        self.point = Point(0, spec.start.epoch, -1)
         self.rows = 0
-        self.failed = False
         self._fetcher = start_thread("fetcher", self._fetch_all)
         self._watcher = start_thread("watcher", self._watch)
 
     @property
     def holds_up_others(self) -> bool:
         """Whether there are other ranks, and this one has not had its last step."""
-        return self._steps.trainers > 1 and not self._done
+        return self._steps.trainers > 1 and not self._stop.done
 
     def begin(self, point: Point) -> None:
         """Passes the start of an epoch, and lets go of all that is before it. Raises Stopped."""
         with self._changed:
-            self._changed.wait_for(lambda: self._open_to(point))
-            self.point = point
+            self._changed.wait_for(lambda: self._stop.may_pass(point))
+            self._stop.point = point
             self._go_to(point)
 
     def take(self, point: Point, timeout: float | None) -> tuple[Delivery, Any]:
         """Passes `point` and returns its batch, or None if the epoch has no such step. Raises Stopped."""
         with self._lock:
-            if self._halted or not self._deliveries:
+            if self._stop.halted or not self._deliveries:
                 self._wait_for_data(point, timeout)
             delivery = self._deliveries[0]
             if delivery.error is not None:
                 self._stop_for(delivery.error)
             batch, rank_rows = None, delivery.lease.rank_rows
             if rank_rows is not None:
-                batch, self.point = delivery.batches.popleft(), point
+                batch, self._stop.point = delivery.batches.popleft(), point
             if not delivery.batches:
                 self._deliveries.popleft()
                 self._changed.notify_all()
@@ -121,10 +115,11 @@ class Client:
             self._go_to(Point(epoch.generation, epoch.epoch + 1, 0))
 
     def seek(self, start: Checkpoint) -> None:
-        point = Point(self.point.generation + 1, start.epoch, -1)
+        point = Point(self._stop.point.generation + 1, start.epoch, -1)
         with self._changed:
-            self._changed.wait_for(lambda: self._open_to(point))
-            self.point, self._done, self._wanted = point, False, None
+            self._changed.wait_for(lambda: self._stop.may_pass(point))
+            self._stop.seek(point)
+            self._wanted = None
             self._deliveries.clear()
         self.flush()  # of the epochs that it has left, which count for nothing once the feed has moved
         self._link.call(Calls.seek, self._rank, point.generation, start).result()
@@ -134,25 +129,22 @@ class Client:
 
     def finish(self) -> None:
         """Says that the trainer has reached the epoch limit or the stop."""
-        if not self._done:
-            self._elapsed, self._done = self._progress_seconds(), True
+        if not self._stop.done:
+            self._elapsed = self._progress_seconds()
+            self._stop.finish()
             self.flush()
-
-    def halt(self) -> None:
-        """Takes no more steps until a stop, which someone has requested, is settled. Safe in a signal handler."""
-        self._halted = True
 
     def fail(self, error: FeedError) -> None:
         """Takes note that the coordinator is gone."""
-        known = self._notice.error
-        self._adopt(self._notice._replace(stopping=True, error=known or error, urgent=True, closed=known is None))
+        with self._changed:
+            self._stop.lose(error)
+            self._changed.notify_all()
 
     def at_stop(self) -> bool:
         """Whether the trainer has come to the stop."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._halted or self._notice.stop or self._notice.urgent or self._closed)
-            stop = self._notice.stop
-            return self._closed or self._notice.urgent or (stop is not None and self.point >= stop)
+            self._changed.wait_for(self._stop.is_settled)
+            return self._stop.at_stop()
 
     def report(self) -> Future[Reply]:
         return self._tell(Calls.report)
@@ -164,7 +156,7 @@ class Client:
 
     def close(self, error: FeedError | None, urgent: bool) -> None:
         with self._changed:
-            self._closed = self._halted = True
+            self._stop.close()
             while self._deliveries:
                 self._deliveries.pop().batches.clear()
             self._changed.notify_all()
@@ -184,17 +176,6 @@ class Client:
         future.add_done_callback(_log)
         return future
 
-    def _open_to(self, point: Point) -> bool:
-        """Whether the trainer may pass `point` now. Raises if it never may."""
-        notice = self._notice
-        if not self._halted:
-            return True
-        if self._closed or notice.urgent or (notice.stop is not None and point > notice.stop):
-            if notice.error is not None:
-                self._raise(notice.error)
-            raise Stopped
-        return notice.stop is not None
-
     def _finished(self, batch: Any, delivery: Delivery, point: Point) -> Any:
         """Runs the user's functions, without the lock, so that a stop is settled meanwhile. It counts as waiting."""
         self._waiting_since = time.perf_counter()
@@ -204,8 +185,8 @@ class Client:
             # The step was not taken, and it cannot be tried again: the function may have changed its batch.
             failure = portable(error, "The loader")
             with self._lock:
-                self.point = point._replace(step=point.step - 1)
-                self._deliveries.appendleft(Delivery(self.point, Lease(None, False, []), deque(), failure))
+                self._stop.point = point._replace(step=point.step - 1)
+                self._deliveries.appendleft(Delivery(self._stop.point, Lease(None, False, []), deque(), failure))
             if not isinstance(error, Exception):
                 raise  # Ctrl-C, or an exit, is the trainer's own
             self._stop_for(failure)
@@ -214,19 +195,14 @@ class Client:
 
     def _stop_for(self, error: FeedError) -> NoReturn:
         """Raises an error that belongs to the next step, and has the other ranks raise it at the stop."""
-        self.halt()
+        self._stop.halt()
         self._link.call(Calls.request_stop, error, False)
-        self._raise(error)
-
-    def _raise(self, error: FeedError) -> NoReturn:
-        error = afresh(error)
-        error._reaches_all = self.failed = True
-        raise error
+        raise self._stop.raising(error)
 
     def _wait_for_data(self, point: Point, timeout: float | None) -> None:
         self._waiting_since = None if self._began is None else time.perf_counter()
         try:
-            ready = self._changed.wait_for(lambda: self._open_to(point) and self._deliveries, timeout)
+            ready = self._changed.wait_for(lambda: self._stop.may_pass(point) and self._deliveries, timeout)
         finally:
             self._stop_waiting()
         if not ready:
@@ -251,16 +227,13 @@ class Client:
         return self._waited + (0 if self._waiting_since is None else time.perf_counter() - self._waiting_since)
 
     def _progress_seconds(self) -> float:
-        return self._elapsed if self._done or self._began is None else time.perf_counter() - self._began
+        return self._elapsed if self._stop.done or self._began is None else time.perf_counter() - self._began
 
     def _progress(self) -> Progress:
         with self._changed:
             left, self._left = self._left, []
-            number, elapsed = next(self._numbers), self._progress_seconds()
-            seconds = dict(self._batcher.seconds)
-            return Progress(
-                number, self.point, self._halted, self._done, self.rows, self._seconds_waited(), elapsed, seconds, left
-            )
+            stop, times = self._stop, (self._seconds_waited(), self._progress_seconds(), dict(self._batcher.seconds))
+            return Progress(next(self._numbers), stop.point, stop.halted, stop.done, self.rows, *times, left)
 
     def _answer(self, future: Future[T], wanted: Callable[[], bool]) -> T | None:
         """The future's result, or None if the client closes or `wanted` turns false first."""
@@ -271,23 +244,23 @@ class Client:
 
         future.add_done_callback(wake)
         with self._changed:
-            self._changed.wait_for(lambda: future.done() or self._closed or not wanted())
+            self._changed.wait_for(lambda: future.done() or self._stop.closed or not wanted())
         return future.result() if future.done() else None
 
     def _watch(self) -> None:
-        seen = self._notice.number
-        while not self._closed:
+        while not self._stop.closed:
             try:
-                watch = self._tell(Calls.watch, seen)
-                while (reply := self._answer(watch, lambda: not self._left)) is None and not self._closed:
+                watch = self._tell(Calls.watch, self._stop.seen)
+                while (reply := self._answer(watch, lambda: not self._left)) is None and not self._stop.closed:
                     self.report()
             except FeedError as error:
                 self.fail(error)
                 self._let_go()
                 return
             if reply is not None:
-                seen = reply.notice.number
-                self._adopt(reply.notice)
+                with self._changed:
+                    self._stop.hear(reply.state)
+                    self._changed.notify_all()
 
     def _let_go(self) -> None:
         """Closes the link without waiting for the trainer to: Ray kills a process that outlives its cluster."""
@@ -297,21 +270,10 @@ class Client:
         self._fetcher.join()
         self._link.close()
 
-    def _adopt(self, notice: StopState) -> None:
-        with self._changed:
-            if self._notice.urgent:
-                return
-            # The end of the feed is no error for a rank that has had all its steps.
-            if notice.closed and (self._done or (notice.stop is not None and self.point >= notice.stop)):
-                notice = notice._replace(stop=self.point, error=None, urgent=False)
-            self._notice = notice
-            self._halted |= notice.stopping
-            self._changed.notify_all()
-
     def _fetch_all(self) -> None:
         def has_work() -> bool:
             wanted = self._wanted
-            if wanted is None or self._notice.urgent or wanted.epoch > self.point.epoch + 1:
+            if wanted is None or self._stop.state.urgent or wanted.epoch > self._stop.point.epoch + 1:
                 return False
             room = sum(each.share for each in self._deliveries) < DELIVERIES_AHEAD
             return room and (self._epochs is None or wanted.epoch < self._epochs)
@@ -323,8 +285,8 @@ class Client:
         expected: Point | None = None  # where `deliveries` goes on
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._cut_off or has_moved() or has_work())
-                if self._closed or self._cut_off:
+                self._changed.wait_for(lambda: self._stop.closed or self._cut_off or has_moved() or has_work())
+                if self._stop.closed or self._cut_off:
                     return
                 if has_moved() or (point := self._wanted) is None:
                     deliveries, expected = iter(()), None  # and with them the rest of a lease's rows
@@ -347,7 +309,7 @@ class Client:
             del delivery
 
     def _wants(self, point: Point) -> bool:
-        return self._wanted == point and not self._closed and not self._cut_off
+        return self._wanted == point and not self._stop.closed and not self._cut_off
 
     def _fetch(self, point: Point) -> Iterator[Delivery]:
         def wanted() -> bool:

@@ -17,10 +17,11 @@ from raydata_feed import checks
 from raydata_feed.errors import EpochLimitReached, FeedError, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Batcher, Format
-from raydata_feed.loader.client import Client, Delivery, Stopped
+from raydata_feed.loader.client import Client, Delivery
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.protocol.messages import FeedSpec, Point
+from raydata_feed.protocol.stopping import RankSide, Stopped, is_urgent
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer, fatal_error
 
@@ -60,6 +61,7 @@ class _Ending:
     def __init__(self, loader: Loader, link: Link, after: Callable[[bool], None] | None):
         """`after` is told whether the trainer has seen an error."""
         self._loader, self._link, self._rank, self._after = weakref.ref(loader), link, loader.rank, after
+        self.stop = RankSide()  # made before the client, since a signal may come while that connects
         self.client: Client | None = None
         self.error: BaseException | None = None
 
@@ -69,16 +71,12 @@ class _Ending:
         error = self.error or fatal_error(UNWINDING_SECONDS if dropped_early else 0.0)
         try:
             if self.client is not None:
-                if error is None:
-                    self.client.close(None, urgent=False)
-                else:
-                    # The other ranks come to the feed's own errors by themselves, at the same step.
-                    urgent = not (isinstance(error, FeedError) and error._reaches_all)
-                    self.client.close(portable(error, f"The trainer of rank {self._rank}"), urgent)
+                sent = None if error is None else portable(error, f"The trainer of rank {self._rank}")
+                self.client.close(sent, is_urgent(error))
         finally:
             self._link.close()
             if self._after is not None:
-                self._after(error is not None or (self.client is not None and self.client.failed))
+                self._after(error is not None or self.stop.failed)
 
 
 class Loader:
@@ -104,7 +102,7 @@ class Loader:
         self._owner = owner  # the feed runs for as long as one of its loaders is in use
         self._ending = _Ending(self, link, after_close)
         self._closer = Closer(self, self._ending)
-        self._sent_away = self._stop_requested = False
+        self._sent_away = False
         self._phase = _Phase.AHEAD
         self._generation = self._passes = 0
         self._epoch_steps: int | None = None
@@ -129,9 +127,7 @@ class Loader:
             spec = self._spec  # first, since it joins the cluster, whose objects the functions may hold
             functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
             batcher = Batcher(spec, functions, self._options.format, self._options.device, self.rank)
-            self._ending.client = Client(self._link, spec, self.rank, batcher)
-            if self._stop_requested:
-                self._ending.client.halt()
+            self._ending.client = Client(self._link, spec, self.rank, batcher, self._ending.stop)
         return self._ending.client
 
     @property
@@ -196,10 +192,7 @@ class Loader:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
         if not self._closer.closed:
             sent = None if error is None else portable(error, f"The trainer of rank {self.rank}")
-            # Not by way of `_client`: a signal may come while that connects.
-            self._stop_requested = True
-            if self._ending.client is not None:
-                self._ending.client.halt()
+            self._ending.stop.halt()
             self._link.call(Calls.request_stop, sent, error is not None)
 
     def should_stop(self) -> bool:
@@ -365,6 +358,11 @@ def connected(loader: Loader) -> Loader:
 def client_of(loader: Loader) -> Client | None:
     """Its client, if it is connected and open."""
     return None if loader._closer.closed else loader._ending.client
+
+
+def halt(loader: Loader) -> None:
+    """Has it take no more steps until a stop, which the caller requests, is settled. Safe in a signal handler."""
+    loader._ending.stop.halt()
 
 
 def dismiss(loader: Loader) -> None:

@@ -44,7 +44,7 @@ class Calls(Protocol):
         """Moves a rank to a checkpoint. Reading starts there when all ranks have been moved."""
 
     async def watch(self, rank: int, progress: Progress, seen: int) -> Reply:
-        """Returns when there is a notice newer than number `seen`, or after a while."""
+        """Returns when the state of the stop is newer than number `seen`, or after a while."""
 
     async def report(self, rank: int, progress: Progress) -> Reply:
         """Takes a rank's progress."""

@@ -133,5 +133,5 @@ class StopState(NamedTuple):
 class Reply(NamedTuple):
     """The answer to a rank's progress."""
 
-    notice: StopState
+    state: StopState
     lines: list[str]  # for rank 0 to log, since its process has the user's logging set up
