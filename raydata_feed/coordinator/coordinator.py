@@ -114,7 +114,8 @@ class Coordinator(Calls):
             await self._pool.restore(buffer.outputs(lost), {serial for _, serial in lost})
         asked = self._now()
         if not buffer.ready(point.step) and not self._stop.state.urgent:
-            demand.waiter = buffer.when_ready(point.step)
+            if demand.waiter is None or demand.waiter.done():  # or else this call has come twice
+                demand.waiter = buffer.when_ready(point.step)
             await demand.waiter
         if demand.first_wait is None:
             demand.first_wait = min(self._now() - asked, self._pool.seconds.total() / self._pool.size)
@@ -280,6 +281,7 @@ class Coordinator(Calls):
         self._pool.roster.close()
         # A rank that had not heard the cause would know only that the coordinator is gone.
         await self._progressed.until(self._stop.all_heard, WATCH_SECONDS)
+        self._pool.close()
         await self._loans.close()
 
     def _snapshot(self) -> Snapshot:

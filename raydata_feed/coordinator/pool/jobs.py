@@ -15,6 +15,7 @@ from raydata_feed.protocol.reader import Host, Outcome, ReaderHandle, ReaderLost
 from raydata_feed.reader.reader import Task
 
 Priority: TypeAlias = tuple[int, ...]
+Queue: TypeAlias = list[tuple[Priority, int, "Attempt"]]  # a heap
 BACKGROUND = sys.maxsize  # first in the priority of a task that no other may have to wait for
 
 
@@ -48,14 +49,7 @@ class ReaderSlot:
     gone: bool = False
     survey: Survey | None = None
     running: deque[Attempt] = field(default_factory=deque)
-    queue: list[tuple[Priority, int, Attempt]] = field(default_factory=list)
-
-    def release_queue(self) -> None:
-        """Sends the attempts that wait for it back to the pool."""
-        for _, _, attempt in self.queue:
-            if not attempt.sent and not attempt.answer.done():
-                attempt.answer.set_exception(ReaderLost())
-        self.queue.clear()
+    queue: Queue = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -84,3 +78,11 @@ class Attempt:
     answer: asyncio.Future[tuple[Outcome, Sequence[Any], ReaderSlot]]
     sent: bool = False
     guilty: bool = True  # false until a reader that it may have killed is known to have been alive
+
+
+def release(queue: Queue) -> None:
+    """Sends the attempts that wait in a queue back to the pool."""
+    for _, _, attempt in queue:
+        if not attempt.sent and not attempt.answer.done():
+            attempt.answer.set_exception(ReaderLost())
+    queue.clear()

@@ -14,11 +14,11 @@ import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
-from raydata_feed.coordinator.pool.jobs import Attempt, Done, Job, Output, Priority, ReaderSlot
+from raydata_feed.coordinator.pool.jobs import Attempt, Done, Job, Output, Priority, Queue, ReaderSlot, release
 from raydata_feed.coordinator.pool.roster import Roster
-from raydata_feed.coordinator.waiting import all_of, spawn
+from raydata_feed.coordinator.waiting import spawn
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.plan.sizes import Survey
 from raydata_feed.protocol.reader import InputLost, Outcome, ReaderFactory, ReaderLost, V
@@ -36,10 +36,10 @@ class Pool:
     def __init__(self, factory: ReaderFactory, size: int, fail: Callable[[FeedError], None], patience: float | None):
         """The arguments are the roster's."""
         self._factory = factory
-        self._queue: list[tuple[Priority, int, Attempt]] = []
+        self._queue: Queue = []
         self._numbers = itertools.count()
-        self._outputs: WeakSet[Output] = WeakSet()
-        self._dispatch_due = False
+        self._outputs = WeakKeyDictionary[Output, None]()  # a set in a fixed order, so that a run can be replayed
+        self._dispatch_due = self._closed = False
         self.survey: Survey | None = None
         self.seconds: Counter[str] = Counter()
         self._longest = 0.0  # the seconds of a recent long task
@@ -75,18 +75,23 @@ class Pool:
         suspects = [output for output in outputs if output.serial in serials]
         live = await self._factory.live_nodes()
         # Everything that went with a node is remade at once, so that a window behind many chunks is read only once.
-        stranded = [output for output in self._outputs if output.ref is not None and output.node not in live]
-        for job in {output.job for output in stranded}:
-            self._redo(job)
+        for output in list(self._outputs):
+            if output.ref is not None and output.node not in live:
+                self._redo(output.job)
         if len(suspects) == len(outputs) and all(output.serial in serials for output in suspects):
-            lost = [output for output in suspects if output.node not in live] or suspects
-            await asyncio.shield(asyncio.gather(*map(self._redo, {output.job for output in lost})))
+            await self._remake([output for output in suspects if output.node not in live] or suspects)
+
+    def close(self) -> None:
+        """Fails the tasks that still wait for a reader."""
+        self._closed = True
+        for queue in (self._queue, *(slot.queue for slot in self.roster.slots)):
+            release(queue)
 
     def _output(self, job: Job, index: int) -> Output:
         output = job.outputs.get(index)
         if output is None:
             output = job.outputs[index] = Output(job, index)
-            self._outputs.add(output)
+            self._outputs[output] = None
         return output
 
     async def _execute(
@@ -94,6 +99,8 @@ class Pool:
     ) -> tuple[Outcome, ReaderSlot]:
         cleared = job.deaths = 0  # the deaths that a trace has looked into
         while True:
+            if self._closed:
+                raise FeedError("the feed was closed")
             serials = {each.serial for each in inputs}
             attempt = Attempt(job, [each.ref for each in inputs], asyncio.get_running_loop().create_future())
             self._enqueue(attempt, reader)
@@ -158,10 +165,14 @@ class Pool:
             job.redo = spawn(self._run_again(job))
         return job.redo
 
+    async def _remake(self, outputs: Sequence[Output]) -> None:
+        for redo in [self._redo(output.job) for output in outputs]:
+            await asyncio.shield(redo)  # others may wait for it too
+
     async def _run_again(self, job: Job) -> None:
         inputs = [self._output(*address) for address in job.inputs]
         # Inputs are claimed before anyone waits, so that jobs that need the same window share one reading of it.
-        await all_of(_shielded(self._redo(each.job)) for each in inputs if each.ref is None or _redoing(each.job))
+        await self._remake([each for each in inputs if each.ref is None or _redoing(each.job)])
         await self._execute(job, inputs, None)
 
     def _enqueue(self, attempt: Attempt, reader: ReaderSlot | None) -> None:
@@ -251,10 +262,6 @@ def _suspected(job: Job) -> bool:
 
 def _redoing(job: Job) -> bool:
     return job.redo is not None and not job.redo.done()
-
-
-async def _shielded(task: asyncio.Task[None]) -> None:
-    await asyncio.shield(task)
 
 
 async def _suspect(attempt: Attempt, ping: Awaitable[object]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
-from raydata_feed.coordinator.pool.jobs import ReaderSlot
+from raydata_feed.coordinator.pool.jobs import ReaderSlot, release
 from raydata_feed.coordinator.waiting import Signal, spawn
 from raydata_feed.errors import FeedError
 from raydata_feed.protocol.reader import ReaderFactory, ReaderLost
@@ -64,7 +64,7 @@ class Roster:
             self.slots.remove(slot)
             self._leaving.add(slot)
             slot.gone = True
-            slot.release_queue()
+            release(slot.queue)
             spawn(self._dismiss(slot))
         await self.started()
 
@@ -92,7 +92,7 @@ class Roster:
             slot.late = True
             if any(other.host for other in self.slots):
                 alone = 0.0
-                slot.release_queue()
+                release(slot.queue)
             elif self._patience is not None and (alone := alone + pause) >= self._patience:
                 message = (
                     f"no reader could start within {self._patience:g} s. Others hold the reader_resources that they "
@@ -131,4 +131,4 @@ class Roster:
         slot.gone = True
         slot.handle.stop()
         self.slots[self.slots.index(slot)] = self._create(late=True, failures=failures)
-        slot.release_queue()
+        release(slot.queue)
