@@ -79,6 +79,10 @@ def _check_every_row_once(run):
         whole = most is None and not resumed_at and schedule.steps.remainder != "drop"
         if whole and all(rank.ending == "finished" for rank in run.ranks):
             assert taken == schedule.data.rows, "a row was lost"
+    undisturbed = all(each.steps is None and each.resumed_at is None for each in schedule.passes)
+    if undisturbed and all(rank.ending == "finished" for rank in run.ranks) and not schedule.has(*FAILURES):
+        counted = run.stats["rows_delivered"] + run.stats["rows_dropped"]
+        assert counted == schedule.epochs * len(schedule.data.rows), "the figures do not add up"
 
 
 def _check_stop(run):

@@ -19,6 +19,7 @@ from simulation.readers import Cluster
 from simulation.schedules import Pass, Schedule
 
 CONNECT_SECONDS = 20
+LATEST_SECONDS = 10  # by when any message has arrived
 
 
 class Run:
@@ -92,6 +93,8 @@ class Run:
         await asyncio.wait([self.start(self._join()), *(rank.task for rank in self.ranks)])
         await self._join()
         await self._close()
+        await asyncio.sleep(LATEST_SECONDS)
+        self.stats = await self._coordinator.stats()
 
     async def _join(self):
         try:
@@ -101,7 +104,7 @@ class Run:
 
     def _close(self):
         async def close():
-            self.stats, _ = await self._coordinator.end()
+            await self._coordinator.end()
             await self._coordinator.close()
 
         self._closing = self._closing or self.start(close())

@@ -66,7 +66,7 @@ def test_a_rank_that_halts_before_it_connects_stays_halted():
     assert link.train(0) == -1
 
 
-def test_progress_from_before_the_halt_settles_nothing_even_if_it_comes_last():
+def test_progress_from_before_the_halt_settles_nothing_and_does_not_replace_newer():
     link = Link(1, 0)
     early = link.progress(0)
     link.ranks[0].point = Point(0, 0, 5)
@@ -74,14 +74,9 @@ def test_progress_from_before_the_halt_settles_nothing_even_if_it_comes_last():
     link.coordinator.report(0, early)
     link.exchange(1)
     assert link.coordinator.state.stop is None
-    link = Link(1, 0)
-    early = link.progress(0)
-    link.ranks[0].point = Point(0, 0, 5)
-    link.coordinator.request(None, False)
     link.exchange(0)
     link.coordinator.report(0, early)
-    link.exchange(1)
-    assert link.coordinator.state.stop == Point(0, 0, 5)
+    assert link.coordinator.state.stop == link.coordinator.furthest() == Point(0, 0, 5)
 
 
 def test_an_old_state_does_not_unsettle_a_rank():
