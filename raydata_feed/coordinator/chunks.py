@@ -66,7 +66,7 @@ class Tally:
         self.skipped += outcome.skipped
         self.undecoded += outcome.undecoded
         for self.latest in outcome.skips:
-            self.log(f"skipped {self.latest}")
+            self.log("skipped " + self.latest)
 
     def check(self, share: float, expected: float | None) -> None:
         """Raises if too much has been skipped of an epoch of about `expected` records; None if all have been seen."""
@@ -75,7 +75,7 @@ class Tally:
         if self.skipped > allowed or (expected is None and share < 1 and 0 < seen <= self.skipped):
             raise DataError(
                 f"{self.skipped:,} of the {seen:,} records read in this epoch were skipped, which passes "
-                f"max_skipped_share={share:g}. Check the reader's options, or raise that. The latest: {self.latest}"
+                f"max_skipped_share={share:g}. Check the reader's options, or raise that. The latest: " + self.latest
             )
 
 

@@ -22,7 +22,7 @@ from raydata_feed import hashing
 from raydata_feed.columns.joining import runs_of
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.sizes import total_size
-from raydata_feed.errors import DataError, FeedError, portable
+from raydata_feed.errors import DataError, FeedError, message_of, portable
 from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.source import Block, Report, Stream
 from raydata_feed.ordering import Rules
@@ -85,7 +85,7 @@ class Reader:
         parts = [output if isinstance(output, list) else [output] for output in outputs]
         counts = [sum(rows.num_rows for rows in part) for part in parts]
         sizes = [sum(map(total_size, part)) for part in parts]
-        skips = [str(error) for error in self.report.errors[:LOGGED_SKIPS]]
+        skips = [message_of(error) for error in self.report.errors[:LOGGED_SKIPS]]
         tally = self.report.records, self.report.skipped, self.report.undecoded, self.report.ignored
         return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds), self._staged), outputs
 

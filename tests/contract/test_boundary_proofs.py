@@ -9,9 +9,9 @@ import tarfile
 import numpy as np
 import pytest
 from feeding import order, run, sequence, with_settings
+from tuning import as_if_large
 
 import raydata_feed as rf
-from raydata_feed.formats.records import source as records
 from raydata_feed.formats.source import Shards
 from raydata_feed.formats.tfrecord.framing import frame_payload
 from raydata_feed.ordering import RULES
@@ -19,11 +19,6 @@ from raydata_feed.plan.windows import Estimate, Layout, Plan, lay_out
 
 FALSE = 900_000  # the ids of the imitations start here
 TRACKED = {"tracked_bytes": 0, "tracked_files": 2}
-
-
-@pytest.fixture(autouse=True)
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
 
 
 def write_csv(path, ids, trap):
@@ -76,12 +71,8 @@ def trapped(folder, format, files=1, **options):
             raise ValueError("an imitation reached a function")
         return {"id": id_of(row)}
 
-    return (
-        with_settings(read(folder, **options), scan_bytes=50_000),
-        lambda row: {"id": id_of(row)},
-        real,
-        list(range(count)),
-    )
+    data = with_settings(read(as_if_large(folder), **options), scan_bytes=50_000)
+    return data, lambda row: {"id": id_of(row)}, real, list(range(count))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -122,7 +113,7 @@ def test_files_that_are_read_in_their_own_order_resume_anywhere(tmp_path, format
 def test_files_that_are_read_in_their_own_order_need_no_scan(tmp_path, buffer):
     for number in range(10):
         write_tfrecord(tmp_path / str(number), range(number * 5000, number * 5000 + 5000), None)
-    data = with_settings(rf.read_tfrecord(tmp_path, raw=True), **TRACKED)
+    data = with_settings(rf.read_tfrecord(as_if_large(tmp_path), raw=True), **TRACKED)
     data = (data.shuffle(buffer_bytes=buffer) if buffer else data).batch(1000)
     state = None
     for stop in (33, 50):
@@ -137,7 +128,7 @@ def test_a_long_scan_shows_its_progress_and_can_be_turned_off(tmp_path, caplog):
     found = {}
     for scan in (True, False):
         caplog.clear()
-        data = rf.read_tfrecord(tmp_path, raw=True, scan=scan).shuffle(buffer_bytes=50_000).batch(1000)
+        data = rf.read_tfrecord(as_if_large(tmp_path), raw=True, scan=scan).shuffle(buffer_bytes=50_000).batch(1000)
         data = with_settings(data, scan_bytes=50_000, progress_seconds=0)
         with caplog.at_level(logging.WARNING, "raydata_feed"), rf.load(data, epochs=1) as loader:
             found[scan] = [record for batch in loader for record in batch["record"]]
@@ -191,5 +182,5 @@ def test_a_quoted_value_of_a_thousand_lines_in_300_megabytes(tmp_path, monkeypat
     with (tmp_path / "data.csv").open("w") as file:
         file.write("id,text\n")
         file.writelines(f'{id},"start\n{inner}"\n' if id == 200_000 else f"{id},{text}\n" for id in range(count))
-    data = rf.read_csv(tmp_path)
+    data = rf.read_csv(as_if_large(tmp_path))
     assert sorted(order(data.shuffle() if shuffle else data)) == list(range(count))

@@ -21,6 +21,7 @@ import numpy as np
 
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Limiter, ahead, spawn
+from raydata_feed.errors import Option
 from raydata_feed.formats.source import Boundaries, Edge
 from raydata_feed.plan.tuning import Tuning
 from raydata_feed.plan.windows import Ints, Lane, Layout, Plan
@@ -64,7 +65,7 @@ class _Progress:
             self._due = time.monotonic() + self.tuning.progress_seconds
             self._log(
                 f"scanning files for record boundaries: {self._done / 1e9:,.1f} of {self._total / 1e9:,.1f} GB. "
-                "If no record holds others, scan=False starts at once"
+                "If no record holds others, " + Option("scan", False) + " starts at once"
             )
 
 

@@ -27,7 +27,7 @@ from raydata_feed.coordinator.nodes.proving import Frontier, Scanners
 from raydata_feed.coordinator.pool.jobs import Output, Priority, ReaderSlot
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Limiter, ahead, all_of, spawn
-from raydata_feed.errors import FeedError, afresh
+from raydata_feed.errors import FeedError, Option, afresh
 from raydata_feed.formats.source import Proof
 from raydata_feed.plan.positions import with_digest
 from raydata_feed.plan.program import Graph, ReadNode
@@ -400,10 +400,10 @@ class ReadRunner:
     async def _disagree(self, unmatched: dict[int, int], whole_epoch: bool) -> None:
         cause = (
             "two neighbouring blocks disagree on where a record starts, so this epoch has wrong or missing rows. "
-            "A record holds text or bytes that look like other records: leave out scan=False"
+            "A record holds text or bytes that look like other records: leave out " + Option("scan", False)
         )
         if not whole_epoch:
-            cause = f"in this file or another of the source, {cause}"
+            cause = "in this file or another of the source, " + cause
         await self._pool.run(Blame(self._node.source, min(unmatched, default=0), cause))
 
 

@@ -5,10 +5,10 @@ import pyarrow as pa
 import pytest
 from feeding import FEATURES, on_every_rank, order, run, with_settings, write_shards
 from mishaps import wait_for
+from tuning import as_if_large
 
 import raydata_feed as rf
 from raydata_feed.coordinator import coordinator, waiting
-from raydata_feed.formats.records import source as records
 from raydata_feed.reader.tasks import read as reading
 from raydata_feed.reader.tasks import transform as tasks
 
@@ -23,15 +23,15 @@ def traced(data, **options):
 
 
 @pytest.fixture
-def uneven(tmp_path, monkeypatch):
+def uneven(tmp_path):
     """Numbers whose later ones take ten times the room once decoded, so that their lanes come in several pieces."""
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
     with rf.TFRecordWriter(tmp_path / "a") as writer:
         for id in range(6000):
             row = {"id": id, "items": [1] * 90} if 3000 < id < 4000 else {"id": id, "items": [-1] * 9}
             writer.write(row if id % 701 else {"items": [0]})
     features = {"id": rf.FixedLen("int64"), "items": rf.VarLen("int64")}
-    return rf.read_tfrecord(tmp_path, features, on_error="skip").shuffle(buffer_bytes=120_000).batch(500)
+    source = rf.read_tfrecord(as_if_large(tmp_path), features, on_error="skip")
+    return source.shuffle(buffer_bytes=120_000).batch(500)
 
 
 @pytest.mark.parametrize("readers", [1, 2, 3])
