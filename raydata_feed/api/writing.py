@@ -19,6 +19,7 @@ from raydata_feed.columns.buffers import is_bytes
 from raydata_feed.columns.infer import from_values
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import row_sizes, total_size
+from raydata_feed.errors import Option
 from raydata_feed.formats.tfrecord.example_encoding_columns import encode_rows
 from raydata_feed.formats.tfrecord.writer import TFRecordWriter, checked_sequence_columns
 
@@ -53,7 +54,9 @@ def write_tfrecord(
         raise ValueError(f"compression is {compression!r}; it must be 'gzip', 'zlib' or None")
     listed = checked_sequence_columns(sequence_columns)
     if raw and listed:
-        raise ValueError("raw=True copies records as they are, so it takes no sequence_columns; pass one or the other")
+        raise ValueError(
+            Option("raw", True) + " copies records as they are, so it takes no sequence_columns; pass one or the other"
+        )
 
     def prepare(rows: Rows) -> Rows:
         if unknown := sorted(listed.difference(rows.schema.names)):
@@ -134,7 +137,9 @@ def _write(
     pattern = re.compile(rf"{re.escape(prefix)}-\d+-of-\d+({'|'.join(map(re.escape, format.suffixes))})")
     earlier = sorted(path for path in target.iterdir() if pattern.fullmatch(path.name))
     if earlier and not overwrite:
-        raise FileExistsError(f"{earlier[0]} exists, and would be read with the new shards. Pass overwrite=True")
+        raise FileExistsError(
+            f"{earlier[0]} exists, and would be read with the new shards. Pass " + Option("overwrite", True)
+        )
 
     with tempfile.TemporaryDirectory(prefix=".", dir=target) as draft, open(Path(draft, "spool"), "w+b") as file:
         # Equal shards in order need the number of rows, and a dataset may be one that can be read only once.
@@ -210,7 +215,8 @@ def _row_groups(runs: Iterator[Rows]) -> Iterator[pa.Table]:
 def _raw_records(rows: Rows) -> pa.Array:
     if rows.num_columns != 1 or not (is_bytes(rows[0].type) or pa.types.is_fixed_size_binary(rows[0].type)):
         found = ", ".join(f"{field.name} ({field.type})" for field in rows.schema)
-        raise ValueError(f"raw=True takes one column, of bytes or text, but the columns are {found}; keep only that")
+        rule = f" takes one column, of bytes or text, but the columns are {found}; keep only that"
+        raise ValueError(Option("raw", True) + rule)
     if rows[0].null_count:
         raise ValueError(f"column {rows.schema.names[0]!r} has a missing value, which is no record; filter it out")
     return rows[0].cast(pa.large_binary())

@@ -15,7 +15,7 @@ from raydata_feed.api.dataset import Dataset
 from raydata_feed.cli.detection import detect
 from raydata_feed.cli.flags import READERS, flag, given_options
 from raydata_feed.cli.terminal import remark
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DataError, Option
 from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 from raydata_feed.storage.listing import list_files
 from raydata_feed.storage.remote.address import public
@@ -59,7 +59,7 @@ class Call:
         try:
             return READERS[self.format](self._where, **self.options | overrides)
         except DataError as error:
-            if not self.infers_features or "raw=True" not in error.cause:
+            if not self.infers_features or Option("raw", True) not in error.fixes:
                 raise
         remark("the records are not Examples, so they are read as bytes, as with --raw")
         self.options["raw"] = True

@@ -44,10 +44,10 @@ class _Findings:
 
     def bad_record(self, error: DataError) -> None:
         self.faults += 1
-        say(describe(error).replace(", or pass --on-error skip", ""))
+        say(describe(error, asides=False))
 
     def bad_file(self, error: DataError) -> None:
-        cause = f"{error.cause} (the rest of this file was not checked)"
+        cause = error.cause + " (the rest of this file was not checked)"
         self.bad_record(DataError(cause, error.path, error.offset, error.line))
 
 

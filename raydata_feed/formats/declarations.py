@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.buffers import validity, wrap
 from raydata_feed.columns.casts import normal_type
+from raydata_feed.errors import Option
 
 _TEXT = ("str", "string", "object", "category")
 
@@ -36,9 +37,8 @@ def by_column(argument: str, values: object, columns: Sequence[str] | None) -> M
     if values is None or isinstance(values, Mapping):
         return values or {}
     if not isinstance(values, list | tuple) or columns is None:
-        raise TypeError(
-            f"{argument} is {values!r}; it must be a dict by column name, or a list with an entry for each of columns="
-        )
+        rule = "it must be a dict by column name, or a list with an entry for each of " + Option("columns")
+        raise TypeError(f"{argument} is {values!r}; " + rule)
     if len(values) != len(columns):
         raise ValueError(f"{argument} has {len(values)} entries; it needs one for each of the columns {list(columns)}")
     return dict(zip(columns, values, strict=True))

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.buffers import running_total, strings, wrap
 from raydata_feed.columns.origin import Rows
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DOTS, DataError, Option
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards
 from raydata_feed.storage.base import PASSED_OVER, Ints, Storage, shared_folder
@@ -151,7 +151,8 @@ def _labelled(
         if len(found) == 1 and len(distinct := sorted(set(homes.values()))) > 1:
             raise ValueError(
                 f"{distinct[0]!r} and {distinct[1]!r} would both be the only class, {classes[0]!r}. Give the folder "
-                f"that holds the class folders as root or, if there is only that class, pass classes={list(classes)}"
+                "that holds the class folders as root or, if there is only that class, pass "
+                + Option("classes", list(classes))
             )
         # Counting such a folder, or not, would be a guess that shifts every later label.
         for folder in sorted(possible):
@@ -159,7 +160,7 @@ def _labelled(
             if name not in found and not PASSED_OVER.fullmatch(name):
                 raise ValueError(
                     f"the folder {folder[:-1]!r} holds no image, so it is not clear whether it is a class. "
-                    "Name the classes with classes=[...], or remove it"
+                    "Name the classes with " + Option("classes", [DOTS]) + ", or remove it"
                 )
     labels = {name: label for label, name in enumerate(classes)}
     for parent, name in names.items():

@@ -181,7 +181,7 @@ class Source(ABC):
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         """The error for the row with this origin."""
-        return DataError(f"row {offset} of {self.kind}: {cause}")
+        return DataError(f"row {offset} of {self.kind}: " + cause)
 
 
 class Unread(Source, ABC):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from raydata_feed import _native
 from raydata_feed.checks import whole
 from raydata_feed.columns.buffers import offsets_of
+from raydata_feed.errors import OR_SKIP, Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import FAR, Records, binary_column
 from raydata_feed.formats.records.lines import LineFraming, LineSource, offsets_in
@@ -21,7 +22,8 @@ from raydata_feed.storage.listing import Paths
 
 _SCHEMA = pa.schema([("text", pa.large_string())])
 _LF, _CR = b"\n\r"
-_LINE_ENDS = "pass split_on_cr=True to end a line at every CR, or split_on_cr=False to keep a lone CR in its line"
+_LINE_ENDS = "pass " + Option("split_on_cr", True) + " to end a line at every CR, or "
+_LINE_ENDS += Option("split_on_cr", False) + " to keep a lone CR in its line"
 
 
 class TextSource(LineSource):
@@ -105,12 +107,12 @@ class TextSource(LineSource):
         has_lf = records.data[records.stops - 1] == _LF
         if self.framing.split_on_cr:
             for index in np.flatnonzero(has_lf)[:1].tolist():
-                cause = f"this line ends in LF, but the first lines end in a lone CR; {_LINE_ENDS}"
+                cause = "this line ends in LF, but the first lines end in a lone CR; " + _LINE_ENDS
                 raise self.error(int(records.shards[index]), int(records.offsets[index]), cause)
             return
         for index in np.flatnonzero(~has_lf & (records.offsets == 0)).tolist():
             if _CR in records.data[records.starts[index] : records.stops[index] - 1]:
-                cause = f"this file's lines end in a lone CR, but those of other files do not; {_LINE_ENDS}"
+                cause = "this file's lines end in a lone CR, but those of other files do not; " + _LINE_ENDS
                 raise self.error(int(records.shards[index]), 0, cause)
 
     def _explain(self, records: Records, index: int) -> str:
@@ -119,10 +121,8 @@ class TextSource(LineSource):
             records.data[records.starts[index] : records.stops[index]].tobytes().decode(self._encoding)
         except UnicodeDecodeError as error:
             found = f"{error.object[error.start : error.end]!r}, at byte {error.start + 1} of the line,"
-        return (
-            f"{found} is not {self._encoding}; name the file's encoding, as in encoding='cp1252', "
-            "or pass on_error='skip'"
-        )
+        fix = "name the file's encoding, as in " + Option("encoding", "cp1252") + OR_SKIP
+        return f"{found} is not {self._encoding}; " + fix
 
 
 def _checked_encoding(encoding: str) -> str:

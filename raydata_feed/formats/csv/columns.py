@@ -16,6 +16,7 @@ import pyarrow as pa
 from raydata_feed import _native
 from raydata_feed.columns.buffers import number_dtype, offsets_of
 from raydata_feed.columns.infer import from_values
+from raydata_feed.errors import Option
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.declarations import declared_type
 
@@ -147,17 +148,17 @@ class Inference:
             for mark, other in (".,", ",."):
                 if reading[mark] and not reading[other] and self._find(name, mark) is not None:
                     shown.setdefault(mark, name)
-        fix = "pass decimal='.' or decimal=',', or read it as text with types={%r: 'str'}"
+        fix = "; pass " + Option("decimal", ".") + " or " + Option("decimal", ",") + ", or read it as text with "
         if len(shown) == 2 and any(readings[c.name][","] and not readings[c.name]["."] for c in columns):
             row, value = self._example(shown[","], ",")
             cause = f"column {shown[',']!r} holds {value!r}, but column {shown['.']!r} has decimal points"
-            raise Ambiguous(f"{cause}; {fix % shown[',']}", row)
+            raise Ambiguous(cause + fix + Option("types", {shown[","]: "str"}), row)
         for name in [] if shown else [column.name for column in columns]:
             for mark in ",." if self._delimiter == ";" else ",":
                 if all(readings[name].values()) and self._find(name, mark) is not None:
                     row, value = self._example(name, mark)
                     cause = f"column {name!r} holds {value!r}, where {mark!r} may mark decimals or thousands"
-                    raise Ambiguous(f"{cause}; {fix % name}", row)
+                    raise Ambiguous(cause + fix + Option("types", {name: "str"}), row)
         european = "," in shown or (self._delimiter == ";" and self._groups_by_dots(readings))
         mark = "," if european and "." not in shown else "."
         return [self._typed(replace(column, decimal=mark), readings[column.name][mark]) for column in columns]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from raydata_feed import _native
 from raydata_feed.columns.buffers import bitmap, number_dtype, values_of, wrap
 from raydata_feed.columns.infer import from_values
+from raydata_feed.errors import DOTS, OR_SKIP, Option
 from raydata_feed.formats.csv.columns import TEXT, Column, Kind
 from raydata_feed.formats.csv.framing import Dialect
 from raydata_feed.formats.csv.layout import Layout
@@ -134,44 +135,46 @@ class Decoder:
             return (
                 f"the row has {len(fields)} fields separated by {chr(self._dialect.delimiter)!r}, but the file has "
                 f"{len(layout.names)} columns (it starts with {_shown(record)}); quote values that hold the delimiter, "
-                "check delimiter=, names= and skip_rows=, or pass on_error='skip'"
+                "check " + Option("delimiter") + ", " + Option("names") + " and " + Option("skip_rows") + OR_SKIP
             )
         name, value = layout.names[field] if field < len(layout.names) else field + 1, fields[field]
         if outcome != Outcome.MISFIT:
             fault = "is never closed" if outcome == Outcome.UNCLOSED else "has text after its closing quote"
             return (
                 f"column {name!r} holds {_shown(value)}, which opens with a quote but {fault}; write a quote in a "
-                "quoted value twice, or pass quote=None if the file's quotes are plain text"
+                "quoted value twice, or pass " + Option("quote", None) + " if the file's quotes are plain text"
             )
         column = self.columns[str(name)]
         if column.kind >= Kind.UTF8 or b"\0" in value:
-            return f"in column {name!r}, {column.encoding.refusal(value)}"
-        return f"column {name!r} holds {_shown(value, column.encoding.parsed)}, {_misfit(column, value)}"
+            return f"in column {name!r}, " + column.encoding.refusal(value)
+        return f"column {name!r} holds {_shown(value, column.encoding.parsed)}, " + _misfit(column, value)
 
 
 def _misfit(column: Column, value: bytes) -> str:
-    def types(name: str) -> str:
-        return f"types={{{column.name!r}: {name!r}}}"
+    def types(name: str) -> Option:
+        return Option("types", {column.name: name})
 
     def fits(**changes: Any) -> bool:
         return replace(column, **changes).count(from_values([value])) > 0
 
-    marker = "na_values=[...] if it means a missing value"
+    marker = ", or " + Option("na_values", [DOTS]) + " if it means a missing value"
     if column.kind in (Kind.DATE, Kind.TIME):
-        return f"which is no date in the form {column.format or 'ISO 8601'}; pass its form, as in {types('%d/%m/%Y')}"
+        return f"which is no date in the form {column.format or 'ISO 8601'}; pass its form, as in " + types("%d/%m/%Y")
     type = "bool" if column.kind == Kind.BOOL else str(number_dtype(column.type))
     rule = f"but the first rows made it {type}" if column.inferred else f"which is no {type}"
     if column.kind == Kind.BOOL:
-        return f"{rule}; pass {types('bool' if fits(inferred=False) else 'str')}, or {marker}"
+        return f"{rule}; pass " + types("bool" if fits(inferred=False) else "str") + marker
     real = pa.float64()
     if column.inferred and fits(type=real, inferred=False) and not fits(type=real):
-        return f"{rule}, which would change its digits; pass {types('str')} to keep them, or {types(type)}"
+        return f"{rule}, which would change its digits; pass " + types("str") + " to keep them, or " + types(type)
     if fits(type=real, inferred=True):
-        return f"{rule}; pass {types('float64')}"
+        return f"{rule}; pass " + types("float64")
     for decimal, thousands in ((",", ""), (".", ","), (",", ".")):
         if fits(type=real, inferred=True, decimal=decimal, thousands=thousands):
-            return f"{rule}; say how numbers are spelled with decimal= and thousands=, and pass {types('float64')}"
-    return f"{rule}; pass {types('str')}, or {marker}, or on_error='skip' to leave out such rows"
+            marks = Option("decimal") + " and " + Option("thousands")
+            return f"{rule}; say how numbers are spelled with " + marks + ", and pass " + types("float64")
+    skip = Option("on_error", "skip") + " to leave out such rows"
+    return f"{rule}; pass " + types("str") + marker + ", or " + skip
 
 
 def _default(column: Column) -> Any:

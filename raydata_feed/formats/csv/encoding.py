@@ -12,10 +12,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from raydata_feed.errors import Option
 from raydata_feed.storage.base import Ints, Storage
 from raydata_feed.storage.compression import Compression, InflateError, Inflater
 
 _STEP = 1 << 20
+_NAME_IT = "; pass the file's " + Option("encoding") + ", such as 'utf-8'"
 _MARK = "raydata_feed.mark"
 # What does not decode becomes a byte that is not UTF-8, so that its record fails, and no other.
 codecs.register_error(_MARK, lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -45,10 +47,8 @@ class Encoding:
         return str(text, self.name).encode(), ends[offsets]
 
     def refusal(self, found: bytes) -> str:
-        return (
-            f"{found[:40]!r} is not {self.name} text; pass the file's encoding=, "
-            "such as 'utf-8', 'cp1252' (Excel on Windows), 'latin-1' or 'utf-16'"
-        )
+        examples = ", 'cp1252' (Excel on Windows), 'latin-1' or 'utf-16'"
+        return f"{found[:40]!r} is not {self.name} text" + _NAME_IT + examples
 
 
 class Contents(Inflater):
@@ -69,7 +69,7 @@ class Contents(Inflater):
             if stop >= self._size:
                 yield self._decoder.decode(b"", True).encode(errors="surrogateescape")
         except UnicodeError as error:
-            raise InflateError(f"{error}; pass the file's encoding=, such as 'utf-8' or 'utf-16-le'") from None
+            raise InflateError(str(error) + _NAME_IT + " or 'utf-16-le'") from None
 
     def _plain(self, stop: int) -> Iterator[bytes]:
         while self._file.offset < min(stop, self._size):

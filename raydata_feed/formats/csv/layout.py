@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import NamedTuple
 
+from raydata_feed.errors import DOTS, Option
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.framing import Dialect, Head
 
@@ -22,6 +23,7 @@ _DELIMITERS = "\t;,|"  # in the order that settles a tie: commas also occur in n
 _DECLARED = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([^\w\r\n"\x80-\xff])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/'T -]*(?:[eE][-+]?\d+|Z)?|true|false", re.IGNORECASE)
 _ABSENT = re.compile(r"|[-?.]|#?n/?a|null|none|nan|[-+]?inf", re.IGNORECASE)
+_HEADER, _NO_HEADER, _SKIP = Option("header", True), Option("header", False), Option("skip_rows")
 
 
 class Unclear(Exception):
@@ -54,7 +56,7 @@ class _Line(NamedTuple):
         return not any(map(_VALUE.fullmatch, self.cells))
 
     def unclear(self, cause: str) -> Unclear:
-        return Unclear(f"this line ({repr(self.cells[:6])[1:-1][:120]}) {cause}", self.start)
+        return Unclear(f"this line ({repr(self.cells[:6])[1:-1][:120]}) " + cause, self.start)
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,9 @@ class Rules:
         single = self.names is not None and len(self.names) == 1
         table = list(zip(*rows, strict=True)) if len(rows) > 1 and len(set(map(len, rows))) == 1 else []
         if not single and len(table) > 1 and any(all(map(_VALUE.fullmatch, column[1:])) for column in table):
-            fix = "pass delimiter=' ' if they separate columns, or delimiter=',' if there is one column"
-            raise Unclear(f"the lines hold no comma, semicolon, tab or bar, but spaces; {fix}", lines[0].start)
+            fix = Option("delimiter", " ") + " if they separate columns, or " + Option("delimiter", ",")
+            cause = "the lines hold no comma, semicolon, tab or bar, but spaces; pass "
+            raise Unclear(cause + fix + " if there is one column", lines[0].start)
         # One column. A delimiter that it lacks keeps its values whole, but only where the caller says that it is one.
         return next((ord(mark) for mark in _DELIMITERS if single and mark.encode() not in head.data), ord(","))
 
@@ -121,8 +124,8 @@ class Rules:
         named = self.header is None and self.names is not None and _spells(first, self.names)
         headed = self.headed or named
         if self.header is None and not headed and first.filled == width and self._heads(first, rest):
-            fix = "pass header=True to replace it with names=, or header=False if it is a row"
-            raise first.unclear(f"looks like a header; {fix}")
+            fix = _HEADER + " to replace it with " + Option("names") + ", or " + _NO_HEADER + " if it is a row"
+            raise first.unclear("looks like a header; pass " + fix)
         if self.header is None and self.names is None and model is None:
             self._check_header(first, rest, width)
         rows = rest if headed else lines[start:]
@@ -228,22 +231,20 @@ class Rules:
             any(cell and cell == value for cell, value in zip(first.cells, row, strict=False)) for row in others
         )
         if numbers > words or (not words and repeats > 1):
-            raise first.unclear(
-                "looks like a row, not a header; pass names=[...] or header=False if the file has no header, "
-                "header=True if this is it, or skip_rows= or delimiter= if it is a title or is cut wrongly"
-            )
+            fix = Option("names", [DOTS]) + " or " + _NO_HEADER + " if the file has no header, " + _HEADER
+            fix += " if this is it, or " + _SKIP + " or " + Option("delimiter") + " if it is a title or is cut wrongly"
+            raise first.unclear("looks like a row, not a header; pass " + fix)
         if len(rest) > 2 and self._heads(rest[0], rest[1:]):
-            raise rest[0].unclear(
-                "looks like a second header; pass skip_rows= with the number of lines above the header, "
-                "or names= and skip_rows= to pass over both, or header=True if it is a row"
-            )
+            fix = _SKIP + " with the number of lines above the header, or " + Option("names") + " and " + _SKIP
+            fix += " to pass over both, or " + _HEADER + " if it is a row"
+            raise rest[0].unclear("looks like a second header; pass " + fix)
         if width == 2 and not first.cells[1] and rest and rest[0].filled == 2 and rest[0].wordy:
-            fix = "pass skip_rows= if it is a title, or header=True if it is the header"
-            raise first.unclear(f"names one column of two; {fix}")
+            fix = _SKIP + " if it is a title, or " + _HEADER + " if it is the header"
+            raise first.unclear("names one column of two; pass " + fix)
         # "names", then "Smith, John", "Doe, Jane": a title and a header, or one column whose commas are not quoted.
         if first.start and not first.apart and not words and self.skip_rows is None and _padded([first]):
-            fix = "pass skip_rows= if the lines above are titles, or delimiter='\\t' if the file has one column"
-            raise first.unclear(f"has more fields than the first; {fix}")
+            fix = _SKIP + " if the lines above are titles, or " + Option("delimiter", "\t")
+            raise first.unclear("has more fields than the first; pass " + fix + " if the file has one column")
 
     def _names(self, header: _Line, rows: Sequence[_Line], model: Layout | None) -> tuple[str, ...]:
         """A blank name is `column_N`, and a repeated one ends in `_2`. Empty columns at the end are left out."""

@@ -14,7 +14,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DOTS, DataError, Option, message_of
 from raydata_feed.formats.csv.columns import BYTES, Ambiguous, Column, Inference
 from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
@@ -126,22 +126,20 @@ class CsvSource(RecordSource):
         except InflateError as error:
             head = Head(bytes(data), False)
             if self.on_error == "raise" and not len(head.frame(self._dialect)[0]):
-                raise DataError(str(error), self.storage.paths[shard]) from None
+                raise DataError(message_of(error), self.storage.paths[shard]) from None
             return head  # the damage is reported when it is reached
 
     def _check_text(self, shard: int, data: bytes) -> None:
         encoding = self._rules.encoding
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            cause = "the file starts with the byte order mark of UTF-16; pass encoding='utf-16'"
+            cause = "the file starts with the byte order mark of UTF-16; pass " + Option("encoding", "utf-16")
         elif encoding.code_page and data.startswith(codecs.BOM_UTF8):
-            cause = (
-                f"the file starts with the byte order mark of UTF-8, but encoding= is {encoding.name!r}; leave it out"
-            )
+            cause = "the file starts with the byte order mark of UTF-8, but " + Option("encoding")
+            cause += f" is {encoding.name!r}; leave it out"
         elif b"\0" in data[:8]:
-            cause = (
-                f"the file starts with {data[:16]!r}, which is not {encoding.name} text; pass its encoding=, such as "
-                "'utf-16-le', or, if it is a workbook or an archive, save it as CSV, plain or gzip"
-            )
+            cause = f"the file starts with {data[:16]!r}, which is not {encoding.name} text; pass its "
+            cause += Option("encoding") + ", such as 'utf-16-le', or, if it is a workbook or an archive, "
+            cause += "save it as CSV, plain or gzip"
         else:
             return
         raise DataError(cause, self.storage.paths[shard])
@@ -158,7 +156,8 @@ class CsvSource(RecordSource):
                 raise self._error_with_line(shard, *unclear.args) from None
             self._check_line_limit(shard, head)
         if self._rules.names is None:
-            raise DataError("the file is empty, so its columns are unknown; pass names=[...]", self.storage.paths[0])
+            cause = "the file is empty, so its columns are unknown; pass " + Option("names", [DOTS])
+            raise DataError(cause, self.storage.paths[0])
         return -1, Head(b"", True), Layout(self._rules.names, len(self._rules.names), FAR, b"", False)
 
     def _check_line_limit(self, shard: int, head: Head) -> None:
@@ -182,13 +181,11 @@ class CsvSource(RecordSource):
         new = [] if self._options.columns is not None else sorted(names - set(self._model.names))
         if lacking or new or names.isdisjoint(self._model.names):
             fault = f"lacks the columns {lacking}" if lacking else f"has the new columns {new or sorted(names)}"
-            raise self._error_with_line(
-                shard,
-                f"the file {fault}: its header is {list(layout.names)}, but the first file's is "
-                f"{list(self._model.names)}; choose the columns that they share with columns=, give defaults= for "
-                "those that some lack, and save all files with the same delimiter",
-                max(layout.body - len(layout.header) - 1, 0),
-            )
+            cause = f"the file {fault}: its header is {list(layout.names)}, but the first file's is "
+            cause += f"{list(self._model.names)}; choose the columns that they share with " + Option("columns")
+            cause += ", give " + Option("defaults") + " for those that some lack, "
+            cause += "and save all files with the same delimiter"
+            raise self._error_with_line(shard, cause, max(layout.body - len(layout.header) - 1, 0))
         return self._model if layout == self._model else layout
 
     def _layouts_of(self, shards: Ints) -> tuple[list[Layout], Ints]:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from raydata_feed import _native
 from raydata_feed.columns import buffers
+from raydata_feed.errors import DOTS, OR_SKIP, Option
 from raydata_feed.formats.jsonl.shapes import COLUMN_DEPTH, Kind, Shape
 from raydata_feed.storage.base import Bytes, Ints
 
@@ -117,33 +118,31 @@ def _excerpt(text: str) -> str:
 
 
 def _malformed(problem: Problem, line: bytes, at: int) -> str:
-    mend = "mend the line, or pass on_error='skip'"
+    mend = "mend the line" + OR_SKIP
     if problem == Problem.TOO_DEEP:
-        return (
-            f"the line is nested deeper than the limit of {NESTING_LIMIT} levels; flatten it, or pass on_error='skip'"
-        )
+        return f"the line is nested deeper than the limit of {NESTING_LIMIT} levels; flatten it" + OR_SKIP
     try:
         whole = line.decode().lstrip("\ufeff \t")
     except UnicodeDecodeError as error:
         found = line[error.start : error.end]
         return f"{found!r}, at byte {error.start + 1} of the line, is not UTF-8; save the file as UTF-8"
     if problem == Problem.NOT_TEXT:
-        return f"a \\u escape before byte {at + 1} of the line is half of a surrogate pair, which is no text; {mend}"
+        return f"a \\u escape before byte {at + 1} of the line is half of a surrogate pair, which is no text; " + mend
     rest = _excerpt(line[at : at + 8 * _EXCERPT].decode(errors="replace"))
     if whole.startswith("["):
         return f"the line holds an array, {_excerpt(whole)}, not an object. {ONE_ARRAY}"
     if problem == Problem.TRAILING and whole.startswith("{"):
         if rest == ",":
             return f"a comma follows the line's object. {ONE_ARRAY}"
-        return f"{rest} follows the line's object, at byte {at + 1}. {ONE_A_LINE}, and nothing else; {mend}"
+        return f"{rest} follows the line's object, at byte {at + 1}. {ONE_A_LINE}, and nothing else; " + mend
     if not whole.startswith("{"):
-        return f"the line holds {_excerpt(whole)}, not an object. {ONE_A_LINE}; {mend}"
+        return f"the line holds {_excerpt(whole)}, not an object. {ONE_A_LINE}; " + mend
     if not rest:
         return (
             f"the line {_excerpt(whole)} ends before its object does. {ONE_A_LINE}: if the file is pretty-printed, "
-            f"convert it with jq -c .; if it was cut short, {mend}"
+            f"convert it with jq -c .; if it was cut short, " + mend
         )
-    return f"the line is not valid JSON from byte {at + 1}, at {rest}; {mend}"
+    return f"the line is not valid JSON from byte {at + 1}, at {rest}; " + mend
 
 
 def _misfit(problem: Problem, node: _Node, rest: str) -> str:
@@ -153,24 +152,26 @@ def _misfit(problem: Problem, node: _Node, rest: str) -> str:
     if problem == Problem.NEW_KEY and not path:
         return (
             f"the key {_excerpt(value)!r} is not in the first lines, from which the columns were inferred; add it with "
-            f"types={{{_excerpt(value)!r}: ...}}, or name the keys to read in columns="
+            + Option("types", {_excerpt(value): DOTS})
+            + ", or name the keys to read in "
+            + Option("columns")
         )
     column, found = path[0], _excerpt(rest[:end])
     place = f"column {column!r}" + "".join("[...]" if key is None else f"[{key!r}]" for key in path[1:])
-    as_text = f"types={{{column!r}: 'str'}} to keep the values as text"
+    as_text = Option("types", {column: "str"}) + " to keep the values as text"
     if problem == Problem.REPEATED_KEY:
-        return f"the key of {place} appears twice in one object; keep one, or pass on_error='skip'"
+        return f"the key of {place} appears twice in one object; keep one" + OR_SKIP
     if problem == Problem.NEW_KEY:
         return (
             f"{place} has the key {_excerpt(value)!r}, which is not in the first lines; "
-            f"declare its keys with a pyarrow.struct in types=, or pass {as_text}"
+            "declare its keys with a pyarrow.struct in " + Option("types") + ", or pass " + as_text
         )
     if problem == Problem.WRONG_LENGTH:
         return (
             f"{place} has {len(value)} items, but is declared with {shape.type.list_size}; declare a list of any size"
         )
     if len(path) > COLUMN_DEPTH:
-        return f"column {column!r} is nested deeper than the limit of {COLUMN_DEPTH} levels; pass {as_text}"
+        return f"column {column!r} is nested deeper than the limit of {COLUMN_DEPTH} levels; pass " + as_text
     names = {Kind.NOTHING: "no values", Kind.STRING: "strings", Kind.DIGITS: "integers"}
     held = (names | {Kind.LIST: "lists", Kind.OBJECT: "objects"}).get(shape.kind, str(shape.type))
     held = {"double": "float64", "float": "float32"}.get(held, held)
@@ -180,5 +181,5 @@ def _misfit(problem: Problem, node: _Node, rest: str) -> str:
     number = rest[0] in "-0123456789NI"
     fractional = problem == Problem.WRONG_KIND and number and shape.kind == Kind.INTEGER
     if (fractional or problem == Problem.INEXACT) and len(path) == 1:
-        return f"{place} has {found}, but {rule}; pass types={{{column!r}: 'float64'}}, or {as_text}"
-    return f"{place} has {found}, but {rule}; give the column's type in types=, or pass {as_text}"
+        return f"{place} has {found}, but {rule}; pass " + Option("types", {column: "float64"}) + ", or " + as_text
+    return f"{place} has {found}, but {rule}; give the column's type in " + Option("types") + ", or pass " + as_text

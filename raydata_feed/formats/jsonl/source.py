@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.checks import column_names
+from raydata_feed.errors import DOTS, Option
 from raydata_feed.formats.declarations import by_column, with_default
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.jsonl.parser import ONE_ARRAY, JsonParser, Problem
@@ -110,14 +111,15 @@ class JsonlSource(LineSource):
 
     def _check_keys(self, shapes: dict[str, Shape], has_rows: bool) -> None:
         if has_rows and not shapes:
-            raise ValueError("the first lines are all {}, so there is no column; declare the columns in types=")
+            raise ValueError(
+                "the first lines are all {}, so there is no column; declare the columns in " + Option("types")
+            )
         counts = {name: 1 + _inferred_keys(shape) for name, shape in shapes.items()}
         if (total := sum(counts.values())) > KEY_LIMIT:
             widest = max(counts, key=counts.__getitem__)
-            raise ValueError(
-                f"the first lines have {total:,} different keys, over the limit of {KEY_LIMIT:,}; name those to read "
-                f"in columns=, or keep an object whose keys vary as text, as in types={{{widest!r}: 'str'}}"
-            )
+            cause = f"the first lines have {total:,} different keys, over the limit of {KEY_LIMIT:,}; "
+            fix = "name those to read in " + Option("columns") + ", or keep an object whose keys vary as text, as in "
+            raise ValueError(cause + fix + Option("types", {widest: "str"}))
 
 
 def _with_text_keys(item: dict[str, Any]) -> dict[str, Any]:
@@ -136,16 +138,15 @@ def _by_column(option: str, values: object, columns: list[str] | None) -> Mappin
         raise TypeError(f"{option} is {given!r}; it must be a dict whose keys are column names")
     for name in given:
         if columns is not None and name not in columns:
-            raise ValueError(
-                f"{option} names {name!r}, which is not in columns={columns}; add it there or leave it out"
-            )
+            cause = f"{option} names {name!r}, which is not in " + Option("columns", columns)
+            raise ValueError(cause + "; add it there or leave it out")
     return given
 
 
 def _unknown_key(option: str, name: str, found: Mapping[str, Any]) -> ValueError:
     return ValueError(
         f"{option} names {name!r}, but the first lines have only the keys {list(found)[:50]}; "
-        f"correct the name or, if the key comes later, add types={{{name!r}: ...}}"
+        "correct the name or, if the key comes later, add " + Option("types", {name: DOTS})
     )
 
 

@@ -16,7 +16,7 @@ from raydata_feed.columns.casts import Misfit, cast, common_type, settled
 from raydata_feed.columns.infer import from_values
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import total_size
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DataError, Option, Placeholder
 from raydata_feed.formats.declarations import with_default
 from raydata_feed.formats.parquet.file import Footer
 
@@ -109,7 +109,9 @@ class Columns:
             if name not in self._types and not _PANDAS_INDEX.fullmatch(name):
                 raise DataError(
                     f"column {name!r} is not in the files that were sampled for the schema; "
-                    "name the columns to read in columns=, and give this one a default if it is among them",
+                    "name the columns to read in "
+                    + Option("columns")
+                    + ", and give this one a default if it is among them",
                     path,
                 )
         constants, folders = {}, self._partitions.of(shard)
@@ -121,11 +123,8 @@ class Columns:
             elif name in self._defaults:
                 constants[name] = self._defaults[name]
             else:
-                raise DataError(
-                    f"the file has no column {name!r}; pass defaults={{{name!r}: value}}, with None for a missing "
-                    "value, or choose other columns",
-                    path,
-                )
+                cause = f"the file has no column {name!r}; pass " + Option("defaults", {name: Placeholder("value")})
+                raise DataError(cause + ", with None for a missing value, or choose other columns", path)
         return Choice(path, [leaf for leaf, parts in enumerate(footer.paths) if parts[0] in self._types], constants)
 
     def conform(self, choice: Choice, count: int, stored: Rows | None) -> Rows:

@@ -20,7 +20,7 @@ from raydata_feed.columns.casts import settled
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import total_size
-from raydata_feed.errors import DataError
+from raydata_feed.errors import OR_SKIP, DataError
 from raydata_feed.formats.declarations import by_column
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.parquet.columns import Choice, Columns, Partitions
@@ -98,7 +98,7 @@ class ParquetSource(FileSource):
             return _Unreadable(self, segment, damage)
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
-        return DataError(f"row {offset}: {cause}", self.storage.paths[shard])
+        return DataError(f"row {offset}: " + cause, self.storage.paths[shard])
 
     def decode(self, shard: int, footer: Footer, index: int, fetch: int, wanted: int | None = None) -> Generator[Rows]:
         """A row group's finished rows; it may stop after the `wanted` first. Raises Damage."""
@@ -113,8 +113,8 @@ class ParquetSource(FileSource):
             yield from starmap(finished, batches)  # a loop's variable would keep each batch until the next
 
     def file_error(self, shard: int, damage: Damage) -> DataError:
-        fix = "the whole file is lost" if self.on_error == "skip" else "mend or remove it, or pass on_error='skip'"
-        return DataError(f"{damage}; {fix}", self.storage.paths[shard])
+        fix = "the whole file is lost" if self.on_error == "skip" else "mend or remove it" + OR_SKIP
+        return DataError(f"{damage}; " + fix, self.storage.paths[shard])
 
     @cached_property
     def _count(self) -> int | None:
@@ -205,9 +205,8 @@ class _Groups(Stream):
             except Damage as damage:
                 lost = self._group_end - self._row
                 mend = "write smaller rows" if isinstance(damage, TooLarge) else "copy the file again"
-                fix = f"{mend}, or pass on_error='skip'"
-                fix = f"its remaining {lost:,} rows are lost" if source.on_error == "skip" else fix
-                source.reject(shard, self._row, f"{damage}; {fix}", report, lost)
+                fix = f"its remaining {lost:,} rows are lost" if source.on_error == "skip" else mend + OR_SKIP
+                source.reject(shard, self._row, f"{damage}; " + fix, report, lost)
                 self._row = self._group_end
                 continue
             self._held = None

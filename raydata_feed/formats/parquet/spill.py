@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.buffers import PerSchema, running_total
 from raydata_feed.columns.origin import Rows
-from raydata_feed.errors import FeedError
+from raydata_feed.errors import FeedError, Option
 from raydata_feed.storage.base import Ints
 
 SLAB_COLUMNS = 32
@@ -59,7 +59,7 @@ class Spill:
             except OSError as error:
                 raise FeedError(
                     f"a Parquet row group with many columns cannot be decoded into {tempfile.gettempdir()} ({error}); "
-                    "make room there, set TMPDIR to another folder, or name fewer columns in columns="
+                    "make room there, set TMPDIR to another folder, or name fewer columns in " + Option("columns")
                 ) from None
         self._slabs.append(_Slab(running_total(counts), np.array(offsets, np.int64)))
         return sum(counts)

@@ -15,11 +15,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import _native
+from raydata_feed.errors import OR_SKIP
 from raydata_feed.storage.base import Bytes, Ints
 
 FAR = 1 << 62  # beyond any position
 ZERO_RUN = 4096  # a page, the least that a broken copy leaves empty within a file. Padded values have shorter runs
 _LEAST_ZERO_TAIL = 16
+COPY_AGAIN = "copy it again" + OR_SKIP  # the fix for a damaged file
 
 
 class Spans(NamedTuple):

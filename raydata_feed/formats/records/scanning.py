@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata_feed.errors import message_of
 from raydata_feed.formats.records.framing import FAR, Break, Framing, Records, Spans, State
 from raydata_feed.storage.base import Bytes, Ints, Storage
 from raydata_feed.storage.compression import InflateError, Inflater
@@ -106,7 +107,7 @@ class StreamScan:
             yield from self._frame(final=False)
             if not self.ended:
                 self.close()
-                yield Break(self._offset, str(error))
+                yield Break(self._offset, message_of(error))
             return
         if stop >= self._size:
             yield from self._frame(final=True)

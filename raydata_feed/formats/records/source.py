@@ -36,7 +36,7 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.records.arena import GUESS, frame_blocks
-from raydata_feed.formats.records.framing import FAR, Break, Framing, Records, binary_column, with_zeros
+from raydata_feed.formats.records.framing import COPY_AGAIN, FAR, Break, Framing, Records, binary_column, with_zeros
 from raydata_feed.formats.records.scanning import BoundaryIndex, Scan, StreamScan, boundaries_after
 from raydata_feed.formats.source import (
     BATCH_BYTES,
@@ -55,7 +55,7 @@ from raydata_feed.storage.compression import Compressions, Inflater, spread
 from raydata_feed.storage.listing import Paths
 
 ALWAYS_SCAN_BYTES = 64 << 20
-_ZEROS = "the text holds a long run of zero bytes, as after a broken download; copy it again, or pass on_error='skip'"
+_ZEROS = "the text holds a long run of zero bytes, as after a broken download; " + COPY_AGAIN
 _KEPT_FILE_BYTES = 64 << 10  # a smaller file is seldom cut, and so seldom scanned
 _GUESS_RECORDS = (4, 64)  # how many usual records' worth of bytes a lone guess looks into, try after try
 # The sample shapes the order, so a change to any of these four breaks checkpoints.

@@ -11,15 +11,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import _native
+from raydata_feed.errors import Option, Placeholder
 from raydata_feed.formats.tfrecord.example_encoding import encode_feature, message_class
 from raydata_feed.formats.tfrecord.features import Feature, FixedLen, VarLen
 
 LIST_SUFFIX = "_list"
-NOT_AN_EXAMPLE = (
-    "the record is not a tf.train.Example or SequenceExample ({}); pass raw=True to read the records as bytes"
-)
-MALFORMED_MESSAGE = NOT_AN_EXAMPLE.format("as one, it is a malformed protobuf message")
-FOREIGN_MESSAGE = NOT_AN_EXAMPLE.format("it looks like another kind of protobuf message")
+_NOT_AN_EXAMPLE = "the record is not a tf.train.Example or SequenceExample"
+_READ_RAW = "; pass " + Option("raw", True) + " to read the records as bytes"
+MALFORMED_MESSAGE = f"{_NOT_AN_EXAMPLE} (as one, it is a malformed protobuf message)" + _READ_RAW
+FOREIGN_MESSAGE = f"{_NOT_AN_EXAMPLE} (it looks like another kind of protobuf message)" + _READ_RAW
 
 _TYPES = {"int64": pa.int64(), "float32": pa.float32(), "bytes": pa.large_binary(), "str": pa.large_string()}
 _KINDS = {"bytes": 1, "str": 1, "float32": 2, "int64": 3}
@@ -131,7 +131,7 @@ class ExampleParser:
         if problem == _Problem.UNEXPECTED:
             return (
                 f"{subject} is not among the features that were inferred from the first records; "
-                f"pass {argument}= with every feature to read"
+                "pass " + Option(argument) + " with every feature to read"
             )
         feature = (self.sequence_features if listed else self.features)[name]
         if element >= 0:
@@ -148,11 +148,9 @@ class ExampleParser:
         else:
             finding, fix = "is not valid UTF-8", 'use the dtype "bytes"'
         if self.exhaustive:
-            return (
-                f"{subject} {finding}, but was inferred from the first records as {feature}; "
-                f"pass {argument}={{{name!r}: ..., ...}} with every feature to read, and {fix}"
-            )
-        return f"{subject} {finding}, but is declared as {feature}; {fix}"
+            fix = Option(argument, {name: Placeholder("..., ...")}) + f" with every feature to read, and {fix}"
+            return f"{subject} " + finding + f", but was inferred from the first records as {feature}; pass " + fix
+        return f"{subject} " + finding + f", but is declared as {feature}; {fix}"
 
 
 def _checked(argument: str, features: Mapping[str, Feature] | None) -> dict[str, Feature]:
@@ -216,9 +214,9 @@ def _keys_found(record: memoryview, key: bytes, listed: bool) -> str:
     if key in same:
         return " (its key has no value)"
     if key in other:
-        return f" (the record has that name for {'features' if listed else 'sequence_features'}=)"
+        return " (the record has that name for " + Option("features" if listed else "sequence_features") + ")"
     if not same and not other:
-        return " (the record has no features; if the records are not Examples, pass raw=True)"
+        return " (the record has no features; if the records are not Examples, pass " + Option("raw", True) + ")"
     names = [repr(name.decode(errors="replace")[:60]) for name in sorted(same | other)[:_KEYS_SHOWN]]
     more = len(same | other) - len(names)
     return f" (the record has {', '.join(names)}{f' and {more} more' if more else ''})"

@@ -13,6 +13,7 @@ from pyarrow import types
 from raydata_feed.columns import buffers
 from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype, present_items, running_total, validity
 from raydata_feed.columns.origin import Rows
+from raydata_feed.errors import Option
 from raydata_feed.formats.tfrecord.example_encoding import checked_values, message_class
 
 
@@ -73,7 +74,7 @@ def _is_sequence(type: pa.DataType) -> bool:
 
 def _features(name: str, array: pa.Array) -> list[bytes]:
     """For each row, a Features message with this one feature, or nothing if the value is missing."""
-    kind, cells = _cells(name, array, "fill it, or name the column in sequence_columns=")
+    kind, cells = _cells(name, array, "fill it, or name the column in " + Option("sequence_columns"))
     if kind is None:
         return [b""] * len(array)
     # One message is filled again for each row: building one costs several times as much.
@@ -129,7 +130,7 @@ def _cells(name: str, array: pa.Array, fix: str) -> tuple[str | None, list[Any]]
     while is_list(items.type) and not items.null_count:
         lengths, items = lengths * items.type.list_size, present_items(items)[1]
     if items.null_count:
-        raise ValueError(f"column {name!r} has a missing value inside a list, which a feature cannot hold; {fix}")
+        raise ValueError(f"column {name!r} has a missing value inside a list, which a feature cannot hold; " + fix)
     kind, flat = _scalars(name, items)
     cells = [flat[start:stop] for start, stop in pairwise(running_total(lengths).tolist())]
     return kind, _with_missing(cells, array)

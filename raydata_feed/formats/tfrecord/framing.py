@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.formats.records.framing import FAR, Frames, Framing, Records, Spans, State
+from raydata_feed.formats.records.framing import COPY_AGAIN, FAR, Frames, Framing, Records, Spans, State
 from raydata_feed.storage.base import Bytes
 
 HEADER, TRAILER = 12, 4
@@ -26,7 +26,7 @@ def frame_payload(payload: bytes) -> bytes:
 class TFRecordFraming(Framing):
     lookahead = HEADER
     limit = HEADER + PAYLOAD_LIMIT + TRAILER
-    damage = "the record's payload fails its CRC, so the file is damaged; copy it again, or pass on_error='skip'"
+    damage = "the record's payload fails its CRC, so the file is damaged; " + COPY_AGAIN
 
     def frame(self, data: Bytes, spans: Spans) -> Frames:
         room = int((spans.end - spans.begin).sum()) // (HEADER + TRAILER)
@@ -44,20 +44,22 @@ class TFRecordFraming(Framing):
         return bool((self.frame(records.data, spans).first >= 0).any())
 
     def explain(self, head: bytes, offset: int, remaining: int) -> str:
-        length, mend = _length(head), "copy it again, or pass on_error='skip'"
+        length = _length(head)
         if remaining < HEADER:
-            return f"the file is truncated: it ends {remaining} bytes into a record's {HEADER}-byte header; {mend}"
+            return (
+                f"the file is truncated: it ends {remaining} bytes into a record's {HEADER}-byte header; " + COPY_AGAIN
+            )
         if length is None and offset == 0:
             return (
                 f"the first record's length fails its CRC (the file starts with {head[:HEADER]!r}): either it is not "
-                f"a plain, gzip or zlib TFRecord file, so leave it out, or it is damaged, so {mend}"
+                "a plain, gzip or zlib TFRecord file, so leave it out, or it is damaged, so " + COPY_AGAIN
             )
         if length is None:
-            return f"the record's length fails its CRC, so the file is damaged; {mend}"
+            return "the record's length fails its CRC, so the file is damaged; " + COPY_AGAIN
         if length > PAYLOAD_LIMIT:
             return f"the record holds {length:,} bytes, over the limit of {PAYLOAD_LIMIT:,}; write smaller records"
         size = HEADER + length + TRAILER
-        return f"the file is truncated: it ends {remaining:,} bytes into a record of {size:,}; {mend}"
+        return f"the file is truncated: it ends {remaining:,} bytes into a record of {size:,}; " + COPY_AGAIN
 
     def resume(self, read: Callable[[int, int], Bytes], offset: int, size: int, suspect: int | None) -> int:
         # The next header in sight may lie inside the damaged record's payload, so it is the last resort.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from raydata_feed.errors import Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
 from raydata_feed.formats.records.source import Decoded, RecordSource
@@ -38,10 +39,14 @@ class TFRecordSource(RecordSource):
         if not isinstance(raw, bool):
             raise TypeError(f"raw is {raw!r}; it must be True or False")
         if raw and declared:
-            raise ValueError("raw=True leaves records unparsed, so it takes no features; pass one or the other")
+            raise ValueError(
+                Option("raw", True) + " leaves records unparsed, so it takes no features; pass one or the other"
+            )
         self.parser = ExampleParser(features, sequence_features) if declared else None
         if self.parser and not len(self.parser.schema):
-            raise ValueError("no feature is given; name at least one, or pass features=None to infer them")
+            raise ValueError(
+                "no feature is given; name at least one, or pass " + Option("features", None) + " to infer them"
+            )
         super().__init__(paths, TFRecordFraming(), on_error=on_error, key_column=key_column, scan=scan)
         if not raw and not declared:
             self.parser = self._infer()

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Collection, Mapping
 from typing import BinaryIO, Literal, Self
 
+from raydata_feed.errors import Option
 from raydata_feed.formats.tfrecord.example_encoding import encode_example, holds_lists
 from raydata_feed.formats.tfrecord.framing import PAYLOAD_LIMIT, frame_payload
 from raydata_feed.storage.compression import Compression
@@ -103,7 +104,7 @@ class TFRecordWriter:
                 if name in self._features:
                     raise ValueError(
                         f"column {name!r} holds lists, which make a feature list, but earlier rows stored it as one "
-                        f"feature; pass sequence_columns=[{name!r}] to the writer"
+                        "feature; pass " + Option("sequence_columns", [name]) + " to the writer"
                     )
                 lists[name] = value
             elif value is not None and not (isinstance(value, list | tuple) and not value):  # those may yet be either

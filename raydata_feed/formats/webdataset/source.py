@@ -10,6 +10,7 @@ import pyarrow as pa
 from raydata_feed.checks import column_names
 from raydata_feed.columns.buffers import bitmap, empty, values_of
 from raydata_feed.columns.origin import Rows, origin
+from raydata_feed.errors import Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
 from raydata_feed.formats.records.source import Decoded, RecordSource
@@ -70,12 +71,12 @@ class WebDatasetSource(RecordSource):
         def fault(which: Ints, cause: str) -> None:
             for member in which.tolist():
                 name = members.names[members.name_starts[member] : members.name_stops[member]].tobytes()
-                errors.setdefault(int(members.records[member]), f"{name.decode(errors='replace')!r} {cause}")
+                errors.setdefault(int(members.records[member]), f"{name.decode(errors='replace')!r} " + cause)
 
         places = {name.lower(): index for index, name in enumerate(self._columns) if name != KEY}
         columns = np.array([places.get(name, -1) for name in seen], np.int64)[codes]
         if self._all:
-            cause = "has an extension that the first samples lack; name the extensions to read in columns="
+            cause = "has an extension that the first samples lack; name the extensions to read in " + Option("columns")
             fault(np.flatnonzero(columns < 0), cause)
         taken = np.flatnonzero(columns >= 0)
         cause = "is a link or a sparse file; pack it with `tar --dereference --hard-dereference`, without --sparse"
@@ -149,8 +150,8 @@ class WebDatasetSource(RecordSource):
         usual = [name for name, count in zip(seen, np.bincount(codes), strict=True) if count >= len(codes) / 5]
         alone = len(runs) >= max(0.95 * len(codes), 32)
         if not declared and alone and len(usual) > 1 and {"cls", "txt", "json"} & set(usual):
-            cause = f"the members {usual} hardly ever share a sample, but {_SORT}. If that is meant, pass columns="
-            raise self.error(int(records.shards[0]), 0, cause)
+            cause = f"the members {usual} hardly ever share a sample, but {_SORT}. If that is meant, pass "
+            raise self.error(int(records.shards[0]), 0, cause + Option("columns"))
 
 
 class _Converted(Stream):

@@ -9,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.formats.records.framing import Frames, Framing, Records, Spans
+from raydata_feed.formats.records.framing import COPY_AGAIN, Frames, Framing, Records, Spans
 from raydata_feed.storage.base import Bytes, Ints, Storage
 
 BLOCK = 512
 SAMPLE_LIMIT = 1 << 30  # LIMIT in native/tar/tar.c
 _HOP, _SEARCH_BYTES = 8 << 10, 16 << 20
 _HEADERS = (1 << 20) + 2 * BLOCK  # the most that one entry's headers take up
-_MEND = "copy it again, or pass on_error='skip'"
 _TOO_LARGE = f"the sample is over the limit of {SAMPLE_LIMIT:,} bytes; write smaller samples"
-PROBLEMS = {1: f"a tar header in or right after this sample is damaged; {_MEND}", 2: _TOO_LARGE}
+PROBLEMS = {1: "a tar header in or right after this sample is damaged; " + COPY_AGAIN, 2: _TOO_LARGE}
 
 
 class Phase(IntEnum):
@@ -68,7 +67,7 @@ class TarFraming(Framing):
 
     lookahead = 8 * BLOCK
     limit = 2 * SAMPLE_LIMIT
-    damage = f"the tar file is truncated: it ends in or right after this sample, without an end marker; {_MEND}"
+    damage = "the tar file is truncated: it ends in or right after this sample, without an end marker; " + COPY_AGAIN
 
     def __init__(self, holds_tars: bool):
         self._holds_tars = holds_tars

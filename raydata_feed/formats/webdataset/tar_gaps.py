@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata_feed.formats.records.framing import Break, Records
+from raydata_feed.formats.records.framing import COPY_AGAIN, Break, Records
 from raydata_feed.formats.webdataset.tar import BLOCK, Members
 from raydata_feed.storage.base import Ints
 
@@ -95,8 +95,9 @@ class Gaps:
                 if hole.start == gap.start or (hole.stop == gap.stop and gap.stop < stop):
                     errors[record] = (
                         f"the tar file has {hole.size:,} bytes of zeros from offset {hole.start}, which are no end "
-                        "marker, so samples are lost, as after a broken download; copy it again, or pass "
-                        "on_error='skip'. If it is whole, pack it again with tar's default blocking factor"
+                        "marker, so samples are lost, as after a broken download; "
+                        + COPY_AGAIN
+                        + ". If it is whole, pack it again with tar's default blocking factor"
                     )
         return errors
 

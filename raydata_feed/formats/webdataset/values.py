@@ -13,12 +13,13 @@ import pyarrow as pa
 from raydata_feed.columns.buffers import wrap
 from raydata_feed.columns.infer import from_values
 from raydata_feed.columns.origin import Rows
+from raydata_feed.errors import Option
 from raydata_feed.formats.webdataset.tar import SAMPLE_LIMIT
 
 KEY = "__key__"
 _TYPES = {"cls": pa.int64(), "txt": pa.large_string(), "text": pa.large_string(), "json": pa.large_string()}
 _BATCH_BYTES, _UNMEASURED_BYTES = 16 << 20, 64 << 20
-_FIX = "mend it, or pass raw=True to get its bytes"
+_FIX = "mend it, or pass " + Option("raw", True) + " to get its bytes"
 
 
 class Values:
@@ -56,7 +57,7 @@ class Values:
                 try:
                     value = value and _gunzip(value)
                 except (OSError, EOFError, zlib.error) as error:
-                    value, errors[count] = None, f"member {name!r} cannot be unzipped ({error}); {_FIX}"
+                    value, errors[count] = None, f"member {name!r} cannot be unzipped ({error}); " + _FIX
                 values[name].append(value)
                 size += len(value or b"")
             count += 1
@@ -98,5 +99,5 @@ def _typed(column: pa.Array, field: pa.Field, errors: dict[int, str], first: int
     if field.name == KEY:
         errors[first] = f"the key {value!r} is not UTF-8; rename the members, or leave {KEY!r} out of columns"
     else:
-        errors.setdefault(first, f"member {field.name!r} holds {value!r}, which is not {wanted}; {_FIX}")
+        errors.setdefault(first, f"member {field.name!r} holds {value!r}, which is not {wanted}; " + _FIX)
     return pa.nulls(1, field.type)
