@@ -16,6 +16,11 @@ def whole(name: str, value: object, least: int | None = None) -> int:
     return int(value)
 
 
+def boolean(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
 def seconds(name: str, value: object) -> float | None:
     """Returns a time-out as a float, or None for no limit."""
     if value is None:

@@ -59,7 +59,7 @@ OR_SKIP = Option("on_error", "skip", lead=", or pass ")
 
 def message_of(error: BaseException) -> str:
     """`str(error)`, with the options that it names."""
-    return next((given for given in error.args if isinstance(given, Message)), None) or str(error)
+    return error.args[0] if len(error.args) == 1 and isinstance(error.args[0], Message) else str(error)
 
 
 class FeedError(Exception):

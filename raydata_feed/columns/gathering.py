@@ -17,11 +17,13 @@ CACHE_BYTES = 16 << 20  # a larger result would be gone from the processor's cac
 EXPORTED_COLUMNS = 128  # at a time, since each takes up about a kilobyte for every batch
 
 
-def gather(batches: Sequence[Rows], order: NDArray[np.uint32], chunk_rows: int) -> list[Rows]:
+def gather(
+    batches: Sequence[Rows], order: NDArray[np.uint32], chunk_rows: int, cache_bytes: int = CACHE_BYTES
+) -> list[Rows]:
     """The batches' rows in `order`, cut into chunks that share no buffer."""
     batches = alike(batches)
     schema = batches[0].schema
-    large = batches[0].nbytes * len(order) > CACHE_BYTES * batches[0].num_rows
+    large = batches[0].nbytes * len(order) > cache_bytes * batches[0].num_rows
     cuts = [order[start : start + chunk_rows] for start in range(0, len(order), chunk_rows)]
     columns = []
     for index, type in enumerate(schema.types):

@@ -16,13 +16,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from raydata_feed import sampling
 from raydata_feed.checks import whole
 from raydata_feed.columns import buffers
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.file_source import FileSource, OnError
-from raydata_feed.formats.records.framing import binary_column
-from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Stream, block_table
+from raydata_feed.formats.records.framing import REST_IS_LOST, binary_column
+from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream, block_table
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.compression import Compressions, InflateError, Inflater, other_compression, spread
 from raydata_feed.storage.listing import Paths
@@ -30,8 +31,6 @@ from raydata_feed.storage.listing import Paths
 RECORD_LIMIT = 1 << 30
 _ORIGIN_BYTES = 32  # what a row costs besides its record while a batch is made
 _WIDE_FIELD = 512  # bytes, from which the compiled copy is quicker than numpy's
-# The sample shapes the order, so a change to any of these four breaks checkpoints.
-_SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_STREAM_STEP = 8, 128, 128 << 10, 4096
 _MAGIC = (b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # gzip, and zlib at each level
 
 
@@ -57,7 +56,7 @@ class FixedLengthSource(FileSource):
         self.compressions = Compressions(self.storage, _is_plain)
         self.shards = Shards(self.names, self.storage.sizes, self.compressions.compressed())
         self.set_columns(columns)
-        self.batch_rows = max(BATCH_BYTES // (self.dtype.itemsize + _ORIGIN_BYTES), 1)
+        self.batch_rows = max(self.storage.tuning.batch_bytes // (self.dtype.itemsize + _ORIGIN_BYTES), 1)
         bodies = self.storage.sizes - self.header - self.footer
         self._counts: Ints = np.maximum(bodies, 0) // self.dtype.itemsize
         self._uneven = (self._counts * self.dtype.itemsize != bodies) & (self.storage.sizes > 0) & ~self.shards.streamed
@@ -75,10 +74,11 @@ class FixedLengthSource(FileSource):
 
     def sample(self) -> Sample:
         size = self.dtype.itemsize
-        count = max(min(_SAMPLE_RECORDS, _SAMPLE_BYTES // size), 1)
+        count = max(min(sampling.FIXED_SAMPLE_ROWS, sampling.FIXED_SAMPLE_BYTES // size), 1)
         parts, stored = [self.rows(np.empty(0, np.uint8), *np.empty((2, 0), np.int64))], 0.0
         filled = np.flatnonzero(np.where(self.shards.streamed, self.storage.sizes, self._counts))
-        chosen = spread(filled, min(_SAMPLE_FILES, max(BATCH_BYTES // size, 2))).tolist()
+        files = min(sampling.FIXED_SAMPLE_FILES, max(sampling.FIXED_SAMPLE_TOTAL_BYTES // size, 2))
+        chosen = spread(filled, files).tolist()
         for tried, shard in enumerate(chain(chosen, filled.tolist())):
             if tried >= len(chosen) and stored:  # a compressed file can be empty, so others are tried if need be
                 break
@@ -176,7 +176,7 @@ class _FixedStream(Stream):
         stop, found, size = 0, bytearray(), count * self._source.dtype.itemsize
         with suppress(InflateError):
             while len(found) < size and stop < self._size:
-                stop = min(stop + _SAMPLE_STREAM_STEP, self._size)
+                stop = min(stop + sampling.SAMPLE_STREAM_STEP, self._size)
                 for part in self._inflater.inflate(stop):
                     self._hold(part)
                     found += self._take(self._source.batch_rows)[1][: size - len(found)].data
@@ -192,7 +192,7 @@ class _FixedStream(Stream):
                 while self._ready() >= source.batch_rows:
                     yield self._take(source.batch_rows)
         except InflateError as error:
-            damage = str(error) + "; the rest of this compressed file is lost" * (source.on_error == "skip")
+            damage = str(error) + REST_IS_LOST * (source.on_error == "skip")
         if self._ready():
             yield self._take(source.batch_rows)
         if damage or stop >= self._size:

@@ -14,13 +14,12 @@ from raydata_feed.columns.buffers import running_total, strings, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DOTS, DataError, Option
 from raydata_feed.formats.file_source import FileSource, OnError
-from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards
+from raydata_feed.formats.source import Block, Report, Sample, Shards
+from raydata_feed.sampling import IMAGE_SAMPLE_BYTES, IMAGE_SAMPLE_FILES
 from raydata_feed.storage.base import PASSED_OVER, Ints, Storage, shared_folder
 from raydata_feed.storage.listing import NoFilesError, Paths, entries, folders_named
 
 FILE_BYTES = 1 << 30  # the largest file that becomes one value
-SAMPLE_FILES = 64
-SAMPLE_BYTES = 16 << 20
 
 # Types that decode_image refuses are rows too: the user may decode them, and otherwise gets an error for each.
 _IMAGE_SUFFIX = re.compile(
@@ -84,9 +83,9 @@ class ImageFolderSource(FileSource):
         return len(self.names) if self._sizes.max() <= FILE_BYTES else None
 
     def sample(self) -> Sample:
-        shards = np.unique(np.arange(SAMPLE_FILES) * len(self.names) // SAMPLE_FILES)
+        shards = np.unique(np.arange(IMAGE_SAMPLE_FILES) * len(self.names) // IMAGE_SAMPLE_FILES)
         shards = shards[self._sizes[shards] <= FILE_BYTES]
-        shards = shards[:: 1 + int(self._sizes[shards].sum()) // SAMPLE_BYTES]
+        shards = shards[:: 1 + int(self._sizes[shards].sum()) // IMAGE_SAMPLE_BYTES]
         return Sample(self._rows(shards), float(self.shards.sizes[shards].sum()))
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
@@ -95,7 +94,7 @@ class ImageFolderSource(FileSource):
         for shard in shards[~fits].tolist():
             self.reject(shard, 0, too_large(int(self._sizes[shard])), report)
         shards = shards[fits]
-        batch = np.cumsum(self._sizes[shards]) // BATCH_BYTES
+        batch = np.cumsum(self._sizes[shards]) // self.storage.tuning.batch_bytes
         if len(shards):
             yield from map(self._rows, np.split(shards, np.flatnonzero(np.diff(batch)) + 1))
 

@@ -16,8 +16,8 @@ from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import Rows, with_origin
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Source, block_table
+from raydata_feed.sampling import MEMORY_SAMPLE_BYTES, MEMORY_SAMPLE_ROWS
 
-SAMPLE_ROWS, SAMPLE_BYTES = 1000, 4 << 20
 BATCH_ROWS = 1 << 20
 
 
@@ -68,8 +68,8 @@ class ArraySource(_CountedSource):
         return digest(self._rows)
 
     def sample(self) -> Sample:
-        numbers = np.arange(min(self._count, SAMPLE_ROWS))
-        rows = self._take(next(self._cut(numbers, SAMPLE_BYTES), numbers))
+        numbers = np.arange(min(self._count, MEMORY_SAMPLE_ROWS))
+        rows = self._take(next(self._cut(numbers, MEMORY_SAMPLE_BYTES), numbers))
         return Sample(rows, rows.num_rows)
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
@@ -130,7 +130,7 @@ class RangeSource(_CountedSource):
         super().__init__(int(n), pa.schema([("id", pa.int64())]))
 
     def sample(self) -> Sample:
-        rows = self._ids(np.arange(min(self._count, SAMPLE_ROWS)))
+        rows = self._ids(np.arange(min(self._count, MEMORY_SAMPLE_ROWS)))
         return Sample(rows, rows.num_rows)
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:

@@ -22,8 +22,9 @@ from numpy.typing import NDArray
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
+from raydata_feed.storage.tuning import DEFAULT
 
-BATCH_BYTES = 32 << 20  # about the most that `Source.read` yields at a time
+BATCH_BYTES = DEFAULT.batch_bytes  # about the most that `Source.read` yields at a time
 
 Boundaries: TypeAlias = Mapping[tuple[int, int], int]  # by shard and cut, the offset of the first record after the cut
 

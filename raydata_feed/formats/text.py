@@ -19,6 +19,7 @@ from raydata_feed.formats.records.lines import LineFraming, LineSource, offsets_
 from raydata_feed.formats.records.source import Decoded
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.listing import Paths
+from raydata_feed.storage.tuning import tuning_of
 
 _SCHEMA = pa.schema([("text", pa.large_string())])
 _LF, _CR = b"\n\r"
@@ -46,7 +47,8 @@ class TextSource(LineSource):
         self._header_lines = whole("skip_header_lines", skip_header_lines, 0)
         self._encoding, self._ends_inferred = _checked_encoding(encoding), split_on_cr is None
         self._header_ends: dict[int, int] = {}
-        super().__init__(paths, LineFraming(split_on_cr is not False), on_error=on_error, key_column=key_column)
+        framing = LineFraming(split_on_cr is not False, tuning_of(paths))
+        super().__init__(paths, framing, on_error=on_error, key_column=key_column)
         if self._ends_inferred:
             ends = self.heads.records.data[self.heads.records.stops - 1]
             self.framing.split_on_cr = _CR in ends and _LF not in ends

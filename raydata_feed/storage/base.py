@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from raydata_feed import _native
 from raydata_feed.errors import DataError
+from raydata_feed.storage.tuning import DEFAULT, Tuning
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Ints: TypeAlias = NDArray[np.int64]
@@ -46,6 +47,7 @@ class Storage(ABC):
     paths: Sequence[str]
     sizes: Ints
     local: bool  # whether reading bytes a second time costs next to nothing
+    tuning = DEFAULT
 
     @abstractmethod
     def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:
@@ -101,8 +103,8 @@ class LocalStorage(Storage):
 
     local = True
 
-    def __init__(self, paths: Sequence[str], sizes: Ints, modified: Ints):
-        self.paths, self.sizes, self._modified = paths, sizes, modified
+    def __init__(self, paths: Sequence[str], sizes: Ints, modified: Ints, tuning: Tuning = DEFAULT):
+        self.paths, self.sizes, self._modified, self.tuning = paths, sizes, modified, tuning
         self._text = os.fsencode("\0".join(paths) + "\0")
         ends = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)
         self._text_starts = np.concatenate([[0], ends[:-1] + 1])

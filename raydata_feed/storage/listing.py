@@ -19,6 +19,7 @@ from raydata_feed.storage.remote.address import URI, Address, is_remote
 from raydata_feed.storage.remote.objects import RemoteStorage
 from raydata_feed.storage.remote.requests import side_by_side
 from raydata_feed.storage.remote.store import Store, Stores
+from raydata_feed.storage.tuning import TunedPaths, Tuning, tuning_of
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path | Address]
@@ -40,7 +41,7 @@ def list_files(paths: Paths) -> Storage:
     if addresses := [entry for entry in listed if isinstance(entry, Address)]:
         if len(addresses) < len(listed):
             raise ValueError(f"paths holds both {addresses[0]} and local paths; read each kind as a dataset of its own")
-        return _list_remote(addresses)
+        return _list_remote(addresses, tuning_of(paths))
     found: dict[str, tuple[int, int]] = {}
     for entry in listed:
         path = _local_path(entry)
@@ -50,19 +51,20 @@ def list_files(paths: Paths) -> Storage:
         found.update(files)
     ordered = sorted(found)
     sizes, modified = np.array([found[path] for path in ordered], np.int64).T.copy()
-    return LocalStorage(ordered, sizes, modified)
+    return LocalStorage(ordered, sizes, modified, tuning_of(paths))
 
 
 def entries(paths: Paths) -> list[Path | Address]:
     """`paths` as a list of at least one entry, with an Address for each that is in a store."""
-    return [Address.parse(entry) if isinstance(entry, str) and is_remote(entry) else entry for entry in _as_list(paths)]
+    parsed = (Address.parse(each) if isinstance(each, str) and is_remote(each) else each for each in _as_list(paths))
+    return TunedPaths(parsed, tuning_of(paths))
 
 
 def located(paths: Paths, filesystem: FileSystem | None) -> Paths:
     """`paths` as places in `filesystem`, if there is one."""
     if filesystem is None or is_local(filesystem):
         return paths
-    return [Address.parse(_text(entry), filesystem) for entry in _as_list(paths)]
+    return TunedPaths((Address.parse(_text(entry), filesystem) for entry in _as_list(paths)), tuning_of(paths))
 
 
 def is_local(filesystem: FileSystem) -> bool:
@@ -82,7 +84,7 @@ def folders_named(paths: Paths) -> dict[str, list[str]]:
 
     All end in a slash. Hidden folders are left out of the lists.
     """
-    found, stores = {}, Stores()
+    found, stores = {}, Stores(tuning_of(paths))
     for entry in entries(paths):
         if isinstance(entry, Address):
             store = stores.of(entry)
@@ -111,8 +113,8 @@ def _as_list(paths: Paths) -> list[Path | Address]:
     return listed
 
 
-def _list_remote(addresses: list[Address]) -> Storage:
-    stores = Stores()
+def _list_remote(addresses: list[Address], tuning: Tuning) -> Storage:
+    stores = Stores(tuning)
 
     def files(job: tuple[Address, Store]) -> list[Any]:
         address, store = job
@@ -131,7 +133,7 @@ def _list_remote(addresses: list[Address]) -> Storage:
                 raise ValueError(f"paths names {path!r} twice, with other options or credentials; name it once")
     ordered = sorted(found)
     sizes, modified = np.array([found[path][1:] for path in ordered], np.int64).T.copy()
-    return RemoteStorage(ordered, [found[path][0] for path in ordered], sizes, modified)
+    return RemoteStorage(ordered, [found[path][0] for path in ordered], sizes, modified, tuning)
 
 
 def _text(entry: object) -> str:

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from feeding import on_every_rank
+from tuning import as_if_large
 
 import raydata_feed as rf
-from raydata_feed.formats.records import source as records
 from raydata_feed.formats.tfrecord.example_encoding import encode_example
 from raydata_feed.formats.tfrecord.framing import frame_payload
 
@@ -88,12 +88,11 @@ def read(data, column, caplog, trainers=1, **options):
 
 @pytest.mark.parametrize("guessed", [False, True], ids=["scanned", "guessed"])
 @pytest.mark.parametrize("format", [name for name in FORMATS if name != "fixed"])
-def test_only_damaged_records_are_lost_and_each_is_logged_and_counted(tmp_path, caplog, monkeypatch, format, guessed):
-    if guessed:
-        monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
+def test_only_damaged_records_are_lost_and_each_is_logged_and_counted(tmp_path, caplog, format, guessed):
     (head, *_, reader, column), (stored, offsets) = FORMATS[format], content(format, BAD)
     (path := tmp_path / "data").write_bytes(stored)
-    data, good = reader(path, on_error="skip"), [id for id in range(COUNT) if id not in BAD]
+    paths = as_if_large(path) if guessed else path
+    data, good = reader(paths, on_error="skip"), [id for id in range(COUNT) if id not in BAD]
     lines = [f"line {id + 1 + len(head.splitlines())}, " * (format in ("csv", "jsonl", "text")) for id in BAD]
     places = [f"skipped {path}, {line}offset {offsets[id]}" for id, line in zip(BAD, lines, strict=True)]
 

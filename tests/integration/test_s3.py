@@ -22,10 +22,10 @@ from feeding import FEATURES, order, run, write_shards
 from places import SUPPORT
 from pyarrow import fs
 from s3_proxy import KEY, REGION, SECRET, Proxy
+from tuning import as_if_large, tuned
 
 import raydata_feed as rf
 from raydata_feed.cli import main
-from raydata_feed.formats.records import source as records
 from raydata_feed.formats.tfrecord.framing import frame_payload
 from raydata_feed.storage.listing import list_files, located, relative_names
 from raydata_feed.storage.remote import objects as remote
@@ -46,13 +46,6 @@ def s3(server, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     return server
-
-
-@pytest.fixture
-def as_if_large(monkeypatch):
-    """Nothing is kept in memory, so every block is a request and its edges are guessed."""
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
-    monkeypatch.setattr(remote, "KEPT_BYTES", 0)
 
 
 def system(s3):
@@ -79,24 +72,21 @@ def write_blobs(folder, format, files, rows, size):
 @pytest.mark.parametrize(
     ("format", "size", "guessed"), [("tfrecord", 100_000, False), ("tfrecord", 5000, True), ("parquet", 5000, False)]
 )
-def test_an_epoch_has_the_order_of_the_disk_and_downloads_the_data_once(
-    s3, tmp_path, monkeypatch, format, size, guessed
-):
+def test_an_epoch_has_the_order_of_the_disk_and_downloads_the_data_once(s3, tmp_path, format, size, guessed):
     write_blobs(tmp_path, format, 8, 2_500_000 // size, size)
     total, read = s3.upload(tmp_path, tmp_path.name), getattr(rf, f"read_{format}")
     expected = run(read(tmp_path).shuffle().batch(64), epochs=1)
-    if guessed:
-        monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
-    assert run(read(f"s3://data/{tmp_path.name}").shuffle().batch(64), epochs=1) == expected
+    uri = f"s3://data/{tmp_path.name}"
+    assert run(read(tuned(uri, always_scan_bytes=0) if guessed else uri).shuffle().batch(64), epochs=1) == expected
     assert total * 0.99 < s3.counts["bytes"] < total * 1.2
 
 
-def test_windows_are_read_side_by_side_through_faults_without_a_head_each(s3, tmp_path, as_if_large):
+def test_windows_are_read_side_by_side_through_faults_without_a_head_each(s3, tmp_path):
     write_blobs(tmp_path, "tfrecord", 2, 300, 1000)
     s3.upload(tmp_path, "windows")
     s3.reset(faults=0.1)
     here, there = (
-        rf.read_tfrecord(paths, key_column="key").shuffle(buffer_bytes=400_000).batch(64)
+        rf.read_tfrecord(as_if_large(paths), key_column="key").shuffle(buffer_bytes=400_000).batch(64)
         for paths in (tmp_path, "s3://data/windows/0*")
     )
     assert run(there, "key", epochs=1) == run(here, "key", epochs=1)
@@ -208,15 +198,15 @@ def test_a_change_is_an_error_even_where_damage_is_skipped(s3, change):
         list(data)
 
 
-def test_a_change_to_an_open_file_is_seen(s3, as_if_large, monkeypatch):
+def test_a_change_to_an_open_file_is_seen(s3):
     s3.put("open/a", b"before")
-    aged, damaged, gone = (list_files("s3://data/open") for _ in range(3))
+    aged = list_files(as_if_large("s3://data/open", trust_seconds=0))
+    damaged, gone = (list_files(as_if_large("s3://data/open")) for _ in range(2))
     assert [storage.read(0, 0, 6).tobytes() for storage in (aged, damaged, gone)] == [b"before"] * 3
     s3.put("open/a", b"after!")
     with pytest.raises(rf.DataError, match="changed"):
         damaged.confirm(0)
-    with monkeypatch.context() as patch, pytest.raises(rf.DataError, match="changed"):
-        patch.setattr(remote, "TRUST_SECONDS", 0)
+    with pytest.raises(rf.DataError, match="changed"):
         aged.read(0, 0, 6)
     s3.backend.delete_object("data", "open/a")
     with pytest.raises(rf.DataError, match="removed"):
@@ -224,21 +214,20 @@ def test_a_change_to_an_open_file_is_seen(s3, as_if_large, monkeypatch):
 
 
 @pytest.mark.parametrize(("status", "cause"), [(503, "failed 10 times"), (403, "refused")])
-def test_a_failed_read_is_never_skipped_and_shows_no_credential(s3, tmp_path, as_if_large, monkeypatch, status, cause):
+def test_a_failed_read_is_never_skipped_and_shows_no_credential(s3, tmp_path, monkeypatch, status, cause):
     s3.upload(write_shards(tmp_path, [50]), "failing")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    data = rf.read_tfrecord(signed(s3, "failing"), FEATURES, on_error="skip")
-    monkeypatch.setattr(remote_requests, "FIRST_PAUSE", 0)
+    data = rf.read_tfrecord(as_if_large(signed(s3, "failing"), first_pause=0), FEATURES, on_error="skip")
     s3.refuse = lambda method, path: method == "GET" and status
     with pytest.raises(rf.DataError, match=rf"s3://data/failing/shard-000: .*{cause}.*not for \*\*\*") as caught:
         list(data)
     assert KEY not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_store_that_refuses_connections_is_tried_no_longer_than_any_other(tmp_path, as_if_large, monkeypatch):
-    monkeypatch.setattr(remote_requests, "FIRST_PAUSE", 0)
+def test_a_store_that_refuses_connections_is_tried_no_longer_than_any_other(tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(b"data")
-    storage, tries = list_files(located(str(tmp_path), fs.SubTreeFileSystem("/", fs.LocalFileSystem()))), []
+    paths = as_if_large(str(tmp_path), first_pause=0)
+    storage, tries = list_files(located(paths, fs.SubTreeFileSystem("/", fs.LocalFileSystem()))), []
     storage.read(0, 0, 4)
 
     def refuse(self, shard):
@@ -251,11 +240,11 @@ def test_a_store_that_refuses_connections_is_tried_no_longer_than_any_other(tmp_
     assert len(tries) == remote_requests.ATTEMPTS
 
 
-def test_closing_does_not_wait_for_retries(s3, tmp_path, as_if_large, monkeypatch):
+def test_closing_does_not_wait_for_retries(s3, tmp_path):
     s3.upload(write_shards(tmp_path, [50, 50]), "closing")
-    data, asked = rf.read_tfrecord("s3://data/closing", FEATURES).batch(10), threading.Event()
-    monkeypatch.setattr(remote_requests, "FIRST_PAUSE", 3600)
-    monkeypatch.setattr(remote_requests, "LONGEST_PAUSE", 3600)
+    s3.reset(faults=0)  # or the listing would wait out a pause
+    paths = as_if_large("s3://data/closing", first_pause=3600, longest_pause=3600)
+    data, asked = rf.read_tfrecord(paths, FEATURES).batch(10), threading.Event()
     s3.refuse = lambda method, path: asked.set() or 503
     with rf.Feed(data) as feed:
         with pytest.raises(rf.FeedError):

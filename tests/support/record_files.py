@@ -6,6 +6,8 @@ import zlib
 from collections import defaultdict
 from itertools import accumulate, pairwise
 
+from tuning import tuned
+
 from raydata_feed.columns.origin import origin
 from raydata_feed.formats.source import Block, Report
 from raydata_feed.formats.tfrecord.framing import frame_payload
@@ -30,9 +32,9 @@ def some_payloads(rng, count):
     return [rng.randbytes(rng.choice([0, 1, 5, 40, 40, 300, 2000])) for _ in range(count)]
 
 
-def raw_source(tmp_path, data, **options):
+def raw_source(tmp_path, data, tuning=None, **options):
     (tmp_path / "data").write_bytes(data)
-    return TFRecordSource(tmp_path / "data", raw=True, **options)
+    return TFRecordSource(tuned(tmp_path / "data", **tuning or {}), raw=True, **options)
 
 
 def flip(data, at, bits=1):

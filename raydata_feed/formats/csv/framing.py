@@ -10,8 +10,8 @@ import numpy as np
 from raydata_feed import _native
 from raydata_feed.formats.records.framing import FAR, Frames, Framing, Spans
 from raydata_feed.storage.base import Bytes, Ints
+from raydata_feed.storage.tuning import DEFAULT, Tuning
 
-RECORD_LIMIT = 64 << 20
 _SEARCH_STEP = 1 << 20
 
 
@@ -47,10 +47,9 @@ class CsvFraming(Framing):
 
     lookbehind = 1
     is_text = True
-    limit = RECORD_LIMIT
 
-    def __init__(self, dialect: Dialect, multiline: bool = False):
-        self.dialect, self._multiline = dialect, multiline
+    def __init__(self, dialect: Dialect, multiline: bool = False, tuning: Tuning = DEFAULT):
+        self.dialect, self._multiline, self.limit = dialect, multiline, tuning.csv_record_limit
 
     def frame(self, data: Bytes, spans: Spans) -> Frames:
         table, outcomes = spans.tables()

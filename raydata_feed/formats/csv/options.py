@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.checks import whole
+from raydata_feed.checks import boolean, whole
 from raydata_feed.formats.csv.columns import Column, declare
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.layout import Rules
@@ -37,8 +37,8 @@ class Options:
 
     def rules(self) -> Rules:
         for name in ("header", "trim"):
-            if not isinstance(value := getattr(self, name), bool | None):
-                raise TypeError(f"{name} is {value!r}; it must be True or False")
+            if (value := getattr(self, name)) is not None:
+                boolean(name, value)
         for name in ("delimiter", "quote"):
             if (value := getattr(self, name)) is not None and not _is_mark(value, "\0\r\n+-."):
                 raise ValueError(f"{name} is {value!r}; it must be one ASCII character that is not part of a number")

@@ -18,21 +18,20 @@ from raydata_feed.errors import DOTS, DataError, Option, message_of
 from raydata_feed.formats.csv.columns import BYTES, Ambiguous, Column, Inference
 from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
-from raydata_feed.formats.csv.framing import RECORD_LIMIT, CsvFraming, Dialect, Head
+from raydata_feed.formats.csv.framing import CsvFraming, Dialect, Head
 from raydata_feed.formats.csv.layout import Layout, Unclear
 from raydata_feed.formats.csv.options import Options
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import FAR, Records
 from raydata_feed.formats.records.source import Decoded, RecordSource
 from raydata_feed.formats.source import Shards
+from raydata_feed.sampling import CSV_SAMPLE_BYTES, CSV_SAMPLE_FILES, CSV_SAMPLE_LINES
 from raydata_feed.storage.base import Ints
 from raydata_feed.storage.compression import InflateError, spread
 from raydata_feed.storage.listing import Paths
+from raydata_feed.storage.tuning import tuning_of
 
-# These decide types, and so shape the order.
-_SAMPLE_FILES, _SAMPLE_BYTES = 8, 1 << 20
 _LAYOUT_BYTES, _HEAD_STEP = 16 << 10, 16 << 10
-_ENOUGH_LINES = 8  # in a head, however long they are
 _EMPTY_LINES = 2_000_000  # in a head
 _NUMBERED_BYTES = 256 << 10  # a skipped record past this offset gets no line number, which would cost a scan each
 
@@ -44,15 +43,16 @@ class CsvSource(RecordSource):
         self._options, self._rules = options, options.rules()
         self._dialect = Dialect(ord(options.delimiter or ","), self._rules.quote)
         self._layouts: dict[int, Layout] = {}
-        super().__init__(paths, CsvFraming(self._dialect), on_error=on_error, key_column=key_column, scan=options.scan)
+        framing = CsvFraming(self._dialect, tuning=tuning_of(paths))
+        super().__init__(paths, framing, on_error=on_error, key_column=key_column, scan=options.scan)
         self.set_columns(self._decoder.schema)
 
     def prepare(self) -> None:
         if self._rules.encoding.streamed:
             self.shards = Shards(self.names, self.storage.sizes, self.storage.sizes > 0)
         filled = np.flatnonzero(self.storage.sizes)
-        chosen = spread(filled, _SAMPLE_FILES).tolist()
-        size = _SAMPLE_BYTES // max(len(chosen), 1)
+        chosen = spread(filled, CSV_SAMPLE_FILES).tolist()
+        size = CSV_SAMPLE_BYTES // max(len(chosen), 1)
         first, head, self._model = self._find_model(filled.tolist(), size)
         # A file that starts with the same bytes has the same layout.
         start = head.data[: self._model.body]
@@ -65,7 +65,7 @@ class CsvSource(RecordSource):
         self._decoder = Decoder(self._dialect, self._infer(sample))
         ended = np.isin(sample.data[sample.stops - 1], list(b"\r\n"))
         multiline = _line_ends(sample.data.tobytes()) > int(ended.sum())
-        self.framing = CsvFraming(self._dialect, multiline)
+        self.framing = CsvFraming(self._dialect, multiline, self.storage.tuning)
 
     def arguments(self) -> dict[str, object]:
         encoding = codecs.lookup(self._options.encoding).name
@@ -106,7 +106,7 @@ class CsvSource(RecordSource):
     def _read_head(self, shard: int, size: int) -> Head:
         """At least `size` bytes of a file, and more if they hold too few lines to go by."""
         data, parts, whole = bytearray(), self._parts(shard, _HEAD_STEP), False
-        lines = _ENOUGH_LINES + (self._rules.skip_rows or 0)
+        lines = CSV_SAMPLE_LINES + (self._rules.skip_rows or 0)
         try:
             while True:
                 while len(data) <= size and not whole:
@@ -115,14 +115,14 @@ class CsvSource(RecordSource):
                     whole = part is None
                 head = Head(bytes(data[:size]), whole and len(data) <= size)
                 self._check_text(shard, head.data)
-                if head.whole or size > RECORD_LIMIT or (filled := head.filled(self._dialect)) > lines:
+                if head.whole or size > self.framing.limit or (filled := head.filled(self._dialect)) > lines:
                     return head
                 if len(head.frame(self._dialect)[0]) - filled > _EMPTY_LINES:  # each costs memory to frame
                     if filled:
                         return head
                     cause = f"the file starts with more empty lines than the limit of {_EMPTY_LINES:,}; remove them"
                     raise DataError(cause, self.storage.paths[shard])
-                size = min(size * 4, RECORD_LIMIT + 1)
+                size = min(size * 4, self.framing.limit + 1)
         except InflateError as error:
             head = Head(bytes(data), False)
             if self.on_error == "raise" and not len(head.frame(self._dialect)[0]):
@@ -132,7 +132,7 @@ class CsvSource(RecordSource):
     def _check_text(self, shard: int, data: bytes) -> None:
         encoding = self._rules.encoding
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            cause = "the file starts with the byte order mark of UTF-16; pass " + Option("encoding", "utf-16")
+            cause: str = "the file starts with the byte order mark of UTF-16; pass " + Option("encoding", "utf-16")
         elif encoding.code_page and data.startswith(codecs.BOM_UTF8):
             cause = "the file starts with the byte order mark of UTF-8, but " + Option("encoding")
             cause += f" is {encoding.name!r}; leave it out"
@@ -162,7 +162,7 @@ class CsvSource(RecordSource):
 
     def _check_line_limit(self, shard: int, head: Head) -> None:
         """For a head that shows no line: either the file is blank, or its first line is too long."""
-        if len(head.data) > RECORD_LIMIT:
+        if len(head.data) > self.framing.limit:
             raise DataError(self.framing.explain(head.data, 0, 0), self.storage.paths[shard])
 
     def _layout(self, shard: int, head: Head) -> Layout:

@@ -20,6 +20,7 @@ from raydata_feed.formats.records.framing import Records
 from raydata_feed.formats.records.lines import LineFraming, LineSource
 from raydata_feed.formats.records.source import Decoded
 from raydata_feed.storage.listing import Paths
+from raydata_feed.storage.tuning import tuning_of
 
 KEY_LIMIT = 10_000  # in all of an inferred schema: every row has room for each
 
@@ -49,7 +50,8 @@ class JsonlSource(LineSource):
         declared = {name: declare(name, type) for name, type in _by_column("types", types, columns).items()}
         fills = {name: _as_json(name, value) for name, value in _by_column("defaults", defaults, columns).items()}
         # A CR cannot stand inside a JSON string, so it always ends a line.
-        super().__init__(paths, _JsonFraming(split_on_cr=True), on_error=on_error, key_column=key_column)
+        framing = _JsonFraming(split_on_cr=True, tuning=tuning_of(paths))
+        super().__init__(paths, framing, on_error=on_error, key_column=key_column)
         objects = self._sampled_objects()
         found = by_key(objects)
         names = columns or list(found | declared)
@@ -85,9 +87,7 @@ class JsonlSource(LineSource):
         return Decoded(rows, errors, blank if len(blank) else None)
 
     def _sampled_objects(self) -> list[dict[str, Any]]:
-        records, _, damage = self.heads
-        if damage and not len(records.starts):
-            raise self.error(self.storage.paths.index(damage.path), damage.offset or 0, damage.cause)
+        records = self.first_records()
         checker = JsonParser(object_shape({}, declared=True))
         parsed = checker.parse(records.data, records.starts, records.stops)
         fine = parsed.problems == Problem.FINE

@@ -22,7 +22,7 @@ from raydata_feed.storage.base import Bytes, Ints, Storage
 FOOTER_LIMIT = 256 << 20
 # A parsed footer is about ten times its stored size, so far more are kept as bytes.
 _PARSED_RATIO, _PARSED_BYTES, _STORED_BYTES = 10, 80 << 20, 64 << 20
-_LARGE_BYTES, _LARGE_GROUP_BYTES = 4 << 20, 64 << 10  # a footer is large if it has this much in all, or a row group
+_LARGE_BYTES = 4 << 20  # a footer is large if it has this much in all, or `large_group_bytes` for each row group
 _PART_BYTES = 2 << 20  # of a large footer that are parsed at once
 _LEAF_BYTES = 400  # that a leaf takes up in a Schema
 _MAGIC, _TAIL = 4, 8  # before a stored footer, the magic number; after it, its length and that number again
@@ -72,7 +72,7 @@ class Footer:
     def __init__(self, storage: Storage, shard: int, stored: bytes, known: Schema | None):
         self._storage, self._shard, self._size = storage, shard, int(storage.sizes[shard])
         self.stored_size = len(stored)
-        self._places = _places_if_large(stored)
+        self._places = _places_if_large(stored, storage.tuning.large_group_bytes)
         self._metadata: Any = None
         counts, starts = [], []
         with _as_damage():
@@ -142,15 +142,15 @@ class Footer:
         return b"PAR1" + body + len(body).to_bytes(4, "little") + b"PAR1"
 
 
-def _places_if_large(stored: bytes) -> Ints | None:
+def _places_if_large(stored: bytes, group_bytes: int) -> Ints | None:
     """Where the list of row groups starts, where each starts, and where the last ends."""
-    if len(stored) < _LARGE_GROUP_BYTES:
+    if len(stored) < group_bytes:
         return None
     places = np.empty(len(stored) // 16, np.int64)
     count = _native.find_row_groups(memoryview(stored)[_MAGIC:-_TAIL], places)
     if count < 3:  # it has no row group, or damage that pyarrow will name
         return None
-    large = len(stored) > min(_LARGE_BYTES, (count - 2) * _LARGE_GROUP_BYTES)
+    large = len(stored) > min(_LARGE_BYTES, (count - 2) * group_bytes)
     return places[:count] + _MAGIC if large else None
 
 

@@ -22,12 +22,11 @@ from raydata_feed.columns.casts import cast, normal_type
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.parquet.file import ARROW_ERRORS, Damage, Footer, RangedFile, chunk_start, open_reader
 from raydata_feed.formats.parquet.spill import SLAB_COLUMNS, Spill
+from raydata_feed.sampling import PARQUET_BATCH_BYTES
 from raydata_feed.storage.base import Ints, Storage
 
-BATCH_BYTES = 2 << 20  # an open stream holds one batch
 ROW_LIMIT = 1 << 30  # for a row group's average, since the footer tells no single row's size
 _FIRST_ROWS, _GROWTH, _MOST_ROWS = 16, 16, 4096  # for rows whose size the footer does not tell
-WIDE_LEAVES = 256  # a group with more goes through a temporary file
 _MOST_READ_BACK = 32 << 20
 _DICTIONARY_BYTES = 32 << 20
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
@@ -59,7 +58,7 @@ class _Pace(NamedTuple):
 
     def after(self, count: int, rows: Rows, varying: Sequence[pa.Array]) -> int:
         """The next number, after `count` gave these rows with these columns of varying size."""
-        fitting = BATCH_BYTES * rows.num_rows // max(sum(int(column.nbytes) for column in varying), 1)
+        fitting = PARQUET_BATCH_BYTES * rows.num_rows // max(sum(int(column.nbytes) for column in varying), 1)
         return int(max(min(self.most, _MOST_ROWS, count * _GROWTH, fitting), 1))
 
 
@@ -94,13 +93,13 @@ class RowGroup:
         if decoded > ROW_LIMIT * self.count:
             size = f"{decoded // self.count:,} bytes a row"
             raise TooLarge(f"row group {index} holds {size}, over the limit of {ROW_LIMIT:,}")
-        self._pace = _Pace(max(BATCH_BYTES // max(decoded // max(self.count, 1) + added, 16), 1), uneven)
+        self._pace = _Pace(max(PARQUET_BATCH_BYTES // max(decoded // max(self.count, 1) + added, 16), 1), uneven)
 
     def batches(self, fetch: int, wanted: int | None = None) -> Batches:
         """The row count and stored columns of each batch; None if no leaf is chosen. Raises Damage."""
         if not self.ranges:
             return ((min(self._pace.most, self.count - row), None) for row in range(0, self.count, self._pace.most))
-        if len(self._leaves) > WIDE_LEAVES:
+        if len(self._leaves) > self._storage.tuning.wide_leaves:
             return self._spill(fetch, min(self.count, wanted or self.count))
         file, reader = self._open(self.ranges, fetch)
         return ((rows.num_rows, rows) for rows in self._checked(file, self._decode(reader, self._leaves)))
@@ -241,6 +240,6 @@ def _cut(rows: Rows, encoded: Sequence[pa.Array]) -> Iterator[Rows]:
     for lengths in map(_lengths, encoded):
         if lengths is not None:
             sizes = lengths if sizes is None else sizes + lengths
-    cuts = [] if sizes is None else (np.flatnonzero(np.diff(np.cumsum(sizes) // BATCH_BYTES)) + 1).tolist()
+    cuts = [] if sizes is None else (np.flatnonzero(np.diff(np.cumsum(sizes) // PARQUET_BATCH_BYTES)) + 1).tolist()
     for start, stop in pairwise([0, *cuts, rows.num_rows]):
         yield rows.slice(start, stop - start) if cuts else rows

@@ -14,6 +14,7 @@ from itertools import starmap
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed import sampling
 from raydata_feed.checks import column_names
 from raydata_feed.columns.buffers import empty
 from raydata_feed.columns.casts import settled
@@ -25,15 +26,10 @@ from raydata_feed.formats.declarations import by_column
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.parquet.columns import Choice, Columns, Partitions
 from raydata_feed.formats.parquet.file import Damage, Footer, Footers
-from raydata_feed.formats.parquet.group import WIDE_LEAVES, RowGroup, TooLarge, fetch_bytes
+from raydata_feed.formats.parquet.group import RowGroup, TooLarge, fetch_bytes
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
 from raydata_feed.storage.compression import spread
 from raydata_feed.storage.listing import Paths
-
-# The schema and the sample shape the order, so a change to any of these breaks checkpoints.
-_SCHEMA_FILES, _SEARCHED_FILES = 16, 256
-_SAMPLE_FILES, _SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_SHARE = 8, 1024, 4 << 20, 1 / 20
-_FIRST_PAGES = 2 << 20  # what a column's first row usually costs to read: a dictionary and a page
 
 _COUNTED_FILES = 256  # on local storage; elsewhere, no more than give the schema
 
@@ -71,8 +67,8 @@ class ParquetSource(FileSource):
         parts: list[Rows] = []
         size, extents = 0.0, [np.zeros(1, np.int64)]
         filled = np.array([shard for shard in self._surveyed if self._footers[shard].first_rows[-1]], np.int64)
-        shards = spread(filled, _SAMPLE_FILES).tolist()
-        allowance = float(self.storage.sizes.sum()) * _SAMPLE_SHARE
+        shards = spread(filled, sampling.PARQUET_SAMPLE_FILES).tolist()
+        allowance = float(self.storage.sizes.sum()) * sampling.PARQUET_SAMPLE_SHARE
         for shard in shards:
             footer, file_size = self._footers[shard], int(self.storage.sizes[shard])
             extents.append(np.diff(footer.starts, append=file_size - footer.stored_size).clip(0))
@@ -119,7 +115,8 @@ class ParquetSource(FileSource):
     @cached_property
     def _count(self) -> int | None:
         filled = np.flatnonzero(self.storage.sizes).tolist()
-        if self.on_error == "raise" and len(filled) <= (_COUNTED_FILES if self.storage.local else _SCHEMA_FILES):
+        most = _COUNTED_FILES if self.storage.local else sampling.PARQUET_SCHEMA_FILES
+        if self.on_error == "raise" and len(filled) <= most:
             with suppress(Damage):  # it is raised when the file's turn comes
                 return sum(int(self._footers[shard].first_rows[-1]) for shard in filled)
         return None
@@ -127,10 +124,10 @@ class ParquetSource(FileSource):
     def _survey(self, chosen: Sequence[str] | None) -> list[int]:
         """The files that give the schema: a few, and more while no row or no type for some column has been seen."""
         filled = np.flatnonzero(self.storage.sizes)
-        first = spread(filled, _SCHEMA_FILES).tolist()
+        first = spread(filled, sampling.PARQUET_SCHEMA_FILES).tolist()
         found, rows, failure = [], 0, None
         types: dict[str, pa.DataType] = {}
-        for shard in dict.fromkeys(first + spread(filled, _SEARCHED_FILES).tolist()):
+        for shard in dict.fromkeys(first + spread(filled, sampling.PARQUET_SEARCHED_FILES).tolist()):
             if shard not in first and rows and not any(map(_untyped, types.values())):
                 break
             try:
@@ -152,10 +149,10 @@ class ParquetSource(FileSource):
     def _head(self, shard: int, footer: Footer, files: int) -> tuple[list[Rows], int]:
         """This file's share of the sample, and about how many bytes were read for it."""
         index = int(np.flatnonzero(np.diff(footer.first_rows))[0])
-        parts, count, room, cost = [], _SAMPLE_ROWS // files, _SAMPLE_BYTES // files, 0
+        parts, count, room, cost = [], sampling.PARQUET_SAMPLE_ROWS // files, sampling.PARQUET_SAMPLE_BYTES // files, 0
         with suppress(Damage), closing(self.decode(shard, footer, index, 256 << 10, count)) as batches:
             ranges = self._group(shard, footer, index, self._choose(shard, footer)).ranges
-            cost = sum(min(stop - start, _FIRST_PAGES) for start, stop in ranges)
+            cost = sum(min(stop - start, sampling.PARQUET_FIRST_PAGES) for start, stop in ranges)
             for rows in batches:
                 parts.append(rows.slice(0, count))
                 count, room = count - parts[-1].num_rows, room - total_size(parts[-1])
@@ -177,9 +174,9 @@ def _untyped(type: pa.DataType) -> bool:
     return pa.types.is_null(type) or any(_untyped(type.field(index).type) for index in range(type.num_fields))
 
 
-def _kept(rows: Rows) -> Callable[[], Rows]:
+def _kept(rows: Rows, wide: int) -> Callable[[], Rows]:
     """Gives the rows back when called. Wide ones wait as bytes, since Arrow's objects outweigh a few rows' values."""
-    if rows.num_columns <= WIDE_LEAVES:
+    if rows.num_columns <= wide:
         return lambda: rows
     return partial(pa.ipc.read_record_batch, rows.serialize(), rows.schema)
 
@@ -211,7 +208,8 @@ class _Groups(Stream):
                 continue
             self._held = None
             if rows.num_rows > target - self._row:
-                rows, self._held = rows.slice(0, target - self._row), _kept(rows.slice(target - self._row))
+                self._held = _kept(rows.slice(target - self._row), source.storage.tuning.wide_leaves)
+                rows = rows.slice(0, target - self._row)
             self._row += rows.num_rows
             if self._row == self._group_end:
                 self.close()

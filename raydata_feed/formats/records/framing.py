@@ -22,6 +22,7 @@ FAR = 1 << 62  # beyond any position
 ZERO_RUN = 4096  # a page, the least that a broken copy leaves empty within a file. Padded values have shorter runs
 _LEAST_ZERO_TAIL = 16
 COPY_AGAIN = "copy it again" + OR_SKIP  # the fix for a damaged file
+REST_IS_LOST = "; the rest of this compressed file is lost"
 
 
 class Spans(NamedTuple):

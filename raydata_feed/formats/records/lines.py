@@ -17,8 +17,8 @@ from raydata_feed.formats.records.scanning import Scan
 from raydata_feed.formats.records.source import RecordSource
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.listing import Paths
+from raydata_feed.storage.tuning import DEFAULT, Tuning
 
-LINE_LIMIT = 256 << 20
 _SEARCH_STEP = 1 << 20
 _MARK_LINES = 1024  # between the places from which lines are counted
 _OPEN_STREAMS = 32
@@ -31,8 +31,8 @@ class LineFraming(Framing):
     is_text = True
     exact = True
 
-    def __init__(self, split_on_cr: bool):
-        self.split_on_cr, self.limit = split_on_cr, LINE_LIMIT
+    def __init__(self, split_on_cr: bool, tuning: Tuning = DEFAULT):
+        self.split_on_cr, self.limit = split_on_cr, tuning.line_limit
 
     def frame(self, data: Bytes, spans: Spans) -> Frames:
         table, outcomes = spans.tables()

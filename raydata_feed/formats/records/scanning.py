@@ -14,9 +14,6 @@ from raydata_feed.storage.base import Bytes, Ints, Storage
 from raydata_feed.storage.compression import InflateError, Inflater
 from raydata_feed.storage.remote.requests import current_caller
 
-SCAN_STEP = 1 << 20
-STREAM_STEP = 8 << 20
-INDEX_MARKS = 1 << 20
 _BREAK_HEAD = 512
 _LONG_RECORD = 256 << 10
 
@@ -33,10 +30,10 @@ class Scan:
         self.offset = offset
 
     def __iter__(self) -> Iterator[Records | Break]:
-        framing, need, suspect = self._framing, 0, None
+        framing, step, need, suspect = self._framing, self._storage.tuning.scan_step, 0, None
         while self.offset < self._size:
             start = self.offset
-            data = self._read(start, max(min(start + SCAN_STEP, self._stop), start, need) + framing.lookahead)
+            data = self._read(start, max(min(start + step, self._stop), start, need) + framing.lookahead)
             frames = framing.frame(data, Spans.one(len(data), start, self._stop - start, self._size - start))
             state, position = framing.state(frames, len(data)), int(frames.next[0])
             self.offset, need = start + position, 0
@@ -78,8 +75,9 @@ def boundaries_after(storage: Storage, framing: Framing, shard: int, first: int,
 class StreamScan:
     """The records of a compressed file. A break is its last item, since nothing after damage there can be trusted."""
 
-    def __init__(self, inflater: Inflater, size: int, framing: Framing, shard: int):
-        self._inflater, self._size, self._framing, self._shard = inflater, size, framing, shard
+    def __init__(self, storage: Storage, framing: Framing, shard: int, inflater: Inflater):
+        self._inflater, self._framing, self._shard = inflater, framing, shard
+        self._size, self._step = int(storage.sizes[shard]), storage.tuning.stream_step
         self._parts: list[bytes] = []  # inflated and not yet framed
         self._offset = 0  # of the parts
         self._need = 0  # how much they must hold for another record, or 0 if that is unknown
@@ -99,7 +97,7 @@ class StreamScan:
                     self._awaited = b""
                 # Doubling keeps a long record of unknown length from being joined again and again.
                 enough = self._need or min(2 * len(self._parts[0]), self._framing.limit + 1)
-                if self.inflated - self._offset >= max(STREAM_STEP, enough):
+                if self.inflated - self._offset >= max(self._step, enough):
                     yield from self._frame(final=False)
                     if self.ended:
                         return
@@ -141,7 +139,7 @@ class StreamScan:
 class BoundaryIndex:
     """Boundaries that scans have found, so that a process scans a file once and not once a block.
 
-    It marks the first boundary in each cell of a grid, and widens the cells to stay within INDEX_MARKS and two marks
+    It marks the first boundary in each cell of a grid, and widens the cells to stay within `index_marks` and two marks
     a file. A pickled copy starts empty.
     """
 
@@ -170,12 +168,12 @@ class BoundaryIndex:
         parts = [self._marks.get(shard, np.zeros(1, np.int64))]
         others = self._count - len(self._marks.get(shard, ()))
         count, start = len(parts[0]), int(parts[0][-1])
-        scan = Scan(self._storage, self._framing, shard, start, max(cut, start + SCAN_STEP))
+        scan = Scan(self._storage, self._framing, shard, start, max(cut, start + self._storage.tuning.scan_step))
         for found in scan:
             if isinstance(found, Records):
                 parts.append(self._thin(found.offsets))
                 count += len(parts[-1])
-            while others + count > INDEX_MARKS + 2 * (len(self._marks) + 1):
+            while others + count > self._storage.tuning.index_marks + 2 * (len(self._marks) + 1):
                 self._cell *= 4
                 self._marks = {other: self._thin(marks) for other, marks in self._marks.items()}
                 parts = [self._thin(np.concatenate(parts))]

@@ -32,34 +32,31 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raydata_feed import sampling
+from raydata_feed.checks import boolean
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.records.arena import GUESS, frame_blocks
-from raydata_feed.formats.records.framing import COPY_AGAIN, FAR, Break, Framing, Records, binary_column, with_zeros
-from raydata_feed.formats.records.scanning import BoundaryIndex, Scan, StreamScan, boundaries_after
-from raydata_feed.formats.source import (
-    BATCH_BYTES,
-    Block,
-    Boundaries,
-    Edge,
-    Proof,
-    Report,
-    Sample,
-    Shards,
-    Stream,
-    block_table,
+from raydata_feed.formats.records.framing import (
+    COPY_AGAIN,
+    FAR,
+    REST_IS_LOST,
+    Break,
+    Framing,
+    Records,
+    binary_column,
+    with_zeros,
 )
+from raydata_feed.formats.records.scanning import BoundaryIndex, Scan, StreamScan, boundaries_after
+from raydata_feed.formats.source import Block, Boundaries, Edge, Proof, Report, Sample, Shards, Stream, block_table
 from raydata_feed.storage.base import Ints
 from raydata_feed.storage.compression import Compressions, Inflater, spread
 from raydata_feed.storage.listing import Paths
 
-ALWAYS_SCAN_BYTES = 64 << 20
 _ZEROS = "the text holds a long run of zero bytes, as after a broken download; " + COPY_AGAIN
 _KEPT_FILE_BYTES = 64 << 10  # a smaller file is seldom cut, and so seldom scanned
 _GUESS_RECORDS = (4, 64)  # how many usual records' worth of bytes a lone guess looks into, try after try
-# The sample shapes the order, so a change to any of these four breaks checkpoints.
-_SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_STREAM_STEP = 8, 1024, 4 << 20, 4096
 
 
 class Decoded(NamedTuple):
@@ -98,8 +95,7 @@ class RecordSource(FileSource):
         key_column: str | None = None,
         scan: bool = True,
     ):
-        if not isinstance(scan, bool):
-            raise TypeError(f"scan is {scan!r}; it must be True or False")
+        boolean("scan", scan)
         super().__init__(paths, on_error=on_error, key_column=key_column)
         self.framing = framing
         self.compressions = Compressions(self.storage, framing.is_plain)
@@ -109,7 +105,7 @@ class RecordSource(FileSource):
         records = self.heads.records
         self._record_bytes = len(records.data) // max(len(records.starts), 1) + 1
         sizes = np.where(self.shards.streamed, 0, self.storage.sizes)
-        small = sizes.sum() <= ALWAYS_SCAN_BYTES
+        small = sizes.sum() <= self.storage.tuning.always_scan_bytes
         if small and not self.framing.exact:  # or each reader's scans would download the files again
             self.storage.keep(np.flatnonzero(sizes >= _KEPT_FILE_BYTES))
         if self.framing.exact:
@@ -146,9 +142,16 @@ class RecordSource(FileSource):
         """For a subclass's constructor."""
         return self._heads()
 
+    def first_records(self) -> Records:
+        """Those of `heads`, to infer columns from. Raises the damage if it left none."""
+        records, _, damage = self.heads
+        if damage and not len(records.starts):
+            raise self.error(self.storage.paths.index(damage.path), damage.offset or 0, damage.cause)
+        return records
+
     def _heads(self) -> Heads:
         filled = np.flatnonzero(self.storage.sizes)
-        chosen = spread(filled, _SAMPLE_FILES).tolist()
+        chosen = spread(filled, sampling.RECORD_SAMPLE_FILES).tolist()
         heads = [self._head(shard, len(chosen)) for shard in chosen]
         # A compressed file can be empty too, and a damaged one can start with its damage.
         for shard in filled.tolist():
@@ -180,7 +183,7 @@ class RecordSource(FileSource):
         table[:, 1:3] = self.move_cuts(table[:, 0].repeat(2), table[:, 1:3].ravel()).reshape(-1, 2)
         table[table[:, 1] == 0, 3] = 0
         before = (-1, 0, 0)  # the shard, cut and boundary at which the last batch ended
-        for batch in _batches(table[table[:, 1] < table[:, 2]]):
+        for batch in _batches(table[table[:, 1] < table[:, 2]], self.storage.tuning.batch_bytes):
             shards, starts, stops, firsts = batch.T.copy()
             self.compressions.check(shards[starts == 0])
             sure = (firsts != GUESS) | (self.proof in (Proof.NOT_NEEDED, Proof.SCAN))
@@ -217,10 +220,8 @@ class RecordSource(FileSource):
         """The rows of what a scan found. Damage is raised or skipped."""
         for found in scanned:
             if isinstance(found, Break):
-                cause = found.cause
-                if self.on_error == "skip" and self.shards.streamed[shard]:
-                    cause += "; the rest of this compressed file is lost"
-                self.reject(shard, found.offset, cause, report)
+                lost = self.on_error == "skip" and self.shards.streamed[shard]
+                self.reject(shard, found.offset, found.cause + REST_IS_LOST if lost else found.cause, report)
                 continue
             rows, _, errors, ignored = self._rows(found)
             report.ignored += len(ignored)
@@ -305,18 +306,18 @@ class RecordSource(FileSource):
         return _Parsed(self.finish(decoded.rows, records.shards[kept], records.offsets[kept]), kept, errors, ignored)
 
     def _open(self, shard: int) -> StreamScan:
-        return StreamScan(self.contents(shard), int(self.storage.sizes[shard]), self.framing, shard)
+        return StreamScan(self.storage, self.framing, shard, self.contents(shard))
 
     def _head(self, shard: int, files: int, past_breaks: bool = False) -> Heads:
         """This file's share of the sample."""
-        count, size = _SAMPLE_RECORDS // files, _SAMPLE_BYTES // files
+        count, size = sampling.RECORD_SAMPLE_ROWS // files, sampling.RECORD_SAMPLE_BYTES // files
         stream = self._open(shard) if self.shards.streamed[shard] else None
         stop, parts, damage = 0, [], None
 
         def steps(stream: StreamScan) -> Iterator[Records | Break]:
             nonlocal stop
             while not stream.ended:
-                stop = min(stop + _SAMPLE_STREAM_STEP, int(self.storage.sizes[shard]))
+                stop = min(stop + sampling.SAMPLE_STREAM_STEP, int(self.storage.sizes[shard]))
                 yield from stream.advance(stop)
 
         for found in steps(stream) if stream else self.scan(shard):
@@ -355,17 +356,17 @@ class _RecordStream(Stream):
         self._scan.close()
 
 
-def _batches(blocks: Ints) -> Iterator[Ints]:
-    """Runs of (shard, start, stop, first boundary) with at most BATCH_BYTES in each. A larger block is cut."""
+def _batches(blocks: Ints, most: int) -> Iterator[Ints]:
+    """Runs of (shard, start, stop, first boundary) with at most `most` bytes in each. A larger block is cut."""
     totals, index = np.cumsum(blocks[:, 2] - blocks[:, 1]), 0
     while index < len(blocks):
         shard, start, stop, first = blocks[index].tolist()
-        end = int(np.searchsorted(totals, totals[index] - (stop - start) + BATCH_BYTES, side="right"))
+        end = int(np.searchsorted(totals, totals[index] - (stop - start) + most, side="right"))
         if end > index:
             yield blocks[index:end]
         else:
-            for cut in range(start, stop, BATCH_BYTES):
-                yield np.array([[shard, cut, min(cut + BATCH_BYTES, stop), first if cut == start else GUESS]])
+            for cut in range(start, stop, most):
+                yield np.array([[shard, cut, min(cut + most, stop), first if cut == start else GUESS]])
         index = max(end, index + 1)
 
 

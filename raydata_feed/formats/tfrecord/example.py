@@ -148,8 +148,8 @@ class ExampleParser:
         else:
             finding, fix = "is not valid UTF-8", 'use the dtype "bytes"'
         if self.exhaustive:
-            fix = Option(argument, {name: Placeholder("..., ...")}) + f" with every feature to read, and {fix}"
-            return f"{subject} " + finding + f", but was inferred from the first records as {feature}; pass " + fix
+            every = Option(argument, {name: Placeholder("..., ...")}) + f" with every feature to read, and {fix}"
+            return f"{subject} " + finding + f", but was inferred from the first records as {feature}; pass " + every
         return f"{subject} " + finding + f", but is declared as {feature}; {fix}"
 
 

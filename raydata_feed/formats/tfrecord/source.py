@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from raydata_feed.checks import boolean
 from raydata_feed.errors import Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
@@ -36,8 +37,7 @@ class TFRecordSource(RecordSource):
         scan: bool = True,
     ):
         declared = features is not None or sequence_features is not None
-        if not isinstance(raw, bool):
-            raise TypeError(f"raw is {raw!r}; it must be True or False")
+        boolean("raw", raw)
         if raw and declared:
             raise ValueError(
                 Option("raw", True) + " leaves records unparsed, so it takes no features; pass one or the other"
@@ -60,9 +60,7 @@ class TFRecordSource(RecordSource):
         return Decoded(rows, [(error.index, error.cause) for error in errors])
 
     def _infer(self) -> ExampleParser:
-        records, _, damage = self.heads
-        if damage and not len(records.starts):
-            raise damage
+        records = self.first_records()
         bounds = zip(records.starts.tolist(), records.stops.tolist(), strict=True)
         try:
             return infer_parser([records.data[start + HEADER : stop - TRAILER].tobytes() for start, stop in bounds])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.checks import column_names
+from raydata_feed.checks import boolean, column_names
 from raydata_feed.columns.buffers import bitmap, empty, values_of
 from raydata_feed.columns.origin import Rows, origin
 from raydata_feed.errors import Option
@@ -40,14 +40,11 @@ class WebDatasetSource(RecordSource):
         scan: bool = True,
     ):
         chosen = None if columns is None else column_names("columns", columns)
-        if not isinstance(raw, bool):
-            raise TypeError(f"raw is {raw!r}; it must be True or False")
+        boolean("raw", raw)
         framing = TarFraming(holds_tars=any(name.lower().endswith("tar") for name in chosen or ()))
         super().__init__(paths, framing, on_error=on_error, key_column=key_column, scan=scan)
         self._gaps = Gaps()
-        records, damage = self.heads.records, self.heads.damage
-        if damage and not len(records.starts):
-            raise damage
+        records = self.first_records()
         members = Members.of(records)
         seen, codes = _extensions(members)
         self._check_grouping(records, members, seen, codes, declared=chosen is not None)
@@ -76,8 +73,8 @@ class WebDatasetSource(RecordSource):
         places = {name.lower(): index for index, name in enumerate(self._columns) if name != KEY}
         columns = np.array([places.get(name, -1) for name in seen], np.int64)[codes]
         if self._all:
-            cause = "has an extension that the first samples lack; name the extensions to read in " + Option("columns")
-            fault(np.flatnonzero(columns < 0), cause)
+            unknown = "has an extension that the first samples lack; name the extensions to read in "
+            fault(np.flatnonzero(columns < 0), unknown + Option("columns"))
         taken = np.flatnonzero(columns >= 0)
         cause = "is a link or a sparse file; pack it with `tar --dereference --hard-dereference`, without --sparse"
         fault(taken[members.kinds[taken] == Kind.NO_DATA], cause)

@@ -81,7 +81,7 @@ class Gaps:
         self, records: Records, members: Members, scan: Callable[[int], Iterable[Records | Break]]
     ) -> dict[int, str]:
         """The cause for each record beside a hole. `scan` gives all of a shard."""
-        errors = {}
+        errors: dict[int, str] = {}
         for record, gap in _gaps(records, members):
             shard, start = int(records.shards[record]), int(records.offsets[record])
             stop = start + int(records.stops[record] - records.starts[record])

@@ -15,10 +15,11 @@ from raydata_feed.columns.infer import from_values
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import Option
 from raydata_feed.formats.webdataset.tar import SAMPLE_LIMIT
+from raydata_feed.sampling import UNZIPPED_BATCH_BYTES
 
 KEY = "__key__"
 _TYPES = {"cls": pa.int64(), "txt": pa.large_string(), "text": pa.large_string(), "json": pa.large_string()}
-_BATCH_BYTES, _UNMEASURED_BYTES = 16 << 20, 64 << 20
+_UNMEASURED_BYTES = 64 << 20
 _FIX = "mend it, or pass " + Option("raw", True) + " to get its bytes"
 
 
@@ -51,7 +52,7 @@ class Values:
         columns = {name: rows.column(name) for name in self._zipped}
         values: dict[str, list[bytes | None]] = {name: [] for name in columns}
         count = size = 0
-        while count < rows.num_rows and size < _BATCH_BYTES:
+        while count < rows.num_rows and size < UNZIPPED_BATCH_BYTES:
             for name, column in columns.items():
                 value = column[count].as_py()
                 try:

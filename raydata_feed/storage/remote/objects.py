@@ -1,7 +1,7 @@
 """Files in an object store, or any other pyarrow.fs file system, where a request costs far more than a byte.
 
 pyarrow cannot tie a read to one version of an object. So a file is compared with its listing when it is opened, and it
-is opened again for each new reader, after TRUST_SECONDS, after a failed read, and before damage in it is reported.
+is opened again for each new reader, after some seconds, after a failed read, and before damage in it is reported.
 """
 
 from __future__ import annotations
@@ -21,10 +21,9 @@ from raydata_feed.errors import DataError
 from raydata_feed.storage.base import CHANGED, Bytes, Ints, OpenFile, Storage
 from raydata_feed.storage.remote.requests import REFUSED, current_caller, side_by_side
 from raydata_feed.storage.remote.store import Store
+from raydata_feed.storage.tuning import DEFAULT, Tuning
 
 REQUEST_BYTES = 4 << 20
-TRUST_SECONDS = 10.0
-KEPT_BYTES = 16 << 20  # the first bytes read are the sample's, which the first epoch needs again
 _LEAST_KEPT = 16 << 10  # what a smaller range counts as, so that there are few of them
 _GAP_SHARE = 32  # a gap is read with its neighbours if it is at most this fraction of the next range
 _OPEN_OBJECTS, _OPEN_FILES = 4096, 128  # an open S3 object is only a size; other files may hold a descriptor
@@ -56,12 +55,14 @@ class _Opened:
 class RemoteStorage(Storage):
     local = False
 
-    def __init__(self, paths: Sequence[str], stores: Sequence[Store], sizes: Ints, modified: Ints):
+    def __init__(
+        self, paths: Sequence[str], stores: Sequence[Store], sizes: Ints, modified: Ints, tuning: Tuning = DEFAULT
+    ):
         """One entry a file. Times are in nanoseconds, or 0 where the store has none."""
         self.paths, self._stores, self.sizes, self._modified = paths, stores, sizes, modified
         self._tags = np.zeros(len(paths), np.uint32)  # a hash of the ETag first seen, which a listing lacks
         self._kept: dict[int, list[tuple[int, Bytes]]] = {}  # by shard, ascending; a list is replaced, never changed
-        self._room = KEPT_BYTES
+        self.tuning, self._room = tuning, tuning.kept_bytes
         self._most_open = _OPEN_OBJECTS if all(store.prefix == "s3://" for store in set(stores)) else _OPEN_FILES
         self._opened: OrderedDict[int, _Opened] = OrderedDict()
         self._lock = threading.Lock()
@@ -151,7 +152,7 @@ class RemoteStorage(Storage):
 
     def _trusted(self, shard: int) -> _Opened | None:
         opened = self._opened.get(shard)
-        oldest = max(time.monotonic() - TRUST_SECONDS, current_caller().began)
+        oldest = max(time.monotonic() - self.tuning.trust_seconds, current_caller().began)
         return opened if opened and opened.when >= oldest else None
 
     def _open(self, shard: int) -> _Opened:

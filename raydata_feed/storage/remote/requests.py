@@ -15,10 +15,10 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 
 from raydata_feed.errors import DataError, FeedError
+from raydata_feed.storage.tuning import DEFAULT, Tuning
 
 CONCURRENCY = 24  # pyarrow's S3 client has 25 connections
 ATTEMPTS = 10
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 8.0  # seconds
 REFUSED = "the store refused the request"
 _GLANCE = 0.05  # how often a pause looks whether it is still wanted
 _LASTING = re.compile(
@@ -87,7 +87,7 @@ def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return [results[index] for index in range(len(items))]
 
 
-def persist(request: Callable[[], R], path: str, scrub: Callable[[str], str]) -> R:
+def persist(request: Callable[[], R], path: str, scrub: Callable[[str], str], tuning: Tuning = DEFAULT) -> R:
     """The result of `request`, or a DataError for `path` that is not chained to the store's own error."""
     check_open = current_caller().check_open
     for attempt in range(1, ATTEMPTS + 1):
@@ -102,8 +102,8 @@ def persist(request: Callable[[], R], path: str, scrub: Callable[[str], str]) ->
             lasting = isinstance(error, refused) or bool(_LASTING.search(text))
         if lasting:
             raise DataError(f"{REFUSED} ({text}); check the path, region and credentials", path)
-        pause = min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
-        until = time.monotonic() + pause * (attempt < ATTEMPTS)
+        pause = min(tuning.first_pause * 2 ** (attempt - 1), tuning.longest_pause)
+        until = time.monotonic() + pause * random.SystemRandom().uniform(0.5, 1) * (attempt < ATTEMPTS)
         while (left := until - time.monotonic()) > 0:
             time.sleep(min(left, _GLANCE))
             check_open()

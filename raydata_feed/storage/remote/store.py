@@ -17,6 +17,7 @@ import pyarrow as pa
 from raydata_feed.storage.base import PASSED_OVER, WILDCARD
 from raydata_feed.storage.remote.address import Address
 from raydata_feed.storage.remote.requests import persist, side_by_side
+from raydata_feed.storage.tuning import DEFAULT, Tuning
 
 _PREFIXES = {"s3": "s3://", "gcs": "gs://"}
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|external_id|auth", re.IGNORECASE)
@@ -28,7 +29,7 @@ R = TypeVar("R")
 class Store:
     """It can be pickled, and connects again in each process."""
 
-    def __init__(self, address: Address):
+    def __init__(self, address: Address, tuning: Tuning = DEFAULT):
         from pyarrow import fs
 
         self._secrets, self._base = address.secrets, ""
@@ -43,7 +44,7 @@ class Store:
         while isinstance(system, fs.SubTreeFileSystem):
             system, self._base = system.base_fs, system.base_path + self._base.lstrip("/")
         self.prefix = _PREFIXES.get(system.type_name, "")
-        self._system = system
+        self._system, self._tuning = system, tuning
         self._connections: dict[tuple[int, bool], Any] = {}
         self._secrets += _secrets_in(_options(system))
         self._secrets += _secrets_in(
@@ -84,7 +85,7 @@ class Store:
         return info
 
     def ask(self, path: str, request: Callable[[], R]) -> R:
-        return persist(request, self.prefix + path, self.scrub)
+        return persist(request, self.prefix + path, self.scrub, self._tuning)
 
     def scrub(self, text: str) -> str:
         variables = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_"))}
@@ -140,10 +141,13 @@ class Store:
 class Stores(dict[object, Store]):
     """One store for all the addresses that share a file system, or a bucket and its options."""
 
+    def __init__(self, tuning: Tuning = DEFAULT):
+        self._tuning = tuning
+
     def of(self, address: Address) -> Store:
         key = address.store_uri if address.filesystem is None else id(address.filesystem)
         if key not in self:
-            self[key] = Store(address)
+            self[key] = Store(address, self._tuning)
         return self[key]
 
 

@@ -17,6 +17,7 @@ from raydata_feed.errors import DOTS, OR_SKIP, Option, portable
 PACKAGE = Path(rf.__file__).parent
 MODULES = [path for folder in ("storage", "formats", "columns", "cli") for path in (PACKAGE / folder).rglob("*.py")]
 MODULES += [PACKAGE / name for name in ("checks.py", "api/sources.py", "api/writing.py")]
+MODULES.remove(PACKAGE / "cli/messages.py")  # which turns options into text
 AS_TEXT = re.compile(rf"(?<![\w-])({'|'.join([*OPTIONS, 'overwrite', 'sequence_columns'])})=")
 
 
@@ -62,7 +63,7 @@ def test_an_option_in_both_spellings_after_crossing_processes(option, python, wo
         assert type(str(error)) is str and str(error) == f"pass {python}"
         arrived = pickle.loads(pickle.dumps(portable(error, "A reader")))
         assert arrived.fixes == [option]
-        assert shlex.split(describe(arrived).partition("pass ")[2]) == words
+        assert shlex.split(describe(arrived).splitlines()[0].partition("pass ")[2]) == words
 
 
 def test_a_feed_raises_its_fixes(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 
 import raydata_feed as rf
 from raydata_feed import _native
-from raydata_feed.columns import gathering
 from raydata_feed.columns.from_python import from_columns, from_rows
 from raydata_feed.columns.gathering import gather
 from raydata_feed.runtimes.ray.stored import storable
@@ -48,14 +47,13 @@ def test_gather_equals_take(seed):
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 63, 64, 700])
-def test_a_result_larger_than_the_cache_is_the_same(width, monkeypatch):
-    monkeypatch.setattr(gathering, "CACHE_BYTES", 0)
+def test_a_result_larger_than_the_cache_is_the_same(width):
     draw = np.random.default_rng(width)
     values, lengths = draw.integers(256, size=(1500, width), dtype=np.uint8), draw.integers(2 * width, size=1500)
     whole = from_columns({"fixed": values, "ragged": [draw.bytes(length) for length in lengths]})
     order = draw.permutation(1500).astype(np.uint32)
     pieces = [whole.slice(0, 3), whole.slice(3, 0), whole.slice(3, 700), whole.slice(703)]
-    assert pa.concat_batches(gather(pieces, order, 401)).equals(whole.take(order))
+    assert pa.concat_batches(gather(pieces, order, 401, cache_bytes=0)).equals(whole.take(order))
 
 
 @pytest.mark.parametrize(("column", "row", "chunk_rows"), [(1, 0, 1), (-1, 0, 1), (0, 4, 1), (0, 0, 0)])

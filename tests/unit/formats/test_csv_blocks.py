@@ -7,19 +7,17 @@ import random
 
 import pytest
 from feeding import order, run, sequence
+from tuning import as_if_large, tuned
 
 import raydata_feed as rf
-from raydata_feed.formats.csv.framing import CsvFraming
-from raydata_feed.formats.records import source as records
 
 PIECES = ["a", "word ", ",", '"', "\n", "\r\n", "\r", "é", "7,x,y\n", '""', ',"', '",', " "]
 
 
 @pytest.fixture(params=["scanned", "guessed"])
-def boundaries(request, monkeypatch):
+def boundaries(request):
     """Small files are always scanned; "guessed" treats them as large ones."""
-    if request.param == "guessed":
-        monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
+    return as_if_large if request.param == "guessed" else tuned
 
 
 def written(rows, **options):
@@ -44,14 +42,14 @@ def test_quoted_line_ends_equal_the_csv_module(tmp_path, boundaries, options):
     (tmp_path / "a.csv").write_bytes(written(tangled(4000), **options))
     with (tmp_path / "a.csv").open(newline="", encoding="utf-8") as file:
         expected = [[int(id), a, b] for id, a, b in list(csv.reader(file, **options))[1:]]
-    assert rows_of(rf.read_csv(tmp_path)) == expected
-    assert sorted(rows_of(rf.read_csv(tmp_path).shuffle(buffer_bytes=60_000))) == expected
+    assert rows_of(rf.read_csv(boundaries(tmp_path))) == expected
+    assert sorted(rows_of(rf.read_csv(boundaries(tmp_path)).shuffle(buffer_bytes=60_000))) == expected
 
 
 def test_quoted_line_ends_that_start_after_the_sample(tmp_path, boundaries):
     rows = [[index, "x" * 500, "y"] for index in range(2500)] + tangled(8000, first=2500)
     (tmp_path / "a.csv").write_bytes(written(rows))
-    assert sorted(rows_of(rf.read_csv(tmp_path).shuffle(buffer_bytes=400_000))) == rows
+    assert sorted(rows_of(rf.read_csv(boundaries(tmp_path)).shuffle(buffer_bytes=400_000))) == rows
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -59,7 +57,7 @@ def test_a_value_that_holds_many_blocks_of_rows(tmp_path, boundaries, late):
     rows = [[index, "x" * 500, "y"] for index in range(3000)]
     rows[2500 if late else 5][1] = "7,x,y\n" * 30_000
     (tmp_path / "a.csv").write_bytes(written(rows))
-    assert sorted(rows_of(rf.read_csv(tmp_path).shuffle(buffer_bytes=400_000))) == rows
+    assert sorted(rows_of(rf.read_csv(boundaries(tmp_path)).shuffle(buffer_bytes=400_000))) == rows
 
 
 def test_inch_marks_are_not_taken_for_closing_quotes(tmp_path, boundaries):
@@ -67,21 +65,22 @@ def test_inch_marks_are_not_taken_for_closing_quotes(tmp_path, boundaries):
         [index, f'{index}"' if index % 9 == 0 else "x", 'a 5" disk' if index % 13 else "y"] for index in range(5000)
     ]
     (tmp_path / "a.csv").write_text("id,a,b\n" + "".join(f"{id},{a},{b}\n" for id, a, b in rows))
-    assert sorted(rows_of(rf.read_csv(tmp_path).shuffle(buffer_bytes=60_000))) == rows
+    assert sorted(rows_of(rf.read_csv(boundaries(tmp_path)).shuffle(buffer_bytes=60_000))) == rows
 
 
-def test_resume_and_the_order_do_not_depend_on_guesses(tmp_path, monkeypatch):
+def test_resume_and_the_order_do_not_depend_on_guesses(tmp_path):
     (tmp_path / "a.csv").write_bytes(written(tangled(600)))
     (tmp_path / "b.csv.gz").write_bytes(gzip.compress(written(tangled(600, 1, 600))))
 
-    def data():
-        return rf.read_csv(tmp_path).shuffle(buffer_bytes=30_000).batch(100)
+    def data(paths):
+        return rf.read_csv(paths).shuffle(buffer_bytes=30_000).batch(100)
 
-    steps = run(data(), epochs=1)
+    steps = run(data(tmp_path), epochs=1)
     assert sorted(id for _, id in sequence(steps)) == list(range(1200))
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
     for step in (0, 6):
-        assert sequence(run(data(), epochs=1, resume=steps[step][2], readers=3)) == sequence(steps[step + 1 :])
+        assert sequence(run(data(as_if_large(tmp_path)), epochs=1, resume=steps[step][2], readers=3)) == sequence(
+            steps[step + 1 :]
+        )
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -91,7 +90,7 @@ def test_skip_loses_only_the_damaged_rows(tmp_path, boundaries, caplog, pack):
     for index, line in damage.items():
         lines[index] = line
     (tmp_path / "a.csv").write_bytes(pack(b"id,a,b\n" + b"".join(lines)))
-    data = rf.read_csv(tmp_path, types={"id": "int64"}, on_error="skip").shuffle(buffer_bytes=40_000)
+    data = rf.read_csv(boundaries(tmp_path), types={"id": "int64"}, on_error="skip").shuffle(buffer_bytes=40_000)
     with rf.Feed(data.batch(5000), epochs=1) as feed:
         ids = [id for batch in feed.loader() for id in batch["id"].tolist()]
         assert feed.stats()["rows_skipped"] == len(damage)
@@ -104,21 +103,19 @@ def test_keys_are_offsets(tmp_path):
     assert order(rf.read_csv(tmp_path, key_column="key"), column="key") == ["a.csv:3", "a.csv:6"]
 
 
-def test_a_line_past_the_limit(tmp_path, boundaries, monkeypatch):
-    monkeypatch.setattr(CsvFraming, "limit", 1 << 20)
+def test_a_line_past_the_limit(tmp_path, boundaries):
     rows = b"".join(b"%d,x\r\n" % index for index in range(1000))
     (tmp_path / "a.csv").write_bytes(b"id,a\n" + rows + b"5," + b"x" * (3 << 20) + b"\r\n" + rows)
     with pytest.raises(rf.DataError, match=r"line 1002.*limit of 1 MiB"):
-        order(rf.read_csv(tmp_path))
-    assert order(rf.read_csv(tmp_path, on_error="skip")) == [*range(1000)] * 2
+        order(rf.read_csv(boundaries(tmp_path, csv_record_limit=1 << 20)))
+    assert order(rf.read_csv(boundaries(tmp_path, csv_record_limit=1 << 20), on_error="skip")) == [*range(1000)] * 2
 
 
 @pytest.mark.parametrize("quote", ['"', None])
-def test_a_line_past_the_limit_in_a_stream(tmp_path, monkeypatch, quote):
-    monkeypatch.setattr(CsvFraming, "limit", 1 << 20)
+def test_a_line_past_the_limit_in_a_stream(tmp_path, quote):
     (tmp_path / "a.csv").write_bytes(gzip.compress(b"id,a\n" + b"1,x\n" * 20 + b"5," + b"x" * (2 << 20) + b"\n6,x\n"))
     with pytest.raises(rf.DataError, match=r"line 22.*limit of 1 MiB"):
-        order(rf.read_csv(tmp_path, quote=quote))
+        order(rf.read_csv(tuned(tmp_path, csv_record_limit=1 << 20), quote=quote))
 
 
 def test_mangled_files_give_rows_or_a_data_error(tmp_path):
@@ -143,7 +140,7 @@ def test_rows_of_only_separators_and_repeated_headers_are_counted(tmp_path, boun
     for index, line in extra.items():
         lines[index] += line
     (tmp_path / "a.csv").write_bytes(pack(b"id,a,b\n" + b"".join(lines) + b"\n\n"))
-    source = rf.read_csv(tmp_path, on_error="skip")
+    source = rf.read_csv(boundaries(tmp_path), on_error="skip")
     for data in (source, source.shuffle(buffer_bytes=40_000), source.cache().shuffle(buffer_bytes=40_000)):
         with rf.Feed(data.batch(5000), epochs=2) as feed:
             assert [len(batch["id"]) for batch in feed.loader().steps(2)] == [3000] * 2

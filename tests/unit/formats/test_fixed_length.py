@@ -4,6 +4,7 @@ import zlib
 import numpy as np
 import pytest
 from feeding import run, sequence
+from tuning import tuned
 
 import raydata_feed as rf
 
@@ -53,11 +54,12 @@ def test_resume_and_keys(tmp_path, pack):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_block_larger_than_a_batch(tmp_path, pack, monkeypatch):
-    monkeypatch.setattr("raydata_feed.formats.fixed_length.BATCH_BYTES", 1000)
+def test_a_block_larger_than_a_batch(tmp_path, pack):
     for index, part in enumerate(np.split(records(500), [133])):
         (tmp_path / str(index)).write_bytes(pack(part.tobytes()))
-    assert read_all(rf.read_fixed_length(tmp_path, RECORD))[0]["id"].tolist() == list(range(500))
+    assert read_all(rf.read_fixed_length(tuned(tmp_path, batch_bytes=1000), RECORD))[0]["id"].tolist() == list(
+        range(500)
+    )
 
 
 def test_cifar_records_that_look_compressed(tmp_path):

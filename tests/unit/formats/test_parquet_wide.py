@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 import pytest
 from feeding import run, sequence
 from test_parquet import flip, numbered, read, write
+from tuning import tuned
 
 import raydata_feed as rf
 from raydata_feed import _native
 from raydata_feed.formats.parquet import file as parquet_file
-from raydata_feed.formats.parquet import group as parquet_group
 from raydata_feed.formats.parquet.source import ParquetSource
 from raydata_feed.formats.source import Block, Report
 
@@ -45,8 +45,8 @@ def wide_columns(count):
     }
 
 
-def batches(path):
-    source = ParquetSource(path, on_error="skip")
+def batches(path, **tuning):
+    source = ParquetSource(tuned(path, **tuning), on_error="skip")
     return [source.sample().rows, *source.read([Block(0, 0, path.stat().st_size)], Report())]
 
 
@@ -61,7 +61,7 @@ def test_wide_rows_keep_their_values_and_resume(tmp_path):
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_a_wide_group_is_cut_as_a_narrow_one_is(tmp_path, monkeypatch, damaged):
+def test_a_wide_group_is_cut_as_a_narrow_one_is(tmp_path, damaged):
     """The cuts decide the sample and the rows that damage takes, and so the order."""
     options = {"write_page_checksum": True, "data_page_size": 100, "write_batch_size": 100}
     path = write(tmp_path / "a.parquet", wide_columns(3000), **options)
@@ -70,8 +70,7 @@ def test_a_wide_group_is_cut_as_a_narrow_one_is(tmp_path, monkeypatch, damaged):
         flip(path, chunk.dictionary_page_offset + chunk.total_compressed_size - 20)
     spilled = batches(path)
     assert len(spilled) > 4 and (sum(map(len, spilled[1:])) < 3000) == damaged
-    monkeypatch.setattr(parquet_group, "WIDE_LEAVES", 1000)
-    assert spilled == batches(path)
+    assert spilled == batches(path, wide_leaves=1000)
 
 
 def test_an_unusable_temporary_folder_is_named_and_never_skipped(tmp_path, monkeypatch):
@@ -81,12 +80,11 @@ def test_an_unusable_temporary_folder_is_named_and_never_skipped(tmp_path, monke
         batches(path)
 
 
-def test_a_large_footer_is_read_a_row_group_at_a_time(tmp_path, monkeypatch):
+def test_a_large_footer_is_read_a_row_group_at_a_time(tmp_path):
     path = numbered(tmp_path / "a.parquet", 0, 600, row_group_size=3)
     whole = batches(path)
-    monkeypatch.setattr(parquet_file, "_LARGE_GROUP_BYTES", 1)
-    assert ParquetSource(path)._footers[0].is_large
-    assert batches(path) == whole
+    assert ParquetSource(tuned(path, large_group_bytes=1))._footers[0].is_large
+    assert batches(path, large_group_bytes=1) == whole
 
 
 def test_the_search_for_row_groups_stays_within_a_damaged_footer(tmp_path):

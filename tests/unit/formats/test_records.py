@@ -23,12 +23,11 @@ from record_files import (
     rows_of,
     some_payloads,
 )
+from tuning import tuned
 
 from raydata_feed import _native
 from raydata_feed.columns.origin import origin
 from raydata_feed.errors import DataError
-from raydata_feed.formats.records import scanning
-from raydata_feed.formats.records import source as records
 from raydata_feed.formats.records.framing import Frames, Framing, State, binary_column
 from raydata_feed.formats.records.source import Decoded, RecordSource
 from raydata_feed.formats.source import Block, Report
@@ -36,17 +35,15 @@ from raydata_feed.formats.tfrecord.framing import frame_payload
 from raydata_feed.formats.tfrecord.source import TFRecordSource
 from raydata_feed.storage.base import LocalStorage
 
+GUESS = {"always_scan_bytes": -1}
+SMALL_STEPS = {"batch_bytes": 1500, "scan_step": 400, "stream_step": 100, "index_marks": 4}
+TUNINGS = {"scan": {}, "guess": GUESS, "guess in small steps": GUESS | SMALL_STEPS}
 
-@pytest.fixture(params=["scan", "guess", "guess in small steps"])
-def boundaries(request, monkeypatch):
+
+@pytest.fixture(params=TUNINGS)
+def boundaries(request):
     """Runs a test as for small data, as for large data, and with every step size and budget within reach."""
-    if request.param != "scan":
-        monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", -1)
-    if request.param == "guess in small steps":
-        monkeypatch.setattr(records, "BATCH_BYTES", 1500)
-        monkeypatch.setattr(scanning, "SCAN_STEP", 400)
-        monkeypatch.setattr(scanning, "STREAM_STEP", 100)
-        monkeypatch.setattr(scanning, "INDEX_MARKS", 4)
+    return TUNINGS[request.param]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -57,7 +54,7 @@ def test_any_cuts_give_each_record_once(tmp_path, boundaries, seed):
         compress = COMPRESSORS[rng.choice(["plain", "plain", "gzip", "zlib"])]
         (tmp_path / f"part-{shard}").write_bytes(compress(framed(payloads)))
         expected += rows_of(payloads, shard)
-    source = TFRecordSource(tmp_path, raw=True)
+    source = TFRecordSource(tuned(tmp_path, **boundaries), raw=True)
     for _ in range(3):
         rows, report = epoch(source, rng)
         assert (rows, report.errors) == (expected, [])
@@ -66,7 +63,7 @@ def test_any_cuts_give_each_record_once(tmp_path, boundaries, seed):
 @pytest.mark.parametrize("compression", COMPRESSORS)
 def test_a_cut_at_every_byte(tmp_path, boundaries, compression):
     payloads = [b"", b"a", b"", b"\0" * 40, b"last"]
-    source = raw_source(tmp_path, COMPRESSORS[compression](framed(payloads)))
+    source = raw_source(tmp_path, COMPRESSORS[compression](framed(payloads)), boundaries)
     assert epoch(source, random.Random(0), range(200))[0] == rows_of(payloads)
 
 
@@ -74,7 +71,7 @@ def test_a_cut_at_every_byte(tmp_path, boundaries, compression):
 def test_records_inside_a_sampled_payload_are_no_rows(tmp_path, boundaries, inner):
     rng = random.Random(inner)
     payloads = [b"x" * prefix + framed([rng.randbytes(9) for _ in range(inner)]) for prefix in (0, 3, 0, 50)]
-    source = raw_source(tmp_path, framed(payloads))
+    source = raw_source(tmp_path, framed(payloads), boundaries)
     for _ in range(5):
         assert epoch(source, rng)[0] == rows_of(payloads)
 
@@ -83,24 +80,23 @@ def test_records_inside_a_sampled_payload_are_no_rows(tmp_path, boundaries, inne
 def test_records_inside_a_payload_past_the_sample_are_no_rows(tmp_path, boundaries, on_error):
     rng = random.Random(0)
     payloads = [b""] * 1100 + [framed([rng.randbytes(9) for _ in range(rng.randint(0, 4))]) for _ in range(60)]
-    source = raw_source(tmp_path, framed(payloads), on_error=on_error)
+    source = raw_source(tmp_path, framed(payloads), boundaries, on_error=on_error)
     for size in (130, 171, 333):
         rows, report = epoch(source, rng, range(16 * 1100, 30000, size))
         assert (rows, report.errors) == (rows_of(payloads), [])
 
 
-def test_a_payload_of_records_larger_than_a_block_past_the_sample(tmp_path, monkeypatch):
+def test_a_payload_of_records_larger_than_a_block_past_the_sample(tmp_path):
     payloads = [b""] * 1100 + [framed([b"inner"] * 500), b"after"]
     data = framed(payloads)
     blocks = [Block(0, *ends) for ends in pairwise([*range(0, len(data), 500), len(data)])]
     assert epoch(raw_source(tmp_path, data), random.Random(0), range(0, len(data), 500))[0] == rows_of(payloads)
 
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", -1)
-    assert listed(raw_source(tmp_path, data).read(blocks, Report())) == rows_of(payloads)
+    assert listed(raw_source(tmp_path, data, GUESS).read(blocks, Report())) == rows_of(payloads)
     # A reader that sees nothing but the inside of that payload cannot know better. Its neighbours do.
     report = Report()
     for block in blocks:
-        list(raw_source(tmp_path, data).read([block], report))
+        list(raw_source(tmp_path, data, GUESS).read([block], report))
     assert disagreements(report)
 
 
@@ -114,12 +110,12 @@ def test_a_flipped_byte_anywhere(tmp_path, boundaries, nested):
         cuts = [record + rng.randint(-2, 2), at + 1, rng.randrange(len(data))]
         damaged = flip(data, at, 1 << rng.randrange(8))
         with pytest.raises(DataError, match="CRC") as caught:
-            epoch(raw_source(tmp_path, damaged), rng, cuts)
+            epoch(raw_source(tmp_path, damaged, boundaries), rng, cuts)
         assert (caught.value.path, caught.value.offset) == (str(tmp_path / "data"), record)
 
         if nested:  # the sample may have lost its evidence, so keep blocks out of the payload's inside
             cuts = [cut for cut in cuts if not offsets[2] < cut < offsets[3]]
-        rows, report = epoch(raw_source(tmp_path, damaged, on_error="skip"), rng, cuts)
+        rows, report = epoch(raw_source(tmp_path, damaged, boundaries, on_error="skip"), rng, cuts)
         assert rows == [row for row in rows_of(payloads) if row[1] != record]
         assert ([error.offset for error in report.errors], report.skipped) == ([record], 1)
 
@@ -130,9 +126,9 @@ def test_a_file_truncated_anywhere(tmp_path, boundaries):
     for size in set(range(len(data))) - set(offsets):
         record = max(offset for offset in offsets if offset < size)
         with pytest.raises(DataError, match="truncated") as caught:
-            epoch(raw_source(tmp_path, data[:size]), rng)
+            epoch(raw_source(tmp_path, data[:size], boundaries), rng)
         assert caught.value.offset == record
-        rows, report = epoch(raw_source(tmp_path, data[:size], on_error="skip"), rng)
+        rows, report = epoch(raw_source(tmp_path, data[:size], boundaries, on_error="skip"), rng)
         assert rows == [row for row in rows_of(payloads) if row[1] < record]
         assert [error.offset for error in report.errors] == [record]
 
@@ -154,7 +150,7 @@ def test_skipping_loses_only_damaged_records_whatever_the_cuts(tmp_path, boundar
         torn = record[: rng.choice([rng.randrange(1, 12), rng.randrange(13, len(record))])]
         harms = [flip(record, rng.randrange(len(record))), bytes(len(record)), rng.randbytes(len(record)), torn]
         data += record if whole else rng.choice(harms[: 4 if index < 3 or len(payload) == 20 else 3])
-    source = raw_source(tmp_path, data, on_error="skip")
+    source = raw_source(tmp_path, data, boundaries, on_error="skip")
     for cuts in (None, None, [place + step for place in places for step in (-1, 0, 1, 12)]):
         rows, report = epoch(source, rng, cuts)
         assert rows == expected
@@ -171,10 +167,9 @@ def test_a_record_over_the_limit_is_refused_by_its_header(tmp_path, compression)
 
 @pytest.mark.parametrize("sizes", [(594, 595), (1, 1200), (94_000, 95_000)])
 def test_an_epoch_in_blocks_of_eight_records_reads_little_twice(tmp_path, monkeypatch, sizes):
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", -1)
     rng = random.Random(0)
     data = framed([rng.randbytes(rng.randrange(*sizes)) for _ in range(200)])
-    source, read, fetched = raw_source(tmp_path, data), LocalStorage.read_ranges, []
+    source, read, fetched = raw_source(tmp_path, data, GUESS), LocalStorage.read_ranges, []
 
     def counting(self, shards, starts, stops, *rest):
         fetched.append((stops - starts).sum())
@@ -200,7 +195,7 @@ def test_threads_share_a_source(tmp_path, boundaries):
     payloads = some_payloads(random.Random(0), 300)
     data = framed(payloads)
     source, blocks = (
-        raw_source(tmp_path, data),
+        raw_source(tmp_path, data, boundaries),
         [Block(0, *ends) for ends in pairwise([*range(0, len(data), 999), len(data)])],
     )
     with ThreadPoolExecutor(4) as pool:
@@ -278,4 +273,4 @@ def test_another_format_needs_only_framing_and_decoding(tmp_path, boundaries, co
     (tmp_path / "data").write_bytes(COMPRESSORS[compression](b"".join(lines)))
     expected = [(0, offset, line) for offset, line in zip(accumulate(map(len, lines)), lines[1:], strict=False)]
     for _ in range(6):
-        assert epoch(LineSource(tmp_path), rng)[0] == expected
+        assert epoch(LineSource(tuned(tmp_path, **boundaries)), rng)[0] == expected

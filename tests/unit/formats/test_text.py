@@ -3,6 +3,7 @@ import random
 
 import pytest
 from feeding import run, sequence
+from tuning import tuned
 
 import raydata_feed as rf
 
@@ -127,13 +128,14 @@ def test_bad_bytes_are_placed_and_skipped(tmp_path, pack, caplog):
     assert [caplog.text.count(f"line {n},") for n in bad] == [1] * 5
 
 
-def test_the_line_limit(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("raydata_feed.formats.records.lines.LINE_LIMIT", 1000)
+def test_the_line_limit(tmp_path, caplog):
     short = [str(n) for n in range(500)]
     content = "\n".join([*short, "x" * 999, "y" * 1000, "z" * 5000, *short]).encode()
+    (tmp_path / "file").write_bytes(content)
+    paths = tuned(tmp_path, line_limit=1000)
     with pytest.raises(rf.DataError, match=r"line 502.*limit of 1,000 bytes"):
-        lines_of(tmp_path, content)
-    values, skipped = read_all(rf.read_text(tmp_path, on_error="skip").shuffle(buffer_bytes=3000))
+        read_all(rf.read_text(paths))
+    values, skipped = read_all(rf.read_text(paths, on_error="skip").shuffle(buffer_bytes=3000))
     assert (sorted(values), skipped) == (sorted([*short, "x" * 999, *short]), 2)
     assert "line 503," in caplog.text
 

@@ -10,11 +10,11 @@ import zlib
 from itertools import pairwise
 
 import pytest
+from tuning import tuned
 
 from raydata_feed import _native
 from raydata_feed.columns.origin import origin, visible
 from raydata_feed.errors import DataError
-from raydata_feed.formats.records import source as records
 from raydata_feed.formats.source import Block, Report
 from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 from raydata_feed.formats.tfrecord.source import TFRecordSource
@@ -110,18 +110,18 @@ def test_inference_on_a_file_that_starts_with_damage(tmp_path):
 @pytest.mark.parametrize("always_scan", [-1, 1 << 20])
 @pytest.mark.parametrize("name", ["a", "a.gz"])
 @pytest.mark.parametrize(("bad", "cause"), [({"other": 1}, "missing"), ({"id": 0.5}, "float32"), (b"\xff", "raw=True")])
-def test_a_record_that_does_not_parse(tmp_path, monkeypatch, always_scan, name, bad, cause):
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", always_scan)
+def test_a_record_that_does_not_parse(tmp_path, always_scan, name, bad, cause):
     good, features = [{"id": index} for index in range(100)], {"id": FixedLen("int64")}
     offset = write(tmp_path / "before", good[:50]).stat().st_size
     path = write(tmp_path / name, [*good[:50], bad, *good[50:]])
+    paths = tuned(path, always_scan_bytes=always_scan)
     with pytest.raises(DataError, match=cause) as caught:
-        read(TFRecordSource(path, features))
+        read(TFRecordSource(paths, features))
     assert (caught.value.path, caught.value.offset) == (str(path), offset)
-    assert TFRecordSource(path, features).sample().rows.num_rows == 100
+    assert TFRecordSource(paths, features).sample().rows.num_rows == 100
 
     report = Report()
-    assert read(TFRecordSource(path, features, on_error="skip"), report) == good
+    assert read(TFRecordSource(paths, features, on_error="skip"), report) == good
     assert [str(error) for error in report.errors] == [str(caught.value)]
 
 
@@ -158,18 +158,18 @@ def test_wrong_arguments(tmp_path, options, error, message):
 
 
 @pytest.mark.parametrize("always_scan", [-1, 1 << 30])
-def test_sample_files(samples, monkeypatch, always_scan):
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", always_scan)
+def test_sample_files(samples, always_scan):
     paths = list((samples / "tfrecord").iterdir())
     assert paths
     for path in paths:
         payloads = payloads_of(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
-        assert [row["record"] for row in read(TFRecordSource(path, raw=True))] == payloads
+        file = tuned(path, always_scan_bytes=always_scan)
+        assert [row["record"] for row in read(TFRecordSource(file, raw=True))] == payloads
         if path.name.startswith(("ranking", "nucleus", "magenta")):
             with pytest.raises(DataError, match="raw=True"):
-                read(TFRecordSource(path))
+                read(TFRecordSource(file))
         else:
-            assert len(read(TFRecordSource(path), block_bytes=5000)) == len(payloads)
+            assert len(read(TFRecordSource(file), block_bytes=5000)) == len(payloads)
 
 
 def test_a_shard_has_its_name_only_when_whole(tmp_path):
@@ -193,7 +193,7 @@ def test_a_shard_has_its_name_only_when_whole(tmp_path):
 def test_a_failed_write_cannot_be_closed_into_a_shard(tmp_path):
     script = """
 import resource, sys, pytest
-from raydata_feed.formats.tfrecord_writer import TFRecordWriter
+from raydata_feed.formats.tfrecord.writer import TFRecordWriter
 writer = TFRecordWriter(sys.argv[1])
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 pytest.raises(OSError, writer.write, bytes(2 << 20))

@@ -7,17 +7,16 @@ import tarfile
 
 import pytest
 from feeding import order, run, sequence
+from tuning import as_if_large
 
 import raydata_feed as rf
-from raydata_feed.formats.records import source as records
 from raydata_feed.formats.source import Block, Report
 from raydata_feed.formats.webdataset.source import WebDatasetSource
 
 
-@pytest.fixture(autouse=True)
-def guessing(monkeypatch):
-    """Makes small files split as large ones do."""
-    monkeypatch.setattr(records, "ALWAYS_SCAN_BYTES", 0)
+def read_tars(paths, **options):
+    """Small files are split as large ones are."""
+    return rf.read_webdataset(as_if_large(paths), **options)
 
 
 def tar(members, format=tarfile.USTAR_FORMAT):
@@ -69,7 +68,7 @@ def read(data):
 
 def in_blocks(path, step, **options):
     """The rows and the number skipped, with each block read alone."""
-    source, report, rows = pickle.loads(pickle.dumps(WebDatasetSource(path, **options))), Report(), []
+    source, report, rows = pickle.loads(pickle.dumps(WebDatasetSource(as_if_large(path), **options))), Report(), []
     size = path.stat().st_size
     for start in range(0, size, step):
         for batch in source.read([Block(0, start, min(start + step, size))], report):
@@ -85,7 +84,7 @@ def test_public_files_read_as_tarfile_reads_them(samples):
                 key, _, extension = member.name.partition(".")
                 convert = {"cls": int, "txt.gz": lambda data: gzip.decompress(data).decode()}.get(extension, bytes)
                 wanted.setdefault(key, {"__key__": key})[extension] = convert(archive.extractfile(member).read())
-        assert read(rf.read_webdataset(path))[0] == list(wanted.values())
+        assert read(read_tars(path))[0] == list(wanted.values())
         assert len(wanted) == count
 
 
@@ -104,8 +103,8 @@ def test_plain_and_gzip_files_shuffle_and_resume(tmp_path):
     found = members(400)
     save(tmp_path, tar(found))
     save(tmp_path, gzip.compress(tar(found), 1), "b.tgz")
-    assert read(rf.read_webdataset(tmp_path))[0] == expected(found) * 2
-    data = rf.read_webdataset(tmp_path, key_column="key").shuffle(buffer_bytes=200_000).batch(100)
+    assert read(read_tars(tmp_path))[0] == expected(found) * 2
+    data = read_tars(tmp_path, key_column="key").shuffle(buffer_bytes=200_000).batch(100)
     steps = run(data, "key", epochs=1)
     assert len(set(sequence(steps))) == len(sequence(steps)) == 800
     assert sequence(run(data, "key", epochs=1, readers=1, resume=steps[4][2])) == sequence(steps[5:])
@@ -120,14 +119,14 @@ def nested(folder, place, inner, name):
 @pytest.mark.parametrize(("place", "inner", "name"), [(2, 40, "bin"), (1090, 2, "bin"), (1090, 40, "jpg")])
 def test_a_member_may_hold_a_tar(tmp_path, place, inner, name):
     path, found = nested(tmp_path, place, inner, name)
-    rows, _ = read(rf.read_webdataset(path).shuffle(buffer_bytes=8000))
+    rows, _ = read(read_tars(path).shuffle(buffer_bytes=8000))
     assert sorted((row["__key__"] + ".bin", row["bin"]) for row in rows) == found
 
 
 def test_a_late_inner_tar_that_looks_like_the_outer_is_read_right(tmp_path):
     path, found = nested(tmp_path, 1090, 40, "bin")
     for columns in (None, ["__key__", "bin", "tar"]):
-        rows, _ = read(rf.read_webdataset(path, columns=columns).shuffle(buffer_bytes=8000))
+        rows, _ = read(read_tars(path, columns=columns).shuffle(buffer_bytes=8000))
         assert sorted((row["__key__"] + ".bin", row["bin"]) for row in rows) == found
 
 
@@ -141,26 +140,28 @@ def test_extensions_give_types(tmp_path):
     sample = {"JPG": b"\xff", "seg.cls": b" -4\r\n", "json": b'\xef\xbb\xbf{"a": 1}', "npy.gz": gzip.compress(b"n")}
     found = [("README", b"r"), ("._k.JPG", b"m"), *((f"k.{name}", content) for name, content in sample.items())]
     path = save(tmp_path, tar([*found, ("l.jpg", b"")]))
-    assert read(rf.read_webdataset(path))[0] == [
+    assert read(read_tars(path))[0] == [
         {"__key__": "k", "jpg": b"\xff", "json": '{"a": 1}', "npy.gz": b"n", "seg.cls": -4},
         {"__key__": "l", "jpg": b"", "json": None, "npy.gz": None, "seg.cls": None},
     ]
-    assert read(rf.read_webdataset(path, columns=list(sample), raw=True))[0][0] == sample
+    assert read(read_tars(path, columns=list(sample), raw=True))[0][0] == sample
     with pytest.raises(ValueError, match="the first samples have"):
-        rf.read_webdataset(path, columns=[".jpg"])
+        read_tars(path, columns=[".jpg"])
 
 
 def test_an_extension_first_seen_after_the_sample_is_reported(tmp_path):
     path = save(tmp_path, tar([(f"{id}.cls", b"1") for id in range(1100)] + [("1099.png", b"p")]))
     with pytest.raises(rf.DataError, match=r"offset 1125376: '1099.png' has an extension .* columns="):
-        read(rf.read_webdataset(path))
-    assert order(rf.read_webdataset(path, columns=["cls", "png"]), column="png") == [None] * 1099 + [b"p"]
+        read(read_tars(path))
+    assert order(read_tars(path, columns=["cls", "png"]), column="png") == [None] * 1099 + [b"p"]
 
 
 def test_zipped_members_inflate_in_bounded_batches(tmp_path):
     zipped = gzip.compress(bytes(1 << 20))
     path = save(tmp_path, tar([(f"{id}.bin.gz", zipped) for id in range(80)]))
-    sizes = [rows.nbytes for rows in WebDatasetSource(path).read([Block(0, 0, path.stat().st_size)], Report())]
+    sizes = [
+        rows.nbytes for rows in WebDatasetSource(as_if_large(path)).read([Block(0, 0, path.stat().st_size)], Report())
+    ]
     assert max(sizes) < 20 << 20 and sum(sizes) > 80 << 20
 
 
@@ -178,8 +179,8 @@ def test_a_bad_member_loses_only_its_sample(tmp_path, bad, message):
     found = [(f"{id}.cls", b"%d" % id) for id in range(50)]
     path = save(tmp_path, tar([*found[:2], *bad, *found[2:]]))
     with pytest.raises(rf.DataError, match=f"a.tar, offset 2048: .*{message}"):
-        read(rf.read_webdataset(path))
-    rows, skipped = read(rf.read_webdataset(path, on_error="skip"))
+        read(read_tars(path))
+    rows, skipped = read(read_tars(path, on_error="skip"))
     assert ([row["cls"] for row in rows], skipped) == (list(range(50)), 1)
 
 
@@ -191,7 +192,7 @@ def test_a_damaged_header_never_gives_part_of_a_sample(tmp_path, member, wiped):
     content[start + (0 if wiped else 140) : start + 141] = b"?" * (141 if wiped else 1)
     path = save(tmp_path, content)
     with pytest.raises(rf.DataError, match=r"header .* is damaged"):
-        read(rf.read_webdataset(path))
+        read(read_tars(path))
     rows, skipped = in_blocks(path, 1 << 20, on_error="skip")
     lost = [row["cls"] for row in expected(found) if row not in rows]
     assert skipped == 1 and member // 3 in lost and len(lost) == 20 - len(rows) <= 1 + wiped
@@ -205,8 +206,8 @@ def test_a_truncated_tar_is_an_error(tmp_path, size, pack):
         tmp_path, pack(tar([(f"{id}.{name}", b"%d" % id) for id in range(30) for name in ("cls", "txt")])[:size])
     )
     with pytest.raises(rf.DataError, match=r"offset 38912: the tar file is truncated"):
-        read(rf.read_webdataset(path))
-    rows, skipped = read(rf.read_webdataset(path, on_error="skip"))
+        read(read_tars(path))
+    rows, skipped = read(read_tars(path, on_error="skip"))
     assert ([row["cls"] for row in rows], skipped) == (list(range(19)), 1)
 
 
@@ -216,7 +217,7 @@ def test_a_sample_over_the_limit_is_refused_unread(tmp_path):
     with open(tmp_path / "a.tar", "wb") as file:
         file.write(tar([("a.bin", b"a")])[:1024] + huge.tobuf(tarfile.GNU_FORMAT))
     with pytest.raises(rf.DataError, match="offset 1024: the sample is over the limit of 1,073,741,824"):
-        read(rf.read_webdataset(tmp_path))
+        read(read_tars(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -232,7 +233,7 @@ def test_a_sample_over_the_limit_is_refused_unread(tmp_path):
 )
 def test_other_files_are_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(rf.DataError, match=message):
-        rf.read_webdataset(save(tmp_path, content))
+        read_tars(save(tmp_path, content))
 
 
 def test_random_damage_gives_the_same_rows_in_any_blocks(tmp_path):

@@ -3,9 +3,13 @@ import pickle
 
 import numpy as np
 import pytest
+from pyarrow import fs
+from tuning import as_if_large
 
+import raydata_feed as rf
 from raydata_feed import _native
 from raydata_feed.errors import DataError
+from raydata_feed.formats.source import Proof
 from raydata_feed.storage.listing import list_files, relative_names
 
 DATA = ["B.rec", "_DSC1.rec", "a.rec", "run[1]/c*.rec", "sub/b.rec", "sub/deep/é.rec"]
@@ -107,3 +111,13 @@ def test_a_range_outside_its_buffer_is_refused(root, start, stop, place):
         list_files(root).read_ranges(np.array([0]), np.array([start]), np.array([stop]), out, np.array([place]))
     with pytest.raises(ValueError, match="outside"):
         _native.join_ranges(out, np.array([start]), np.array([stop]), memoryview(out[:1]))
+
+
+def test_a_tuning_reaches_the_source_and_its_pickled_copies(tmp_path):
+    (tmp_path / "a").write_text("a\n1\n")
+    for paths in (tmp_path, str(tmp_path)):
+        filesystem = None if paths is tmp_path else fs.SubTreeFileSystem("/", fs.LocalFileSystem())
+        source = rf.read_csv(as_if_large(paths, scan_step=7), filesystem=filesystem).pipeline.source
+        copy = pickle.loads(pickle.dumps(source))
+        assert (copy.storage.tuning.scan_step, copy.proof) == (7, Proof.CONFIRM)
+    assert rf.read_csv(tmp_path).pipeline.source.proof == Proof.SCAN
