@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.checks import column_names
+from raydata_feed.errors import DOTS, Option
 from raydata_feed.formats.declarations import by_column, with_default
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.jsonl.parser import ONE_ARRAY, JsonParser, Problem
@@ -19,6 +20,7 @@ from raydata_feed.formats.records.framing import Records
 from raydata_feed.formats.records.lines import LineFraming, LineSource
 from raydata_feed.formats.records.source import Decoded
 from raydata_feed.storage.listing import Paths
+from raydata_feed.storage.tuning import tuning_of
 
 KEY_LIMIT = 10_000  # in all of an inferred schema: every row has room for each
 
@@ -48,7 +50,8 @@ class JsonlSource(LineSource):
         declared = {name: declare(name, type) for name, type in _by_column("types", types, columns).items()}
         fills = {name: _as_json(name, value) for name, value in _by_column("defaults", defaults, columns).items()}
         # A CR cannot stand inside a JSON string, so it always ends a line.
-        super().__init__(paths, _JsonFraming(split_on_cr=True), on_error=on_error, key_column=key_column)
+        framing = _JsonFraming(split_on_cr=True, tuning=tuning_of(paths))
+        super().__init__(paths, framing, on_error=on_error, key_column=key_column)
         objects = self._sampled_objects()
         found = by_key(objects)
         names = columns or list(found | declared)
@@ -84,9 +87,7 @@ class JsonlSource(LineSource):
         return Decoded(rows, errors, blank if len(blank) else None)
 
     def _sampled_objects(self) -> list[dict[str, Any]]:
-        records, _, damage = self.heads
-        if damage and not len(records.starts):
-            raise self.error(self.storage.paths.index(damage.path), damage.offset or 0, damage.cause)
+        records = self.first_records()
         checker = JsonParser(object_shape({}, declared=True))
         parsed = checker.parse(records.data, records.starts, records.stops)
         fine = parsed.problems == Problem.FINE
@@ -110,14 +111,15 @@ class JsonlSource(LineSource):
 
     def _check_keys(self, shapes: dict[str, Shape], has_rows: bool) -> None:
         if has_rows and not shapes:
-            raise ValueError("the first lines are all {}, so there is no column; declare the columns in types=")
+            raise ValueError(
+                "the first lines are all {}, so there is no column; declare the columns in " + Option("types")
+            )
         counts = {name: 1 + _inferred_keys(shape) for name, shape in shapes.items()}
         if (total := sum(counts.values())) > KEY_LIMIT:
             widest = max(counts, key=counts.__getitem__)
-            raise ValueError(
-                f"the first lines have {total:,} different keys, over the limit of {KEY_LIMIT:,}; name those to read "
-                f"in columns=, or keep an object whose keys vary as text, as in types={{{widest!r}: 'str'}}"
-            )
+            cause = f"the first lines have {total:,} different keys, over the limit of {KEY_LIMIT:,}; "
+            fix = "name those to read in " + Option("columns") + ", or keep an object whose keys vary as text, as in "
+            raise ValueError(cause + fix + Option("types", {widest: "str"}))
 
 
 def _with_text_keys(item: dict[str, Any]) -> dict[str, Any]:
@@ -136,16 +138,15 @@ def _by_column(option: str, values: object, columns: list[str] | None) -> Mappin
         raise TypeError(f"{option} is {given!r}; it must be a dict whose keys are column names")
     for name in given:
         if columns is not None and name not in columns:
-            raise ValueError(
-                f"{option} names {name!r}, which is not in columns={columns}; add it there or leave it out"
-            )
+            cause = f"{option} names {name!r}, which is not in " + Option("columns", columns)
+            raise ValueError(cause + "; add it there or leave it out")
     return given
 
 
 def _unknown_key(option: str, name: str, found: Mapping[str, Any]) -> ValueError:
     return ValueError(
         f"{option} names {name!r}, but the first lines have only the keys {list(found)[:50]}; "
-        f"correct the name or, if the key comes later, add types={{{name!r}: ...}}"
+        "correct the name or, if the key comes later, add " + Option("types", {name: DOTS})
     )
 
 
