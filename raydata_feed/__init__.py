@@ -2,6 +2,7 @@
 
 from raydata_feed.api.connecting import connect, load
 from raydata_feed.api.dataset import Dataset
+from raydata_feed.api.extending import from_files, from_source
 from raydata_feed.api.feed import Feed
 from raydata_feed.api.mixing import mix
 from raydata_feed.api.queues import FIFOQueue, RandomShuffleQueue
@@ -22,9 +23,11 @@ from raydata_feed.api.sources import (
 )
 from raydata_feed.api.writing import write_parquet, write_tfrecord
 from raydata_feed.errors import DataError, EpochLimitReached, FeedError, FeedTimeout, QueueClosed, TrainerLost
+from raydata_feed.formats.custom.ranges import Source
 from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 from raydata_feed.formats.tfrecord.writer import TFRecordWriter
 from raydata_feed.loader.loader import Loader
+from raydata_feed.stages.custom import Stage
 
 __all__ = [
     "DataError",
@@ -38,14 +41,18 @@ __all__ = [
     "Loader",
     "QueueClosed",
     "RandomShuffleQueue",
+    "Source",
+    "Stage",
     "TFRecordWriter",
     "TrainerLost",
     "VarLen",
     "connect",
     "from_arrays",
+    "from_files",
     "from_generator",
     "from_items",
     "from_queue",
+    "from_source",
     "load",
     "mix",
     "range",

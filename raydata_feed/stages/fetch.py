@@ -1,0 +1,77 @@
+"""The stage that replaces indices with the items of a sequence, such as a PyTorch dataset."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from raydata_feed.columns.from_python import from_rows
+from raydata_feed.columns.origin import Rows, origin, with_origin
+from raydata_feed.formats.custom.items import blamed, kept_row
+from raydata_feed.stages.stage import Context, RowStage
+
+UNSIZED_ITEMS = 4  # in a call of `__getitems__`, until the sample has shown how large items are
+
+_LOCKS: WeakValueDictionary[int, threading.Lock] = WeakValueDictionary()
+
+
+class Fetch(RowStage):
+    kind = "fetch"
+    most_rows = 256  # items may be slow, and without a shuffle the first batch waits for a whole call
+    fetches = True
+
+    def __init__(self, items: Any, thread_safe: bool):
+        self._items, self._thread_safe = items, thread_safe
+        # Most datasets are written for one thread: two that seek in one open file would read each other's items.
+        owner = getattr(items, "dataset", items)  # PyTorch's subsets of one dataset take turns too
+        self._turn = nullcontext() if thread_safe else _LOCKS.setdefault(id(owner), threading.Lock())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fetch, (self._items, self._thread_safe)
+
+    @property
+    def label(self) -> str:
+        return f"from_source({type(self._items).__name__})"
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        made: list[dict[str, Any]] = []
+        with self._turn:
+            items = self._each(origin(rows)[1].tolist(), context)
+            for index in range(rows.num_rows):
+                context.check_open()
+                try:
+                    row, size = kept_row(next(items))
+                except Exception as failure:
+                    raise blamed(partial(context.error, rows, index), "fetching it", failure) from None
+                made.append(row)
+                context.meter.add(size)
+        try:
+            return with_origin(from_rows(made, context.schema), *origin(rows))
+        except (TypeError, ValueError) as error:
+            raise context.error(rows, _first_misfit(made, context), str(error)) from None
+
+    def _each(self, indices: list[int], context: Context) -> Iterator[Any]:
+        many = getattr(self._items, "__getitems__", None)
+        count = UNSIZED_ITEMS if context.schema is None else len(indices)
+        for start in range(0, len(indices), count):
+            run, items = indices[start : start + count], None
+            with suppress(Exception):  # one by one, the error can name the item
+                items = many(run) if many else None
+            # Some datasets return a collated batch there, which only their own collate function understands.
+            if isinstance(items, list) and len(items) == len(run):
+                yield from items
+            else:
+                yield from (self._items[index] for index in run)
+
+
+def _first_misfit(rows: list[dict[str, Any]], context: Context) -> int:
+    for index, row in enumerate(rows):
+        try:
+            from_rows([row] if context.schema else [rows[0], row], context.schema)
+        except (TypeError, ValueError):
+            return index
+    return 0
