@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raydata_feed import hashing
+from raydata_feed import _native, hashing
 from raydata_feed.columns.buffers import (
     is_bytes,
     items_of,
@@ -53,5 +52,6 @@ def _sums(array: pa.Array, edges: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _crcs(buffer: Any, edges: NDArray[np.int64]) -> NDArray[np.int64]:
-    data = memoryview(buffer)
-    return np.array([zlib.crc32(data[start:stop]) for start, stop in pairwise(edges.tolist())], np.int64)
+    data: Any = memoryview(buffer)
+    crcs = [_native.masked_crc32c(data[start:stop]) for start, stop in pairwise(edges.tolist())]
+    return np.array(crcs, np.int64) - _native.masked_crc32c(b"")

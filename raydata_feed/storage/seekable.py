@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 from typing import Any
 
+import numpy as np
+
 from raydata_feed.storage.base import Bytes, Storage
 
 PAGE_BYTES, REMOTE_PAGE_BYTES = 64 << 10, 1 << 20  # a read within a page fetches all of it
@@ -37,26 +39,25 @@ class SeekableFile(io.RawIOBase):
         return offset
 
     def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")
-        data = self._take(len(out))
-        out[: len(data)] = data.data
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self._take(self._size).tobytes()
-
-    def _take(self, most: int) -> Bytes:
-        within = self._offset % self._page_bytes
+        out = np.frombuffer(buffer, np.uint8)[: max(self._size - self._offset, 0)]
+        start, stop = self._offset, self._offset + len(out)
+        within = start % self._page_bytes
         try:
-            if within + most > self._page_bytes:
-                data = self._storage.read(self._shard, self._offset, self._offset + most)
-            else:
-                data = self._page(self._offset - within)[within : within + most]
+            if within + len(out) > self._page_bytes:
+                shards, starts, stops, places = np.array([[self._shard], [start], [stop], [0]], np.int64)
+                self._storage.read_ranges(shards, starts, stops, out, places)
+            elif len(out):
+                out[:] = self._page(start - within)[within : within + len(out)]
         except Exception as error:
             self.failure = error
             raise
-        self._offset += len(data)
-        return data
+        self._offset = stop
+        return len(out)
+
+    def readall(self) -> bytes:
+        data = bytearray(max(self._size - self._offset, 0))
+        self.readinto(data)
+        return bytes(data)
 
     def _page(self, start: int) -> Bytes:
         page = self._pages.pop(start, None)

@@ -30,7 +30,7 @@ from raydata_feed.errors import DataError
 from raydata_feed.formats.custom.items import blamed, kept_row
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
-from raydata_feed.storage.base import Bytes, Storage
+from raydata_feed.storage.base import Storage
 from raydata_feed.storage.compression import spread
 from raydata_feed.storage.listing import Paths
 from raydata_feed.storage.seekable import SeekableFile
@@ -38,7 +38,7 @@ from raydata_feed.storage.seekable import SeekableFile
 FileFunction: TypeAlias = Callable[[BinaryIO], Iterable[Any]]
 _Row: TypeAlias = tuple[int, int, dict[str, Any], int]  # its shard, number, values and size
 
-RUN_BYTES = 256 << 10  # of rows that are converted at once; as Python objects they take many times that
+RUN_ROWS, RUN_BYTES = 2048, 2 << 20  # that are converted at once, and that each open stream may hold
 NUMBER_BITS = 40  # of an offset; the others hold a hash
 # These shape the order.
 SAMPLE_FILES, SAMPLE_ROWS, SAMPLE_BYTES = 4, 256, 1 << 20  # the rows and bytes are for each file
@@ -55,17 +55,17 @@ class _WatchedFile(SeekableFile):
         self._thread = threading.get_ident()
         self.sectors: set[int] = set()
 
-    def _take(self, most: int) -> Bytes:
-        start, data = self._offset, super()._take(most)
-        if threading.get_ident() == self._thread and len(data):
-            self.sectors.update(range(start // SECTOR_BYTES, -(-self._offset // SECTOR_BYTES)))
-        return data
+    def readinto(self, buffer: Any) -> int:
+        start, count = self.tell(), super().readinto(buffer)
+        if threading.get_ident() == self._thread and count:
+            self.sectors.update(range(start // SECTOR_BYTES, math.ceil((start + count) / SECTOR_BYTES)))
+        return count
 
 
 class _Head(NamedTuple):
     rows: list[_Row]  # a file's first
     size: int  # of the file
-    count: float  # an estimate of all its rows
+    total: float  # an estimate of all its rows
 
 
 class FunctionSource(FileSource):
@@ -83,7 +83,7 @@ class FunctionSource(FileSource):
         rows = [row for head in heads for row in head.rows]
         self._columns = self._infer(rows) if rows else pa.schema([("item", pa.null())])
         self.set_columns(self._columns)
-        estimate = sum(head.size for head in heads) / sum(head.count for head in heads) if heads else 1024
+        estimate = sum(head.size for head in heads) / sum(head.total for head in heads) if heads else 1024
         fraction, exponent = math.frexp(estimate)
         self.row_bytes = math.ldexp(math.floor(fraction * 32) / 32, exponent)  # a small change then seldom shows
         self.shards = Shards(self.names, sizes, sizes > WHOLE_FILE_ROWS * self.row_bytes)
@@ -126,7 +126,7 @@ class FunctionSource(FileSource):
                         raise error from None
                     report().skip(DataError(f"{error.cause}; the rest of this file is lost", error.path))
             finally:
-                items = None  # a generator closes what it has opened while the file is still there
+                items = ()  # a generator closes what it has opened while the file is still there
         if file.failure:
             raise file.failure
 
@@ -136,7 +136,7 @@ class FunctionSource(FileSource):
         for row in rows:
             run.append(row)
             size += row[3]
-            if size >= RUN_BYTES:
+            if size >= RUN_BYTES or len(run) >= RUN_ROWS:
                 made, run, size = self._convert(run, report), [], 0
                 yield made
         if run:
