@@ -128,12 +128,37 @@ def test_an_edited_function_resumes_exactly_or_is_refused(tmp_path, shuffled, st
 
     steps = run(pipeline(lines), epochs=1)
     state = steps[49][2]
-    rewritten = run(pipeline(lambda file: ({"id": int(line[1:])} for line in file)), epochs=1, resume=state)
-    assert sequence(rewritten) == sequence(steps[50:])
+    rewritten = pipeline(lambda file: ({"id": int(line[1:])} for line in file))
+    assert sequence(run(rewritten, epochs=2, resume=steps[-1][2])) == sequence(run(pipeline(lines), epochs=2)[60:])
+    if not shuffled:
+        assert sequence(run(rewritten, epochs=1, resume=state)) == sequence(steps[50:])
     with pytest.raises(rf.FeedError, match="checkpoint"):
         run(pipeline(moved), epochs=1, resume=state)
     with pytest.raises((ValueError, rf.FeedError), match="checkpoint"):
         run(pipeline(swapped), epochs=1, resume=state)
+
+
+def test_an_edit_outside_the_code_is_seen_in_the_rows(tmp_path):
+    def pipeline(lost):
+        data = rf.from_files(tmp_path, lambda file: (row for row in lines(file) if row["id"] != lost))
+        return data.shuffle(buffer_bytes=8000).batch(100)
+
+    write(tmp_path, [6000])
+    steps = run(pipeline(None), epochs=1)
+    assert sequence(run(pipeline(None), epochs=1, resume=steps[49][2])) == sequence(steps[50:])
+    with pytest.raises(rf.FeedError, match="checkpoint"):
+        run(pipeline(3000), epochs=1, resume=steps[49][2])
+
+
+def test_an_edit_is_refused_while_its_file_has_no_row_in_the_window(tmp_path):
+    def pipeline(rows):
+        return rf.from_files(tmp_path, lambda file: rows(file)).shuffle(buffer_bytes=1600).batch(400)
+
+    write(tmp_path, [3000, 12, 12, 500])
+    state = run(pipeline(lines), epochs=1)[5][2]
+    edited = pipeline(lambda file: list(lines(file))[::-1] if file.name.endswith("2") else lines(file))
+    with pytest.raises(rf.FeedError, match="checkpoint"):
+        run(edited, epochs=1, resume=state)
 
 
 def test_an_error_names_the_file_and_row_and_can_be_skipped(tmp_path, mode):

@@ -5,7 +5,8 @@
    bound to it. A poor estimate makes the shuffle less even, and loses no row.
 2. A file is a stream, like a compressed one. A file of a few rows is read whole instead, with its first block.
 3. An edited function may give other rows under the same numbers. So a row's offset holds a hash of its values above
-   its number, and the digest in a position sees the edit.
+   its number, and the digest in a position sees the edit. Under a shuffle that is not enough, since a file can be
+   under way and have no row in the position's window. There the digest covers the function's code too.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from raydata_feed.columns.origin import Rows, visible, with_origin
 from raydata_feed.columns.row_hashes import row_hashes
 from raydata_feed.columns.types import unify
 from raydata_feed.errors import DataError
+from raydata_feed.formats.custom.code import code_digest
 from raydata_feed.formats.custom.items import blamed, kept_row
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
@@ -70,13 +72,12 @@ class _Head(NamedTuple):
 
 class FunctionSource(FileSource):
     kind = "from_files"
-    computed = True
 
     def __init__(self, paths: Paths, fn: FileFunction, *, on_error: OnError, key_column: str | None):
         if not callable(fn):
             raise TypeError(f"fn is a {type(fn).__name__}; it must be a function that yields the rows of one file")
         super().__init__(paths, on_error=on_error, key_column=key_column)
-        self._fn = fn
+        self._fn, self.code = fn, code_digest(fn)
         self._label = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         sizes = np.maximum(self.storage.sizes, 1)  # the function decides what an empty file holds
         heads = self._heads()

@@ -1,0 +1,28 @@
+import os
+import subprocess
+import sys
+
+from raydata_feed.formats.custom.code import code_digest
+
+SCRIPT = """
+def keeps(line):
+    return line not in {"a", "b", "c", "d"}
+
+def read(file):
+    return (line for line in file if keeps(line))
+"""
+
+
+def digest_of(script):
+    exec(script, names := {"__name__": "script"})
+    return code_digest(names["read"])
+
+
+def test_an_edit_of_a_helper_counts_and_a_comment_does_not():
+    assert digest_of("# a note\n\n" + SCRIPT) == digest_of(SCRIPT) != digest_of(SCRIPT.replace('"d"', '"e"'))
+
+
+def test_another_process_finds_the_same():
+    script = f"{SCRIPT}\nfrom {code_digest.__module__} import code_digest\nprint(code_digest(read))"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"})
+    assert int(printed) == digest_of(SCRIPT)
