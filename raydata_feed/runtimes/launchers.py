@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import sys
@@ -10,6 +9,7 @@ import uuid
 from typing import Any, NamedTuple
 
 from raydata_feed.errors import FeedError
+from raydata_feed.runtimes.ray.internals import train_worker_rank
 
 # Each counts the processes of a job. Their ranks are not taken: Slurm also sets one in a batch script's lone process.
 _COUNTS = (
@@ -42,8 +42,8 @@ def launch() -> Launch | None:
     """None if no launcher that is known here gave this process a rank."""
     if (distributed := _distributed()) is not None:
         return Launch("torch.distributed", distributed.get_rank(), distributed.get_world_size())
-    if (worker := _ray_train_worker()) is not None:
-        return worker
+    if (worker := train_worker_rank()) is not None:
+        return Launch("Ray Train", *worker)
     rank, size = _number("RANK"), _number("WORLD_SIZE")
     return None if rank is None or size is None else Launch("the launcher", rank, size)
 
@@ -98,19 +98,6 @@ def allow_in_data_loader(kind: type) -> None:
     """Lets a DataLoader iterate over the class, in place of trying to index it."""
     if hasattr(data := sys.modules.get("torch.utils.data"), "IterableDataset"):
         data.IterableDataset.register(kind)  # type: ignore[union-attr]
-
-
-def _ray_train_worker() -> Launch | None:
-    """Asks each of the two APIs directly: `ray.train.get_context` of the older one calls any process rank 0 of 1."""
-    older = sys.modules.get("ray.train._internal.session")
-    if older is not None and (session := older.get_session()) is not None:
-        # A Tune trial has such a session too, with no rank.
-        return None if session.world_rank is None else Launch("Ray Train", session.world_rank, session.world_size)
-    if (newer := sys.modules.get("ray.train.v2.api.train_fn_utils")) is not None:
-        with contextlib.suppress(RuntimeError):  # this process is no worker
-            context = newer.get_context()
-            return Launch("Ray Train", context.get_world_rank(), context.get_world_size())
-    return None
 
 
 def _distributed() -> Any:

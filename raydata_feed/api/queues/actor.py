@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raydata_feed.api.queues.state import QueueState
+from raydata_feed.api.queues.state import Method, QueueState
 from raydata_feed.errors import FeedError
 
 
@@ -21,10 +21,10 @@ class FeedQueue:
     async def load(self, state: QueueState) -> None:
         self._state = state
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def call(self, method: Method[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = self._state.version
         try:
-            return getattr(self._state, method)(*args), self._state.version
+            return method(self._state, *args, **kwargs), self._state.version
         except (FeedError, ValueError) as error:
             return error  # raised, it would be wrapped in one of Ray's
         finally:
@@ -41,7 +41,7 @@ class FeedQueue:
         """Takes back the items of a feed whose process has died."""
         with contextlib.suppress(ray.exceptions.RayError):
             await lifeline[0]
-        await self.call("end_loan", borrower)
+        await self.call(QueueState.end_loan, borrower)
 
     async def wait(self, version: int, timeout: float) -> None:
         if self._state.version == version:

@@ -8,8 +8,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from raydata_feed.api.queues.state import QueueState
+from raydata_feed.api.queues.state import Method, QueueState
 from raydata_feed.errors import FeedError
+from raydata_feed.protocol.coordinator import P, T
 
 if TYPE_CHECKING:
     from raydata_feed.api.queues.on_ray import ActorHome
@@ -43,7 +44,7 @@ class Home:
                     mover.submit(self._move, self._place).result()
         return Home, (self._place,)
 
-    def call(self, method: str, *args: Any) -> tuple[Any, int]:
+    def call(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> tuple[T, int]:
         """Returns the method's result, and the state's version after it."""
         self._refuse_fork(needs_ray=not isinstance(self._place, QueueState))
         with self._changed:
@@ -51,11 +52,11 @@ class Home:
             if isinstance(place, QueueState):
                 before = place.version
                 try:
-                    return getattr(place, method)(*args), place.version
+                    return method(place, *args, **kwargs), place.version
                 finally:
                     if place.version != before:
                         self._changed.notify_all()
-        return place.call(method, *args)
+        return place.call(method, *args, **kwargs)
 
     def wait(self, version: int, timeout: float | None) -> None:
         """Returns once the state has changed from `version` or the time is up, and possibly sooner."""

@@ -8,8 +8,9 @@ import uuid
 from concurrent import futures
 from typing import Any
 
-from raydata_feed.api.queues.state import QueueState
+from raydata_feed.api.queues.state import Method, QueueState
 from raydata_feed.errors import FeedError
+from raydata_feed.protocol.coordinator import P, T
 from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.ray.cluster import NoCluster, answers, attach, is_connected
 from raydata_feed.runtimes.ray.runtime import NAMESPACE, kill, named_actor
@@ -50,9 +51,9 @@ class ActorHome:
     def load(self, state: QueueState) -> None:
         self._ask("load", state)
 
-    def call(self, method: str, *args: Any) -> tuple[Any, int]:
-        reply: tuple[Any, int] | Exception = self._ask("call", method, *args)
-        if method == "open_loan":
+    def call(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> tuple[T, int]:
+        reply: tuple[T, int] | Exception = self._ask("call", method, *args, **kwargs)
+        if method is QueueState.open_loan:
             self._actor.watch_over.remote(*args, [self._actor.lifeline.remote(*args)])
         if not isinstance(reply, Exception):
             return reply
@@ -66,7 +67,7 @@ class ActorHome:
         if self._closer is not None:
             self._closer()
 
-    def _ask(self, method: str, *args: Any) -> Any:
+    def _ask(self, method: str, *args: Any, **kwargs: Any) -> Any:
         actor = self._actor or self._open()
 
         def connected() -> bool:
@@ -74,8 +75,7 @@ class ActorHome:
 
         if connected():
             try:
-                ref = getattr(actor, method).remote(*args)
-                reply, silence = ref.future(), Silence()
+                reply, silence = getattr(actor, method).remote(*args, **kwargs).future(), Silence()
                 # Ray never fails a call whose whole cluster is gone.
                 while not futures.wait([reply], SILENCE_SECONDS).done:
                     if not connected() or silence.check([self._address]):

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 from raydata_feed.api.queues.homes import Home
 from raydata_feed.api.queues.items import pack, split, stack, unpack
-from raydata_feed.api.queues.state import QueueState
+from raydata_feed.api.queues.state import Method, QueueState
 from raydata_feed.checks import seconds, whole
 from raydata_feed.errors import FeedError, FeedTimeout, QueueClosed
+from raydata_feed.protocol.coordinator import P, T
 
 
 class Queue:
@@ -61,14 +62,14 @@ class Queue:
 
     def size(self) -> int:
         """The number of items in the queue, without those that wait for room or that a running feed has read ahead."""
-        return int(self._home.call("size")[0])
+        return self._home.call(QueueState.size)[0]
 
     def close(self, cancel_pending_enqueues: bool = False) -> None:
         """Makes later enqueues raise QueueClosed, and lets the queue drain. It may be called again.
 
         Enqueues that wait for room still go in, unless `cancel_pending_enqueues` makes them raise QueueClosed too.
         """
-        self._home.call("close", bool(cancel_pending_enqueues))
+        self._home.call(QueueState.close, bool(cancel_pending_enqueues))
 
     def _open_loan(self) -> QueueLoan:
         return QueueLoan(self)
@@ -78,39 +79,39 @@ class Queue:
         packed, layout = pack(items)
         ticket = secrets.randbits(128)
         try:
-            if self._home.call("offer", ticket, packed, layout)[0]:
+            if self._home.call(QueueState.offer, ticket, packed, layout)[0]:
                 return
-            self._until(timeout, "settled", ticket)
+            self._until(timeout, QueueState.settled, ticket)
         except (FeedError, ValueError):
             raise  # the offer was refused, or the queue is gone
         except BaseException:
             with contextlib.suppress(FeedError):
-                self._home.call("withdraw", ticket)
+                self._home.call(QueueState.withdraw, ticket)
             raise
-        (left, cancelled), _ = self._home.call("withdraw", ticket)
+        (left, cancelled), _ = self._home.call(QueueState.withdraw, ticket)
         if left:
             raise _cut_short(len(items) - left, len(items), None if cancelled else timeout)
 
     def _dequeue(self, count: int, rest: bool, timeout: float | None) -> list[Any]:
         timeout = seconds("timeout", timeout)
         try:
-            packed = self._until(timeout, "take", count, count, rest)
+            packed = self._until(timeout, QueueState.take, count, count, rest)
         except KeyboardInterrupt:
-            self._home.call("relax")
+            self._home.call(QueueState.relax)
             raise
         if packed is None:
-            self._home.call("relax")
+            self._home.call(QueueState.relax)
             raise FeedTimeout(
                 f"waited {timeout:g} s for the queue to give {count} item{'s' * (count > 1)}, and took none. "
                 "Enqueue more, or close the queue to mark its end"
             )
         return unpack(packed)
 
-    def _until(self, timeout: float | None, method: str, *args: Any) -> Any:
+    def _until(self, timeout: float | None, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls a method of the state after each change, until its result is true or the time is up."""
         began = time.monotonic()
         while True:
-            result, version = self._home.call(method, *args)
+            result, version = self._home.call(method, *args, **kwargs)
             left = None if timeout is None else timeout - (time.monotonic() - began)
             if result or (left is not None and left <= 0):
                 return result
@@ -122,22 +123,22 @@ class QueueLoan:
 
     def __init__(self, queue: Queue):
         self._queue, self._borrower = queue, secrets.token_hex(16)
-        queue._home.call("open_loan", self._borrower)
+        queue._home.call(QueueState.open_loan, self._borrower)
 
     def borrow(self, round: int, most: int, timeout: float) -> list[Any] | None:
         try:
-            return unpack(self._queue._until(timeout, "lend", self._borrower, round, most))
+            return unpack(self._queue._until(timeout, QueueState.lend, self._borrower, round, most))
         except QueueClosed:
             return None
 
     def settle(self, numbers: list[int]) -> None:
-        self._queue._home.call("settle", self._borrower, numbers)
+        self._queue._home.call(QueueState.settle, self._borrower, numbers)
 
     def renew(self, keep: list[int]) -> None:
-        self._queue._home.call("renew_loan", self._borrower, keep)
+        self._queue._home.call(QueueState.renew_loan, self._borrower, keep)
 
     def end(self) -> None:
-        self._queue._home.call("end_loan", self._borrower)
+        self._queue._home.call(QueueState.end_loan, self._borrower)
 
 
 class FIFOQueue(Queue):

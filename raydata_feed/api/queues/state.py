@@ -13,11 +13,14 @@ from __future__ import annotations
 
 import random
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Concatenate, TypeAlias
 
 from raydata_feed.errors import QueueClosed
+from raydata_feed.protocol.coordinator import P, T
 
+Method: TypeAlias = Callable[Concatenate["QueueState", P], T]
 _Item: TypeAlias = tuple[int, bytes]  # with its place in the order of admission
 
 

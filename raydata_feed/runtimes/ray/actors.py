@@ -29,12 +29,13 @@ from raydata_feed.protocol.messages import Lease
 from raydata_feed.protocol.reader import Host, InputLost, Outcome, ReaderLost, Request
 from raydata_feed.reader.reader import Reader, Runs
 from raydata_feed.runtimes.ray.dealing import FeedDealer
+from raydata_feed.runtimes.ray.internals import owner_host_and_port, ping, preferably_on
 from raydata_feed.runtimes.ray.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.ray.metrics import Metrics
-from raydata_feed.runtimes.ray.nodes import NodeLost, NodeWatch, owner_address, raylet_address
+from raydata_feed.runtimes.ray.nodes import NodeLost, NodeWatch, raylet_address
 from raydata_feed.runtimes.ray.placement import Site, emptiest, sites
 from raydata_feed.runtimes.ray.runtime import named_actor
-from raydata_feed.runtimes.ray.silence import probe
+from raydata_feed.runtimes.ray.silence import join_address, probe
 from raydata_feed.runtimes.ray.stored import storable
 
 DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
@@ -44,7 +45,11 @@ _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}  # Ray's o
 
 
 def on_this_node() -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return _on(ray.get_runtime_context().get_node_id())
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 def is_loss(error: BaseException) -> bool:
@@ -89,7 +94,7 @@ class _ReaderActor:
         custom = dict(resources)
         options = {option: custom.pop(name) for name, option in _OPTIONS.items() if name in custom}
         options.setdefault("memory", 1)  # Ray ignores where an actor that needs nothing asks to be
-        place = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
+        place = "SPREAD" if node is None else preferably_on(node)
         self.actor = FeedReader.options(scheduling_strategy=place, resources=custom, **options).remote()  # type: ignore[attr-defined]
         self.node, self.stopped, self._watch = node, False, watch
         self._methods: dict[int, Any] = {}  # by the number of outputs
@@ -180,8 +185,7 @@ class FeedCoordinator:
 
     async def dealers(self, nodes: Collection[str]) -> dict[str, Any]:
         for node in set(nodes) - self._dealers.keys():
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            self._dealers[node] = FeedDealer.options(scheduling_strategy=there).remote()  # type: ignore[attr-defined]
+            self._dealers[node] = FeedDealer.options(scheduling_strategy=_on(node)).remote()  # type: ignore[attr-defined]
         return {node: self._dealers[node] for node in nodes}
 
     async def has_lost(self, nodes: list[str]) -> bool:
@@ -243,7 +247,7 @@ class FeedCoordinator:
         with contextlib.suppress(NodeLost, exceptions.RayError):
             await self._watch.result(lifeline, node)
         # An outage breaks the lifeline too. From then on, the trainer lives for as long as its port is open.
-        address = owner_address(lifeline)
+        address = join_address(*owner_host_and_port(lifeline))
         while not self._watch.is_lost(node) and await asyncio.to_thread(probe, address) != "refused":
             await asyncio.sleep(1)
         self._open().lose(rank)
@@ -264,8 +268,7 @@ class FeedCoordinator:
 async def _has_died(process: Process) -> bool:
     if process.node == this_process().node:
         return has_died(process)
-    there = NodeAffinitySchedulingStrategy(process.node, soft=False)
-    return bool(await _ask_node.options(scheduling_strategy=there).remote(process))
+    return bool(await _ask_node.options(scheduling_strategy=_on(process.node)).remote(process))
 
 
 @ray.remote(num_cpus=0, memory=1)  # Ray ignores where a call that needs nothing asks to be
@@ -276,4 +279,4 @@ def _ask_node(process: Process) -> bool:
 async def _ended(actor: Any) -> None:
     with contextlib.suppress(exceptions.RayActorError):
         while True:
-            await actor.__ray_ready__.options(max_task_retries=0).remote()
+            await ping(actor)

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import psutil
+
 from raydata_feed.errors import FeedError
 
 _held: dict[Path, IO[str]] = {}
@@ -84,9 +86,6 @@ def _living() -> list[_Entry]:
 
 
 def _nearest(entries: list[_Entry]) -> list[_Entry]:
-    import ray  # noqa: F401, I001  (it puts its bundled psutil on the path)
-    import psutil
-
     me = psutil.Process()
     for process in (me, *me.parents()):
         if own := [entry for entry in entries if entry.pid == process.pid]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import fcntl
-import logging
 import os
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from typing import Any
 
 from raydata_feed.errors import FeedError
 from raydata_feed.runtimes.ray.head import GUEST_BOOK, temporary_folder
+from raydata_feed.runtimes.ray.internals import driver_settings, runs_on_this_machine
 from raydata_feed.runtimes.ray.silence import host_and_port, join_address, probe
 
 STOP_SECONDS = 3  # that a creator waits for its cluster to end, which it does only once the others have left
@@ -149,12 +149,8 @@ def started_cluster() -> str | None:
         address = Path(os.environ.get("RAY_TMPDIR", system), "ray", "ray_current_cluster").read_text().strip()
     except OSError:
         return None
-    from ray._private.services import find_gcs_addresses
-
     # The file outlives a cluster that was killed, and something else may have its port by now.
-    find_gcs_addresses.cache_clear()  # type: ignore[attr-defined]
-    running = find_gcs_addresses()  # type: ignore[no-untyped-call]
-    return address if address in running and answers(address) else None
+    return address if runs_on_this_machine(address) and answers(address) else None
 
 
 def answers(address: str) -> bool:
@@ -214,24 +210,9 @@ def _connect(address: str) -> None:
     # Ray itself retries an address that is down for minutes.
     if not answers(address):
         raise NoCluster(f"No Ray cluster answers at {address}. Check the address, and that its cluster still runs.")
-    with contextlib.ExitStack() as stack:
-        from unittest.mock import patch
+    import ray
 
-        import ray
-        from ray._private import ray_constants, utils
-        from ray.job_config import JobConfig
-
-        # Ray would replace the SIGTERM handler twice, from Python and from C++, and warn where it cannot.
-        stack.enter_context(patch.object(utils, "set_sigterm_handler", lambda _: None))
-        stack.enter_context(patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
-        stack.enter_context(patch.object(logging.getLogger("ray._private.worker"), "disabled", True))
-        config = JobConfig()
-        if _is_loopback(address):
-            # CLOSED_ENVIRONMENT, for a process that may have imported Ray without it.
-            stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-            # A worker puts each entry in turn at the front of its path.
-            config = JobConfig(_py_driver_sys_path=[os.path.abspath(entry) for entry in reversed(sys.path)])
+    with driver_settings(_is_loopback(address)) as config:
         try:
             context: Any = ray.init(address, job_config=config)
         except BaseException as error:

@@ -14,7 +14,10 @@ import signal
 import sys
 import tempfile
 import time
-from typing import IO, Any
+from importlib.util import module_from_spec, spec_from_file_location
+from typing import IO
+
+import psutil
 
 GUEST_BOOK = "raydata-feed-guests"  # in Ray's session folder. A process has a shared lock on it while it is connected
 SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows 107
@@ -39,16 +42,12 @@ def _socket_folder(folder: str) -> contextlib.AbstractContextManager[str]:
 
 
 def _start_node(folder: str, sockets: str) -> str:
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    class NodeWithoutApiServer(Node):
-        def start_api_server(self, **_: Any) -> None:
-            pass
-
-    ensure_token_if_auth_enabled(create_token_if_missing=True)
-    params = RayParams(
+    # By its path: importing the package would delay the start, and it may be only on the creator's sys.path.
+    spec = spec_from_file_location("internals", os.path.join(os.path.dirname(__file__), "internals.py"))
+    assert spec is not None and spec.loader is not None
+    internals = module_from_spec(spec)
+    spec.loader.exec_module(internals)
+    address: str = internals.start_head_node(
         temp_dir=folder,  # not Ray's shared folder, where unrelated drivers look for a cluster
         session_name="session",
         plasma_store_socket_name=os.path.join(sockets, STORE_SOCKET),
@@ -56,12 +55,8 @@ def _start_node(folder: str, sockets: str) -> str:
         no_monitor=True,
         dashboard_agent_listen_port=0,  # the default is a fixed port, which another cluster may want
         resources={"TPU": 0},  # Ray describes a TPU that it finds by asking a metadata address
-        # Ray's second between rounds of freeing lets a fast feed fill a gigabyte of new pages, at a fault for each.
-        _system_config={"free_objects_period_milliseconds": 10},  # type: ignore[dict-item]
     )
-    # With spawn_reaper, Ray's processes end with this one even if it is killed.
-    node = NodeWithoutApiServer(params, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
-    return str(node.gcs_address)
+    return address
 
 
 def _all_have_left(book: IO[str]) -> bool:
@@ -74,9 +69,6 @@ def _all_have_left(book: IO[str]) -> bool:
 
 def _kill_session() -> None:
     """Kills the rest of this session, which holds Ray's processes and, even as orphans, what they started."""
-    import ray  # noqa: F401, I001  (it puts its bundled psutil on the path)
-    import psutil
-
     while True:
         living = 0
         for process in psutil.process_iter():

@@ -19,7 +19,8 @@ from raydata_feed.errors import FeedError
 from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.runtimes.ray.announcements import announced_addresses
 from raydata_feed.runtimes.ray.cluster import answers, attach, started_cluster
-from raydata_feed.runtimes.ray.runtime import NAMESPACE, RayLink, identity_of, named_actor
+from raydata_feed.runtimes.ray.internals import class_name_of, identity_of
+from raydata_feed.runtimes.ray.runtime import NAMESPACE, RayLink, named_actor
 from raydata_feed.runtimes.ray.silence import probe
 
 ANSWER_SECONDS = 30  # for a cluster
@@ -135,7 +136,7 @@ def _links(address: str, name: str | None) -> Iterator[tuple[str, str, RayLink]]
     for called in [each["name"] for each in everyone if each["namespace"] == NAMESPACE]:
         actor = named_actor(called) if name in (None, called) else None
         # Queues have their actors in the same namespace.
-        if actor is not None and actor._ray_actor_creation_function_descriptor.class_name == "FeedCoordinator":
+        if actor is not None and class_name_of(actor) == "FeedCoordinator":
             identity = identity_of(actor)
             with contextlib.closing(RayLink(address, called, identity)) as link:
                 yield identity, called, link

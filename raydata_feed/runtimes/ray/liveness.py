@@ -9,6 +9,8 @@ import contextlib
 import os
 from typing import NamedTuple
 
+import psutil
+
 
 class Process(NamedTuple):
     node: str  # Ray's id
@@ -24,9 +26,6 @@ def this_process() -> Process:
 
 def has_died(process: Process) -> bool:
     """Must run on the process's node. False where it cannot tell."""
-    import ray  # noqa: F401, I001  (it puts its bundled psutil on the path)
-    import psutil
-
     if process.namespace != _namespace():
         return False
     with contextlib.suppress(psutil.Error):

@@ -64,12 +64,3 @@ def raylet_address() -> str:
     here = ray.get_runtime_context().get_node_id()
     (node,) = [node for node in ray.nodes() if node["NodeID"] == here]  # type: ignore[no-untyped-call]
     return join_address(node["NodeManagerAddress"], node["NodeManagerPort"])
-
-
-def owner_address(ref: Any) -> str:
-    """Where the process that owns an object listens."""
-    from ray._private.worker import global_worker
-    from ray.core.generated.common_pb2 import Address  # type: ignore[attr-defined]
-
-    owner = Address.FromString(global_worker.core_worker.get_owner_address(ref))  # type: ignore[attr-defined]
-    return join_address(owner.ip_address, owner.port)

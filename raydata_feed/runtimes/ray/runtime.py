@@ -22,6 +22,7 @@ from raydata_feed.protocol.reader import InputLost
 from raydata_feed.runtimes.cleanup import start_thread
 from raydata_feed.runtimes.ray.announcements import announce, announced
 from raydata_feed.runtimes.ray.cluster import Attachment, NoCluster, answers, attach, is_connected
+from raydata_feed.runtimes.ray.internals import identity_of, init_started_the_cluster
 from raydata_feed.runtimes.ray.liveness import this_process
 from raydata_feed.runtimes.ray.placement import reader_count, sites
 from raydata_feed.runtimes.ray.silence import Silence
@@ -250,7 +251,7 @@ def find(name: str, address: str | None, timeout: float | None) -> RayLink:
                     raise
                 return None  # the feed may be about to start an embedded one
         actor = named_actor(name)
-        if actor is None and nearby not in (None, attachment.address) and _is_private():
+        if actor is None and nearby not in (None, attachment.address) and init_started_the_cluster():
             raise FeedError(
                 f"the feed {name!r} is on the Ray cluster at {nearby}, but this process is in another, at "
                 f"{attachment.address}. A bare ray.init() starts a cluster for each process: leave it out"
@@ -287,13 +288,6 @@ def _start(settings: Settings, work: Work, name: str, readers: int | None, resou
     return options.remote(name, settings, resources, [ray.put(work)], this_process())
 
 
-def _is_private() -> bool:
-    """Whether ray.init() started the cluster that this process is in."""
-    from ray._private import worker
-
-    return bool(worker._global_node is not None and worker._global_node.is_head())
-
-
 def named_actor(name: str) -> Any:
     import ray
 
@@ -301,11 +295,6 @@ def named_actor(name: str) -> Any:
         return ray.get_actor(name, namespace=NAMESPACE)
     except ValueError:
         return None
-
-
-def identity_of(actor: Any) -> str:
-    """What tells an actor from a later one of the same name."""
-    return str(actor._actor_id.hex())
 
 
 def kill(actor: Any, address: str) -> bool:
