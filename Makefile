@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv.
+# Every target sets up what it needs in .venv, except test-lowest, which has a venv of its own.
 PYTHON ?= $$(command -v python3.11 || echo python3)
 BIN := .venv/bin
 NATIVE := $(wildcard raydata_feed/native/*.[ch] raydata_feed/native/*/*.[ch])
@@ -9,19 +9,25 @@ override DATA := $(value DATA)
 export DATA
 endif
 
-.PHONY: demo test test-slow fuzz lint bench dist setup
+.PHONY: demo test test-slow test-lowest fuzz lint bench dist setup
 
 demo: .venv/has-package
 	@$(BIN)/python examples/demo.py
 
 # Two files at a time, since many tests spend their time waiting for Ray.
-PYTEST := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test: .venv/has-test
 	$(PYTEST)
 
 test-slow: .venv/has-test
 	$(PYTEST) -m slow
+
+# The tests, with the oldest version of each dependency that pyproject.toml allows.
+LOWEST ?= build/lowest
+test-lowest: BIN := $(LOWEST)/bin
+test-lowest: $(LOWEST)/has-test
+	$(PYTEST)
 
 # Builds a copy of the package with sanitizers in build/fuzz, and fuzzes it. FUZZ_SEED repeats a run.
 FUZZ_SECONDS ?= 1200
@@ -56,4 +62,10 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+$(LOWEST)/has-test: pyproject.toml setup.py .ci/lowest.py $(NATIVE)
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[test]' \
+		$$($(LOWEST)/bin/python .ci/lowest.py)
 	@touch $@
