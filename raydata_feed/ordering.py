@@ -56,6 +56,7 @@ class Rules(NamedTuple):
     least_bucket_steps: int = 8
     least_bucket_rows: int = 4096
     most_bucket_bytes: int = 128 << 20
+    fetch_call_rows: int = 256  # items of `from_source` in a call, for which the first batch may wait
 
     def call_share(self, share: float) -> float:
         """The share of the usual call for a source with this share of the usual memory. Small calls are slow."""
@@ -65,3 +66,47 @@ class Rules(NamedTuple):
 RULES = Rules()
 # A checkpoint of version 1 holds the sizes that the second group of rules gave, and none of the rules themselves.
 RULES_OF_VERSION_1 = Rules(32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False)
+
+# The limits of each format's sample, which decides types and the sizes of blocks. A checkpoint does not hold them.
+
+# Files of records: TFRecord, CSV, text, JSON Lines and WebDataset
+RECORD_SAMPLE_FILES = 8
+RECORD_SAMPLE_ROWS = 1024
+RECORD_SAMPLE_BYTES = 4 << 20
+SAMPLE_STREAM_STEP = 4096  # compressed bytes that are inflated at a time, of fixed-length records too
+RECORDS_FOR_A_SHAPE = 16  # in fewer Examples than this, lists can have the same length by chance
+UNZIPPED_BATCH_BYTES = 16 << 20  # of WebDataset members that are unzipped at a time; the first batch is the sample
+
+# The heads of CSV files, which decide the types
+CSV_SAMPLE_FILES = 8
+CSV_SAMPLE_BYTES = 1 << 20
+CSV_SAMPLE_LINES = 8  # in a head, however long they are
+
+FIXED_SAMPLE_FILES = 8
+FIXED_SAMPLE_ROWS = 128  # of each file
+FIXED_SAMPLE_BYTES = 128 << 10  # of each file
+FIXED_SAMPLE_TOTAL_BYTES = 32 << 20  # large records are taken from fewer files
+
+PARQUET_SCHEMA_FILES = 16
+PARQUET_SEARCHED_FILES = 256  # while no row, or no type for some column, has been seen
+PARQUET_SAMPLE_FILES = 8
+PARQUET_SAMPLE_ROWS = 1024
+PARQUET_SAMPLE_BYTES = 4 << 20
+PARQUET_SAMPLE_SHARE = 1 / 20  # of the data, that is read for the sample
+PARQUET_FIRST_PAGES = 2 << 20  # what a column's first row usually costs to read: a dictionary and a page
+PARQUET_BATCH_BYTES = 2 << 20  # that are decoded at a time; the sample ends with a whole batch
+
+IMAGE_SAMPLE_FILES = 64
+IMAGE_SAMPLE_BYTES = 16 << 20
+
+MEMORY_SAMPLE_ROWS = 1000
+MEMORY_SAMPLE_BYTES = 4 << 20
+
+# `from_files`, for each file of the sample, and `rf.Source`, for each shard
+CUSTOM_SAMPLE_SHARDS = 4
+CUSTOM_SAMPLE_ROWS = 256
+CUSTOM_SAMPLE_BYTES = 1 << 20
+PACE_ROWS, PACE_BYTES = 1 << 14, 32 << 20  # how far a file is followed, at most, to see the function read on
+SECTOR_BYTES = 4096
+WHOLE_FILE_ROWS = 8
+SAMPLE_ITEMS = 32  # of `from_source`; they may be slow, and the first batch waits for them

@@ -28,6 +28,8 @@ from raydata_feed.reader.tasks.survey import survey
 from raydata_feed.runtimes import launchers
 from raydata_feed.stages.cast import Cast
 from raydata_feed.stages.column_stage import ColumnStage
+from raydata_feed.stages.custom import Apply
+from raydata_feed.stages.custom import Stage as CustomStage
 from raydata_feed.stages.decode_raw import DecodeRaw
 from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
 from raydata_feed.stages.images.crops import Cropping
@@ -71,6 +73,10 @@ class Dataset:
     def map_batches(self, fn: Callable[..., Any], *, format: str = "numpy") -> Dataset:
         """Replaces runs of rows with `fn(columns)`, which may return any number of rows."""
         return self._then(MapBatches(fn, format))
+
+    def apply(self, stage: CustomStage) -> Dataset:
+        """Runs an `rf.Stage` of your own over runs of rows, and holds it to the traits that it declares."""
+        return self._then(Apply(stage))
 
     def load_files(self, column: str, *, root: Path | None = None, filesystem: FileSystem | None = None) -> Dataset:
         """Replaces each path in `column` with the file's bytes. Relative ones start at `root`, else where you are."""

@@ -9,7 +9,6 @@ from raydata_feed.plan.tuning import TUNING
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BYTES_A_RANK = 8 << 20
-DELIVERY_BYTES = TUNING.delivery_bytes
 STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
 
 
@@ -34,7 +33,7 @@ class Budget:
     @property
     def lease_bytes(self) -> int:
         """One rank's rows in a lease."""
-        return min(max(DELIVERY_BYTES, self.prefetch // (2 * self.trainers)), 4 * DELIVERY_BYTES)
+        return min(max(TUNING.delivery_bytes, self.prefetch // (2 * self.trainers)), 4 * TUNING.delivery_bytes)
 
     def windows(self, readers: int, buffers: int) -> int:
         """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.

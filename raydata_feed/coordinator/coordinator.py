@@ -12,7 +12,7 @@ import heapq
 from dataclasses import dataclass, field
 from typing import Any
 
-from raydata_feed.coordinator.budget import DELIVERY_BYTES, Budget
+from raydata_feed.coordinator.budget import Budget
 from raydata_feed.coordinator.figures import History, Situation, Snapshot
 from raydata_feed.coordinator.loans import Borrowing, Loans
 from raydata_feed.coordinator.pool.pool import Pool
@@ -122,7 +122,8 @@ class Coordinator(Calls):
         if demand.wanted != point or status.closed or self._stop.state.urgent:
             return None
         rank_rows, last = buffer.rank_rows(rank, point.step, self._settings.budget.lease_bytes)
-        lease = Lease(rank_rows, last, buffer.parts(rank_rows) if rank_rows else [], buffer.steps_in(DELIVERY_BYTES))
+        at_once = buffer.steps_in(self._settings.graph.tuning.delivery_bytes)
+        lease = Lease(rank_rows, last, buffer.parts(rank_rows) if rank_rows else [], at_once)
         if point.step or (survey := self._pool.survey) is None:
             return lease
         return lease._replace(plan_sizes=survey.plan_sizes, schema=survey.schema)

@@ -1,4 +1,4 @@
-"""Keeps the ledgers filled: runs epoch after epoch, as far ahead of the slowest rank as the prefetch budget allows."""
+"""Keeps the epochs' buffers filled: runs epoch after epoch, as far ahead of the slowest rank as the budget allows."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Prefetcher:
         return sum(buffer.held for buffer in self._buffers.values())
 
     def buffer(self, point: Point) -> EpochBuffer:
-        """The ledger that a rank asks for a step."""
+        """The buffer that a rank asks for a step."""
         if point[:2] > self._fastest[:2]:
             self._fastest = point
             self._changed.notify()

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from raydata_feed import sampling
+from raydata_feed import ordering
 from raydata_feed.checks import whole
 from raydata_feed.columns import buffers
 from raydata_feed.columns.joining import join
@@ -74,10 +74,10 @@ class FixedLengthSource(FileSource):
 
     def sample(self) -> Sample:
         size = self.dtype.itemsize
-        count = max(min(sampling.FIXED_SAMPLE_ROWS, sampling.FIXED_SAMPLE_BYTES // size), 1)
+        count = max(min(ordering.FIXED_SAMPLE_ROWS, ordering.FIXED_SAMPLE_BYTES // size), 1)
         parts, stored = [self.rows(np.empty(0, np.uint8), *np.empty((2, 0), np.int64))], 0.0
         filled = np.flatnonzero(np.where(self.shards.streamed, self.storage.sizes, self._counts))
-        files = min(sampling.FIXED_SAMPLE_FILES, max(sampling.FIXED_SAMPLE_TOTAL_BYTES // size, 2))
+        files = min(ordering.FIXED_SAMPLE_FILES, max(ordering.FIXED_SAMPLE_TOTAL_BYTES // size, 2))
         chosen = spread(filled, files).tolist()
         for tried, shard in enumerate(chain(chosen, filled.tolist())):
             if tried >= len(chosen) and stored:  # a compressed file can be empty, so others are tried if need be
@@ -176,7 +176,7 @@ class _FixedStream(Stream):
         stop, found, size = 0, bytearray(), count * self._source.dtype.itemsize
         with suppress(InflateError):
             while len(found) < size and stop < self._size:
-                stop = min(stop + sampling.SAMPLE_STREAM_STEP, self._size)
+                stop = min(stop + ordering.SAMPLE_STREAM_STEP, self._size)
                 for part in self._inflater.inflate(stop):
                     self._hold(part)
                     found += self._take(self._source.batch_rows)[1][: size - len(found)].data

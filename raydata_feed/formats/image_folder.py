@@ -15,7 +15,7 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DOTS, DataError, Option
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.source import Block, Report, Sample, Shards
-from raydata_feed.sampling import IMAGE_SAMPLE_BYTES, IMAGE_SAMPLE_FILES
+from raydata_feed.ordering import IMAGE_SAMPLE_BYTES, IMAGE_SAMPLE_FILES
 from raydata_feed.storage.base import PASSED_OVER, Ints, Storage, shared_folder
 from raydata_feed.storage.listing import NoFilesError, Paths, entries, folders_named
 

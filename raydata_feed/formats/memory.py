@@ -16,7 +16,7 @@ from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import Rows, with_origin
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Source, block_table
-from raydata_feed.sampling import MEMORY_SAMPLE_BYTES, MEMORY_SAMPLE_ROWS
+from raydata_feed.ordering import MEMORY_SAMPLE_BYTES, MEMORY_SAMPLE_ROWS
 
 BATCH_ROWS = 1 << 20
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from raydata_feed.stages.stage import Stage
+from raydata_feed.stages.stage import RowStage, Stage
 
 
 def planned(written: Sequence[Stage], raising: Collection[Stage] = ()) -> tuple[Stage, ...]:
     """`raising` are stages to treat as they were before they were given on_error="skip"."""
-    return tuple(_slice_early(_batch_late(written), raising))
+    stages = _slice_early(_batch_late(written), raising)
+    return tuple(_slice_early(_shuffle_first(stages), raising))
 
 
 def _batch_late(stages: Sequence[Stage]) -> list[Stage]:
@@ -28,3 +29,17 @@ def _slice_early(stages: Sequence[Stage], raising: Collection[Stage]) -> list[St
             place -= 1
         result.insert(place, stage)
     return result
+
+
+def _shuffle_first(stages: Sequence[Stage]) -> Sequence[Stage]:
+    """The shuffle goes ahead of a stage that fetches rows, if all that lies between them works row by row.
+
+    The buffer then holds 16 million indices, and the first batch waits for its own items only.
+    """
+    fetch = next((index for index, stage in enumerate(stages) if stage.fetches), len(stages))
+    for index, stage in enumerate(stages[fetch:], fetch):
+        if stage.shuffles:
+            return [*stages[:fetch], stage, *stages[fetch:index], *stages[index + 1 :]]
+        if stage.slices or not (isinstance(stage, RowStage) and stage.row_by_row):
+            break
+    return stages

@@ -232,7 +232,7 @@ class _Compiler:
             first = chain(0, done, first=True)
             done += shuffle is not None
             following = first + 1 if _plain(stages[done:]) else None
-            bare, selects = not self.chains[first].stages, self.chains[first].selects
+            bare, selects = not self.chains[first].stages, self.chains[first].selects or bool(source.code)
             node = ReadNode(index, first, shuffle, following, cache is not None, bare, selects, share, source.proof)
         while done < len(stages):
             stage, stop = stages[done][0], done + max(1, _plain(stages[done:]))

@@ -63,6 +63,8 @@ class Apply(RowStage):
         if stage.format not in ("numpy", "arrow"):
             raise ValueError(f"{self._name}.format is {stage.format!r}; it must be 'numpy' or 'arrow'")
         self._seed = checks.whole("seed", stage.seed) if stage.random and stage.seed is not None else None
+        # If the count changes, there is no telling which row became which, and so origins depend on the calls.
+        self.row_by_row = stage.keeps_count and stage.row_by_row
         declared = "+".join(trait for trait in _TRAITS if self._traits[trait])
         self._arguments = described(stage) | {"traits": declared, "seed": self._seed}
 
@@ -76,11 +78,6 @@ class Apply(RowStage):
     @property
     def keeps_count(self) -> bool:
         return bool(self._traits["keeps_count"])
-
-    @property
-    def row_by_row(self) -> bool:
-        # If the count changes, there is no telling which row became which, and so origins depend on the calls.
-        return self.keeps_count and self._traits["row_by_row"]
 
     @property
     def random(self) -> bool:

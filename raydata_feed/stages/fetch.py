@@ -21,8 +21,7 @@ _LOCKS: WeakValueDictionary[int, threading.Lock] = WeakValueDictionary()
 
 class Fetch(RowStage):
     kind = "fetch"
-    most_rows = 256  # items may be slow, and without a shuffle the first batch waits for a whole call
-    fetches = True
+    slow = fetches = True
 
     def __init__(self, items: Any, thread_safe: bool):
         self._items, self._thread_safe = items, thread_safe

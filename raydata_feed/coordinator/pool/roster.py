@@ -1,4 +1,4 @@
-"""Which readers the pool has: hires them, replaces one that dies, and lets some go."""
+"""Which readers the pool has: starts them, replaces one that dies, and lets some go."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import FAR, Records
 from raydata_feed.formats.records.source import Decoded, RecordSource
 from raydata_feed.formats.source import Shards
-from raydata_feed.sampling import CSV_SAMPLE_BYTES, CSV_SAMPLE_FILES, CSV_SAMPLE_LINES
+from raydata_feed.ordering import CSV_SAMPLE_BYTES, CSV_SAMPLE_FILES, CSV_SAMPLE_LINES
 from raydata_feed.storage.base import Ints
 from raydata_feed.storage.compression import InflateError, spread
 from raydata_feed.storage.listing import Paths

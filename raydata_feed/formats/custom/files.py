@@ -23,6 +23,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed import ordering
 from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.origin import Rows, visible, with_origin
 from raydata_feed.columns.row_hashes import row_hashes
@@ -42,11 +43,6 @@ _Row: TypeAlias = tuple[int, int, dict[str, Any], int]  # its shard, number, val
 
 RUN_ROWS, RUN_BYTES = 2048, 2 << 20  # that are converted at once, and that each open stream may hold
 NUMBER_BITS = 40  # of an offset; the others hold a hash
-# These shape the order.
-SAMPLE_FILES, SAMPLE_ROWS, SAMPLE_BYTES = 4, 256, 1 << 20  # the rows and bytes are for each file
-PACE_ROWS, PACE_BYTES = 1 << 14, 32 << 20  # how far a file is followed, at most, to see the function read on
-SECTOR_BYTES = 4096
-WHOLE_FILE_ROWS = 8
 
 
 class _WatchedFile(SeekableFile):
@@ -60,7 +56,9 @@ class _WatchedFile(SeekableFile):
     def readinto(self, buffer: Any) -> int:
         start, count = self.tell(), super().readinto(buffer)
         if threading.get_ident() == self._thread and count:
-            self.sectors.update(range(start // SECTOR_BYTES, math.ceil((start + count) / SECTOR_BYTES)))
+            self.sectors.update(
+                range(start // ordering.SECTOR_BYTES, math.ceil((start + count) / ordering.SECTOR_BYTES))
+            )
         return count
 
 
@@ -87,7 +85,7 @@ class FunctionSource(FileSource):
         estimate = sum(head.size for head in heads) / sum(head.total for head in heads) if heads else 1024
         fraction, exponent = math.frexp(estimate)
         self.row_bytes = math.ldexp(math.floor(fraction * 32) / 32, exponent)  # a small change then seldom shows
-        self.shards = Shards(self.names, sizes, sizes > WHOLE_FILE_ROWS * self.row_bytes)
+        self.shards = Shards(self.names, sizes, sizes > ordering.WHOLE_FILE_ROWS * self.row_bytes)
         self._sample = self._convert(rows, None)
 
     def arguments(self) -> dict[str, object]:
@@ -109,7 +107,7 @@ class FunctionSource(FileSource):
     def rows_of(self, shard: int, report: Callable[[], Report], file: SeekableFile | None = None) -> Generator[_Row]:
         """A file's rows. An exception in the function ends them, and is raised or goes to the report of that moment."""
         file, number = file or SeekableFile(self.storage, shard), 0
-        with io.BufferedReader(file, SECTOR_BYTES) as buffered:
+        with io.BufferedReader(file, ordering.SECTOR_BYTES) as buffered:
             try:
                 items = self._fn(buffered)
                 if items is None or isinstance(items, Mapping | str | bytes):
@@ -179,7 +177,7 @@ class FunctionSource(FileSource):
     def _heads(self) -> list[_Head]:
         """Those of the largest file and a few others; failing that, of the first file that has a row."""
         shards = np.arange(len(self.names))
-        chosen = sorted({*spread(shards, SAMPLE_FILES - 1).tolist(), int(self.storage.sizes.argmax())})
+        chosen = sorted({*spread(shards, ordering.CUSTOM_SAMPLE_SHARDS - 1).tolist(), int(self.storage.sizes.argmax())})
         errors = Report()
         heads = [head for shard in chosen if (head := self._head(shard, errors)).rows]
         for shard in np.setdiff1d(shards, chosen).tolist():
@@ -199,11 +197,16 @@ class FunctionSource(FileSource):
         try:
             with closing(self.rows_of(shard, lambda: errors, file)) as rows:
                 for count, row in enumerate(rows, 1):
-                    if count <= SAMPLE_ROWS and decoded < SAMPLE_BYTES:
+                    if count <= ordering.CUSTOM_SAMPLE_ROWS and decoded < ordering.CUSTOM_SAMPLE_BYTES:
                         sample.append(row)
                     decoded += row[3]
-                    steps.setdefault(read := len(file.sectors) * SECTOR_BYTES, count)
-                    seen_enough = len(steps) > 2 or not 0 < read < size or count >= PACE_ROWS or decoded >= PACE_BYTES
+                    steps.setdefault(read := len(file.sectors) * ordering.SECTOR_BYTES, count)
+                    seen_enough = (
+                        len(steps) > 2
+                        or not 0 < read < size
+                        or count >= ordering.PACE_ROWS
+                        or decoded >= ordering.PACE_BYTES
+                    )
                     if count > len(sample) and seen_enough:
                         break
                 else:

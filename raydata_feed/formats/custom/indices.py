@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from raydata_feed import ordering
 from raydata_feed.errors import DataError
 from raydata_feed.formats.memory import RangeSource
 from raydata_feed.formats.source import Sample
-
-SAMPLE_ITEMS = 32  # items may be slow, and the first batch waits for these. It shapes the order
 
 
 class IndexSource(RangeSource):
@@ -22,7 +21,7 @@ class IndexSource(RangeSource):
         return {"name": self._name}
 
     def sample(self) -> Sample:
-        rows = self._ids(np.arange(min(self._count, SAMPLE_ITEMS)))
+        rows = self._ids(np.arange(min(self._count, ordering.SAMPLE_ITEMS)))
         return Sample(rows, rows.num_rows)
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:

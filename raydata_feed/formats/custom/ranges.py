@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed import checks
+from raydata_feed import checks, ordering
 from raydata_feed.columns.from_python import from_columns, from_table
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, visible, with_origin
@@ -24,8 +24,6 @@ from raydata_feed.storage.compression import spread
 from raydata_feed.storage.listing import relative_names
 
 READ_BYTES = 4 << 20  # about the most that one call of `Source.read` is asked for
-# These shape the order. The rows and bytes are for each shard.
-SAMPLE_SHARDS, SAMPLE_ROWS, SAMPLE_BYTES = 4, 256, 1 << 20
 
 
 class Source(ABC):
@@ -61,7 +59,7 @@ class RangeReadingSource(planned.Source):
         self._source, self._names, self._arguments = source, list(counts), described(source)
         sizes = np.array([checks.whole(f"the row count of {name}", counts[name], 0) for name in counts], np.int64)
         self.shards = Shards(relative_names(self._names), sizes, np.zeros(len(sizes), np.bool_))
-        heads = [self._head(shard) for shard in spread(np.flatnonzero(sizes), SAMPLE_SHARDS).tolist()]
+        heads = [self._head(shard) for shard in spread(np.flatnonzero(sizes), ordering.CUSTOM_SAMPLE_SHARDS).tolist()]
         self.schema = unify((visible(rows).schema for rows in heads), any_shape=True)
         self._sample = join([conform(rows, self.schema) for rows in heads])
         self._read_rows = _rows_within(READ_BYTES, self._sample) if heads else 1
@@ -84,8 +82,8 @@ class RangeReadingSource(planned.Source):
         return DataError(f"row {offset}: {cause}", self._names[shard])
 
     def _head(self, shard: int) -> Rows:
-        most = _rows_within(SAMPLE_BYTES, self._read(shard, 0, 1, None))
-        return self._read(shard, 0, min(max(most, 2), SAMPLE_ROWS, int(self.shards.sizes[shard])), None)
+        most = _rows_within(ordering.CUSTOM_SAMPLE_BYTES, self._read(shard, 0, 1, None))
+        return self._read(shard, 0, min(max(most, 2), ordering.CUSTOM_SAMPLE_ROWS, int(self.shards.sizes[shard])), None)
 
     def _read(self, shard: int, start: int, stop: int, like: pa.Schema | None) -> Rows:
         place = partial(DataError, path=self._names[shard])

@@ -22,7 +22,7 @@ from raydata_feed.columns.casts import cast, normal_type
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.parquet.file import ARROW_ERRORS, Damage, Footer, RangedFile, chunk_start, open_reader
 from raydata_feed.formats.parquet.spill import SLAB_COLUMNS, Spill
-from raydata_feed.sampling import PARQUET_BATCH_BYTES
+from raydata_feed.ordering import PARQUET_BATCH_BYTES
 from raydata_feed.storage.base import Ints, Storage
 
 ROW_LIMIT = 1 << 30  # for a row group's average, since the footer tells no single row's size

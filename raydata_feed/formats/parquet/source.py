@@ -14,7 +14,7 @@ from itertools import starmap
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed import sampling
+from raydata_feed import ordering
 from raydata_feed.checks import column_names
 from raydata_feed.columns.buffers import empty
 from raydata_feed.columns.casts import settled
@@ -67,8 +67,8 @@ class ParquetSource(FileSource):
         parts: list[Rows] = []
         size, extents = 0.0, [np.zeros(1, np.int64)]
         filled = np.array([shard for shard in self._surveyed if self._footers[shard].first_rows[-1]], np.int64)
-        shards = spread(filled, sampling.PARQUET_SAMPLE_FILES).tolist()
-        allowance = float(self.storage.sizes.sum()) * sampling.PARQUET_SAMPLE_SHARE
+        shards = spread(filled, ordering.PARQUET_SAMPLE_FILES).tolist()
+        allowance = float(self.storage.sizes.sum()) * ordering.PARQUET_SAMPLE_SHARE
         for shard in shards:
             footer, file_size = self._footers[shard], int(self.storage.sizes[shard])
             extents.append(np.diff(footer.starts, append=file_size - footer.stored_size).clip(0))
@@ -115,7 +115,7 @@ class ParquetSource(FileSource):
     @cached_property
     def _count(self) -> int | None:
         filled = np.flatnonzero(self.storage.sizes).tolist()
-        most = _COUNTED_FILES if self.storage.local else sampling.PARQUET_SCHEMA_FILES
+        most = _COUNTED_FILES if self.storage.local else ordering.PARQUET_SCHEMA_FILES
         if self.on_error == "raise" and len(filled) <= most:
             with suppress(Damage):  # it is raised when the file's turn comes
                 return sum(int(self._footers[shard].first_rows[-1]) for shard in filled)
@@ -124,10 +124,10 @@ class ParquetSource(FileSource):
     def _survey(self, chosen: Sequence[str] | None) -> list[int]:
         """The files that give the schema: a few, and more while no row or no type for some column has been seen."""
         filled = np.flatnonzero(self.storage.sizes)
-        first = spread(filled, sampling.PARQUET_SCHEMA_FILES).tolist()
+        first = spread(filled, ordering.PARQUET_SCHEMA_FILES).tolist()
         found, rows, failure = [], 0, None
         types: dict[str, pa.DataType] = {}
-        for shard in dict.fromkeys(first + spread(filled, sampling.PARQUET_SEARCHED_FILES).tolist()):
+        for shard in dict.fromkeys(first + spread(filled, ordering.PARQUET_SEARCHED_FILES).tolist()):
             if shard not in first and rows and not any(map(_untyped, types.values())):
                 break
             try:
@@ -149,10 +149,10 @@ class ParquetSource(FileSource):
     def _head(self, shard: int, footer: Footer, files: int) -> tuple[list[Rows], int]:
         """This file's share of the sample, and about how many bytes were read for it."""
         index = int(np.flatnonzero(np.diff(footer.first_rows))[0])
-        parts, count, room, cost = [], sampling.PARQUET_SAMPLE_ROWS // files, sampling.PARQUET_SAMPLE_BYTES // files, 0
+        parts, count, room, cost = [], ordering.PARQUET_SAMPLE_ROWS // files, ordering.PARQUET_SAMPLE_BYTES // files, 0
         with suppress(Damage), closing(self.decode(shard, footer, index, 256 << 10, count)) as batches:
             ranges = self._group(shard, footer, index, self._choose(shard, footer)).ranges
-            cost = sum(min(stop - start, sampling.PARQUET_FIRST_PAGES) for start, stop in ranges)
+            cost = sum(min(stop - start, ordering.PARQUET_FIRST_PAGES) for start, stop in ranges)
             for rows in batches:
                 parts.append(rows.slice(0, count))
                 count, room = count - parts[-1].num_rows, room - total_size(parts[-1])

@@ -32,7 +32,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raydata_feed import sampling
+from raydata_feed import ordering
 from raydata_feed.checks import boolean
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
@@ -151,7 +151,7 @@ class RecordSource(FileSource):
 
     def _heads(self) -> Heads:
         filled = np.flatnonzero(self.storage.sizes)
-        chosen = spread(filled, sampling.RECORD_SAMPLE_FILES).tolist()
+        chosen = spread(filled, ordering.RECORD_SAMPLE_FILES).tolist()
         heads = [self._head(shard, len(chosen)) for shard in chosen]
         # A compressed file can be empty too, and a damaged one can start with its damage.
         for shard in filled.tolist():
@@ -310,14 +310,14 @@ class RecordSource(FileSource):
 
     def _head(self, shard: int, files: int, past_breaks: bool = False) -> Heads:
         """This file's share of the sample."""
-        count, size = sampling.RECORD_SAMPLE_ROWS // files, sampling.RECORD_SAMPLE_BYTES // files
+        count, size = ordering.RECORD_SAMPLE_ROWS // files, ordering.RECORD_SAMPLE_BYTES // files
         stream = self._open(shard) if self.shards.streamed[shard] else None
         stop, parts, damage = 0, [], None
 
         def steps(stream: StreamScan) -> Iterator[Records | Break]:
             nonlocal stop
             while not stream.ended:
-                stop = min(stop + sampling.SAMPLE_STREAM_STEP, int(self.storage.sizes[shard]))
+                stop = min(stop + ordering.SAMPLE_STREAM_STEP, int(self.storage.sizes[shard]))
                 yield from stream.advance(stop)
 
         for found in steps(stream) if stream else self.scan(shard):

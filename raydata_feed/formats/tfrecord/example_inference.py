@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from raydata_feed.formats.tfrecord.example import FOREIGN_MESSAGE, MALFORMED_MESSAGE, ExampleParser, RecordError
 from raydata_feed.formats.tfrecord.example_encoding import message_class
 from raydata_feed.formats.tfrecord.features import Feature, FixedLen, VarLen
-from raydata_feed.sampling import RECORDS_FOR_A_SHAPE
+from raydata_feed.ordering import RECORDS_FOR_A_SHAPE
 
 _DTYPES = {"bytes_list": "bytes", "float_list": "float32", "int64_list": "int64"}
 

@@ -15,7 +15,7 @@ from raydata_feed.columns.infer import from_values
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import Option
 from raydata_feed.formats.webdataset.tar import SAMPLE_LIMIT
-from raydata_feed.sampling import UNZIPPED_BATCH_BYTES
+from raydata_feed.ordering import UNZIPPED_BATCH_BYTES
 
 KEY = "__key__"
 _TYPES = {"cls": pa.int64(), "txt": pa.large_string(), "text": pa.large_string(), "json": pa.large_string()}

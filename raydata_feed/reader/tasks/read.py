@@ -108,7 +108,10 @@ class Read(Task[Pieces]):
         if more:
             reader.unfinished[self.epoch, (name, share.piece + 1)] = pieces
         runs = [rows for rows in runs if rows.num_rows]
-        digest = sum(int(origin_hashes(rows).sum()) for rows in runs) if staged else 0
+        code = reader.work.sources[self.source].code
+        digest = sum(int(origin_hashes(rows).sum()) for rows in runs) if staged or code else 0
+        if self.gathered:  # a window may hold no row of a file that is under way
+            digest += code
         return runs, [Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more, digest)]
 
     def _neighbours(self, reader: Reader) -> Iterator[list[Share]]:

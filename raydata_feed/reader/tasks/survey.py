@@ -201,6 +201,8 @@ class _Surveyor:
         widest = max([start.row_bytes, *(flow.row_bytes * flow.total / start.total for flow in flows)])
         spread = max(start.total / self._rules.epoch_calls, self._rules.least_call_rows)
         most = self._rules.slow_call_rows if any(stage.slow for stage in stages) else self._rules.call_rows
+        if any(stage.fetches for stage in stages):
+            most = self._rules.fetch_call_rows
         group = next((flow.group for flow in reversed(flows) if flow.group), 0)
         size = self._rules.call_bytes * self._rules.call_share(share)
         self.chain_rows[chain] = group or max(1, int(min(size / widest, spread, most)))

@@ -8,7 +8,7 @@ from mishaps import wait_for
 from tuning import as_if_large
 
 import raydata_feed as rf
-from raydata_feed.coordinator import coordinator, waiting
+from raydata_feed.coordinator import waiting
 from raydata_feed.reader.tasks import read as reading
 from raydata_feed.reader.tasks import transform as tasks
 
@@ -115,10 +115,10 @@ def test_a_fault_in_a_shared_task_comes_at_its_own_step(place, fault):
 
 @pytest.mark.parametrize("remainder", ["keep", "pad"])
 @pytest.mark.parametrize("trainers", [1, 3])
-def test_a_lease_may_be_made_into_batches_a_little_at_a_time(monkeypatch, trainers, remainder):
+def test_a_lease_may_be_made_into_batches_a_little_at_a_time(trainers, remainder):
     data = rf.from_arrays({"id": np.arange(2003)}).shuffle(buffer_bytes=6000).batch(8, remainder=remainder)
     expected = run(data, epochs=2, trainers=trainers)
-    monkeypatch.setattr(coordinator, "DELIVERY_BYTES", 200)
+    data = with_settings(data, delivery_bytes=200)
     assert run(data, epochs=2, trainers=trainers) == expected
     with rf.Feed(data, epochs=1, trainers=trainers) as feed:
         assert {len(batches) for batches in on_every_rank(feed, list)} == {len(expected) // 2}

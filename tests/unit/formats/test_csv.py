@@ -195,7 +195,7 @@ def test_meaning(read, content, options, expected):
         ("a,b\n1,2\n".encode("utf-16-be"), {}, r"encoding="),
         ("a,b\n1,2\n", {"encoding": "utf-16"}, r"encoding="),
         ("\ufeffa,b\n1,2\n", {"encoding": "latin-1"}, r"mark of UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-4], {}, r"truncated"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-4], {}, r"truncated"),
     ],
 )
 def test_bad_or_ambiguous_files_name_the_cause(read, content, options, message):
