@@ -14,20 +14,21 @@ endif
 demo: .venv/has-package
 	@$(BIN)/python examples/demo.py
 
-# Two files at a time, since many tests spend their time waiting for Ray.
-PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest
+# Two files at a time, since many tests spend their time waiting for Ray. The slow ones need the machine to themselves.
+TWO_AT_A_TIME = --numprocesses 2 --dist loadfile
 
 test: .venv/has-test
-	$(PYTEST)
+	$(PYTEST) $(TWO_AT_A_TIME) $(ARGS)
 
 test-slow: .venv/has-test
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow $(ARGS)
 
 # The tests, with the oldest version of each dependency that pyproject.toml allows.
 LOWEST ?= build/lowest
 test-lowest: BIN := $(LOWEST)/bin
 test-lowest: $(LOWEST)/has-test
-	$(PYTEST)
+	$(PYTEST) $(TWO_AT_A_TIME) $(ARGS)
 
 # Builds a copy of the package with sanitizers in build/fuzz, and fuzzes it. FUZZ_SEED repeats a run.
 FUZZ_SECONDS ?= 1200

@@ -71,10 +71,11 @@ def write(folder, kind, megabytes):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("kind", ["many", "one", "gzip"])
 def test_ten_times_the_data_takes_no_more_memory(tmp_path, kind):
-    usual = write(tmp_path / "usual", kind, 600)
-    large = write(tmp_path / "large", kind, 6000)
+    # Both have full windows and read as many, since the peak follows a window's size and is reached only now and then.
+    usual = write(tmp_path / "usual", kind, 640)
+    large = write(tmp_path / "large", kind, 6400)
     try:
-        peaks = measured(PEAKS, usual, 3, {}, {})[-1], measured(PEAKS, large, 1, {}, {})[-1]
+        peaks = measured(PEAKS, usual, 10, {}, {})[-1], measured(PEAKS, large, 1, {}, {})[-1]
     finally:
         shutil.rmtree(tmp_path)
     print(kind, [peak >> 10 for peak in peaks], "MiB")

@@ -138,12 +138,12 @@ def test_lost_hosts_are_noticed(hosts):
     noticed = {"a reader's host": of_reader.driver.hear(90)["lost a reader"] - cut}
     for case, program, cause in [
         ("a trainer's host", of_trainer.driver, "TrainerLost: the trainer of rank 0 died"),
-        ("the head, with the coordinator", trainers[of_trainer], "has been out of reach"),
-        ("the coordinator's host", trainers[of_coordinator], "has been out of reach"),
-        ("the head alone", trainers[of_head], "has been out of reach"),
+        ("the head, with the coordinator", trainers[of_trainer], "is gone"),
+        ("the coordinator's host", trainers[of_coordinator], "is gone"),
+        ("the head alone", trainers[of_head], "is gone"),
     ]:
         end = last_word(program, 60)
-        assert cause in end["error"]
+        assert cause in end["error"]  # Ray or the loader may be the first to notice
         noticed[case] = end["at"] - cut
     print({case: round(seconds, 1) for case, seconds in noticed.items()})
     assert max(noticed.values()) <= NOTICE_SECONDS
