@@ -92,7 +92,7 @@ class Apply(RowStage):
         context.meter.expect(total_size(made))
         moved = made.num_rows != rows.num_rows or (not self.row_by_row and is_permuted(rows, made))
         self._check(rows, made, context)
-        return with_made_origin(made, rows, fingerprint(made)) if moved else with_origin(made, *origin(rows))
+        return with_made_origin(made, rows, fingerprint(rows, made)) if moved else with_origin(made, *origin(rows))
 
     def _call(self, rows: Rows, context: Context, like: pa.Schema | None) -> Rows:
         # A table is copied too: numpy and torch can write through one.

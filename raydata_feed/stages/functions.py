@@ -179,7 +179,7 @@ class MapBatches(FunctionStage):
                 made = from_table(result, _like(context))
         if made.num_rows == rows.num_rows and not (context.rules.follows_moves and is_permuted(rows, made)):
             return with_origin(made, *origin(rows))
-        return with_made_origin(made, rows, fingerprint(made))
+        return with_made_origin(made, rows, fingerprint(rows, made))
 
     def _batch(self, rows: Rows) -> Any:
         # A table is copied too: numpy and torch can write through one.
