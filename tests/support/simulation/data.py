@@ -6,6 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from raydata_feed import hashing
+from raydata_feed.ordering import RULES
 from raydata_feed.plan.program import ChainNode, Graph, ReadNode
 from raydata_feed.plan.shuffler import Epoch, Shuffler
 from raydata_feed.plan.sizes import PlanSizes, Survey
@@ -54,14 +55,14 @@ class Data:
     def windows(self, epoch):
         """The rows of each window, in the order in which they must be delivered."""
         layout = self.survey.plan_sizes.layouts[0]
-        plan, windows = Plan(*self.graph.shards[0], layout), []
+        plan, windows = Plan(*self.graph.shards[0], layout, RULES.lanes), []
         for number in range(plan.windows):
             if not self.window:
                 windows.append(rows_of(*plan.in_order(number)))
                 continue
-            lanes = self.ask_shuffler(Shuffler.window, 0, layout, SEED, Epoch(epoch), number)
+            lanes = self.ask_shuffler(Shuffler.window, 0, (layout, RULES.lanes), SEED, Epoch(epoch), number)
             rows = [row for lane in lanes for row in rows_of(lane)]
-            key = self.ask_shuffler(Shuffler.permute, SEED, Epoch(epoch), number, 0, len(rows), 1, 0).key
+            key = self.ask_shuffler(Shuffler.permute, SEED, Epoch(epoch), number, 0, len(rows), 1, 0, RULES).key
             windows.append([rows[place] for place in hashing.permutation(key, len(rows))])
         return windows
 
