@@ -1,7 +1,8 @@
 """Every number and rule that shapes the order of rows.
 
 A checkpoint holds its run's `Rules`, as a list, and a resume goes by those. So a new default changes only fresh runs.
-Add a field at the end, and give the checkpoints that lack it the value that they were made with.
+Add a field at the end, and give the checkpoints that lack it the value that they were made with. The limits of the
+samples follow the rules; a checkpoint holds the sizes that they led to.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ RULES = Rules()
 # A checkpoint of version 1 holds the sizes that the second group of rules gave, and none of the rules themselves.
 RULES_OF_VERSION_1 = Rules(32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False)
 
-# The limits of each format's sample, which decides types and the sizes of blocks. A checkpoint does not hold them.
+# The limits of each format's sample, which decides types and the sizes of blocks.
 
 # Files of records: TFRecord, CSV, text, JSON Lines and WebDataset
 RECORD_SAMPLE_FILES = 8
@@ -95,6 +96,7 @@ PARQUET_SAMPLE_BYTES = 4 << 20
 PARQUET_SAMPLE_SHARE = 1 / 20  # of the data, that is read for the sample
 PARQUET_FIRST_PAGES = 2 << 20  # what a column's first row usually costs to read: a dictionary and a page
 PARQUET_BATCH_BYTES = 2 << 20  # that are decoded at a time; the sample ends with a whole batch
+PARQUET_FIRST_ROWS, PARQUET_GROWTH, PARQUET_MOST_ROWS = 16, 16, 4096  # in a batch, where the footer tells no size
 
 IMAGE_SAMPLE_FILES = 64
 IMAGE_SAMPLE_BYTES = 16 << 20

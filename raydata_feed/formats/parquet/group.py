@@ -22,11 +22,10 @@ from raydata_feed.columns.casts import cast, normal_type
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.parquet.file import ARROW_ERRORS, Damage, Footer, RangedFile, chunk_start, open_reader
 from raydata_feed.formats.parquet.spill import SLAB_COLUMNS, Spill
-from raydata_feed.ordering import PARQUET_BATCH_BYTES
+from raydata_feed.ordering import PARQUET_BATCH_BYTES, PARQUET_FIRST_ROWS, PARQUET_GROWTH, PARQUET_MOST_ROWS
 from raydata_feed.storage.base import Ints, Storage
 
 ROW_LIMIT = 1 << 30  # for a row group's average, since the footer tells no single row's size
-_FIRST_ROWS, _GROWTH, _MOST_ROWS = 16, 16, 4096  # for rows whose size the footer does not tell
 _MOST_READ_BACK = 32 << 20
 _DICTIONARY_BYTES = 32 << 20
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
@@ -54,12 +53,12 @@ class _Pace(NamedTuple):
 
     @property
     def first(self) -> int:
-        return min(self.most, _FIRST_ROWS) if self.uneven else self.most
+        return min(self.most, PARQUET_FIRST_ROWS) if self.uneven else self.most
 
     def after(self, count: int, rows: Rows, varying: Sequence[pa.Array]) -> int:
         """The next number, after `count` gave these rows with these columns of varying size."""
         fitting = PARQUET_BATCH_BYTES * rows.num_rows // max(sum(int(column.nbytes) for column in varying), 1)
-        return int(max(min(self.most, _MOST_ROWS, count * _GROWTH, fitting), 1))
+        return int(max(min(self.most, PARQUET_MOST_ROWS, count * PARQUET_GROWTH, fitting), 1))
 
 
 class RowGroup:
