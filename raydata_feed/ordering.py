@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 WEIGHT_SUM = 1 << 62  # of the integers to which a mixture's weights are scaled. A checkpoint is bound to those
+TURN_SPREAD = 0x9E3779B1  # keeps the turns of a mixture within a mixture apart from the outer one's
 
 
 class Rules(NamedTuple):

@@ -21,9 +21,6 @@ from raydata_feed.columns.row_hashes import row_hashes
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.loader.loader import Loader
 from raydata_feed.plan.pipeline import Mixture
-from raydata_feed.stages.order import Shuffle
-from raydata_feed.stages.slices import Slice
-from raydata_feed.stages.stage import RowStage
 
 __all__ = ["check_source"]
 
@@ -93,12 +90,12 @@ def _promise(promise: str) -> Iterator[None]:
 
 def _can_shuffle(data: Dataset) -> bool:
     """Whether a shuffle can be added, and would leave the same rows."""
-    stages = data.pipeline.stages
-    return not (
-        isinstance(data.pipeline.source, Mixture)
-        or any(isinstance(stage, Shuffle) for stage in stages)
-        or any(isinstance(stage, RowStage) and not (stage.row_by_row or isinstance(stage, Slice)) for stage in stages)
-    )
+    try:
+        data.shuffle()
+    except ValueError:
+        return False
+    mixed = isinstance(data.pipeline.source, Mixture)
+    return not mixed and all(stage.row_by_row or stage.slices for stage in data.pipeline.stages)
 
 
 def _batches(data: Dataset, size: int, **options: Any) -> list[_Batch]:

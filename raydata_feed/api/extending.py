@@ -41,6 +41,8 @@ def from_source(source: Any, *, thread_safe: bool = False) -> Dataset:
         raise TypeError(f"thread_safe is {thread_safe!r}; it must be True or False")
     if isinstance(source, Source):
         return Dataset(Pipeline(RangeReadingSource(source)))
+    if isinstance(source, type):
+        raise TypeError(f"from_source takes an instance, not the class {source.__name__}. Write {source.__name__}(...)")
     kind = type(source)
     if isinstance(source, str | bytes | Mapping) or not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
         raise TypeError(

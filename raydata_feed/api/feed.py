@@ -22,6 +22,7 @@ from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
 from raydata_feed.plan.program import Program, compile_pipeline, reads
+from raydata_feed.plan.stage_order import check_fresh
 from raydata_feed.plan.steps import Steps
 from raydata_feed.protocol.coordinator import Calls, Link, Runtime
 from raydata_feed.protocol.messages import FeedSpec
@@ -82,6 +83,8 @@ class Feed:
         program = compile_pipeline(dataset.pipeline, self.trainers)
         identity = identify(dataset.pipeline, self.trainers)
         start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
+        for part in dataset.pipeline.parts() if start.plan_sizes is None else ():
+            check_fresh(part.planned)
         # A gather's result is new memory, and in local mode nothing else holds it.
         private = mode == "local" and all(node.shuffle for node in reads(program.graph.root)) and not program.graph.live
         steps = _steps(program, self.trainers)

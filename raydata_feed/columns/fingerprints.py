@@ -13,12 +13,14 @@ from raydata_feed.columns.sizes import row_sizes
 
 
 def fingerprint(given: Rows, rows: Rows) -> int:
-    """A digest of the rows that a stage made of those given: of their ids, or else of their sizes and integers.
+    """A digest of the rows that a stage made of those given: of their integers, and their sizes if they have no id.
 
     Floats count only where nothing else tells the rows apart, since another machine may round them otherwise.
     """
     integers = _numbers(rows, "biu")
-    columns = _ids(_numbers(visible(given), "iu"), integers) or [row_sizes(rows).view(np.uint64), *integers.values()]
+    columns = list(integers.values())
+    if not _has_id(_numbers(visible(given), "iu"), integers):
+        columns.insert(0, row_sizes(rows).view(np.uint64))
     if not any((column != column[0]).any() for column in columns if len(column)):
         columns += _numbers(rows, "f").values()
     weights = hashing.scramble(0, np.arange(rows.num_rows))
@@ -36,15 +38,14 @@ def is_permuted(given: Rows, made: Rows) -> bool:
     )
 
 
-def _ids(before: dict[str, NDArray[np.uint64]], after: dict[str, NDArray[np.uint64]]) -> list[NDArray[np.uint64]]:
-    """The columns that have a value of its own in each given row, and in each made row one of those, only once."""
-    found = []
+def _has_id(before: dict[str, NDArray[np.uint64]], after: dict[str, NDArray[np.uint64]]) -> bool:
+    """Whether a column has another value in each given row, and in each made row one of those, only once."""
     for name in (name for name in after if name in before and len(after[name]) <= len(before[name])):
         given, made = np.sort(before[name]), np.sort(after[name])
         distinct = (given[1:] != given[:-1]).all() and (made[1:] != made[:-1]).all()
         if distinct and np.array_equal(given.take(given.searchsorted(made), mode="clip"), made):
-            found.append(after[name])
-    return found
+            return True
+    return False
 
 
 def _numbers(rows: Rows, kinds: str) -> dict[str, NDArray[np.uint64]]:

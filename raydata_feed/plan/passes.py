@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from raydata_feed.stages.stage import RowStage, Stage
+from raydata_feed.stages.stage import Stage
 
 
 def planned(written: Sequence[Stage], raising: Collection[Stage] = ()) -> tuple[Stage, ...]:
@@ -40,6 +40,6 @@ def _shuffle_first(stages: Sequence[Stage]) -> Sequence[Stage]:
     for index, stage in enumerate(stages[fetch:], fetch):
         if stage.shuffles:
             return [*stages[:fetch], stage, *stages[fetch:index], *stages[index + 1 :]]
-        if stage.slices or not (isinstance(stage, RowStage) and stage.row_by_row):
+        if stage.slices or stage.caches or stage.batches or not stage.row_by_row:
             break
     return stages

@@ -19,15 +19,13 @@ from raydata_feed.columns.types import conform, unify
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Source, Unread
-from raydata_feed.ordering import RULES, WEIGHT_SUM, Rules
+from raydata_feed.ordering import RULES, TURN_SPREAD, WEIGHT_SUM, Rules
 from raydata_feed.plan.passes import planned
 from raydata_feed.plan.stage_order import check_follows
 from raydata_feed.plan.tuning import TUNING, Tuning
 from raydata_feed.stages.order import Shuffle
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Stage
-
-_SPREAD = 0x9E3779B1  # keeps the turns of a mixture within a mixture apart from the outer one's
 
 
 @dataclass(frozen=True)
@@ -148,7 +146,7 @@ class Mixture(Unread):
         shards, offsets = origin(rows)
         built, total = shards <= MADE, self.firsts[-1]
         inner_turns, inner = np.divmod(shards.astype(np.int64), self.firsts[number + 1] - self.firsts[number])
-        turns = (turn + inner_turns * _SPREAD) % (np.iinfo(np.int32).max // total)
+        turns = (turn + inner_turns * TURN_SPREAD) % (np.iinfo(np.int32).max // total)
         salt = number ^ (hashing.key(turn) >> 1 if turn else 0)
         shards = np.where(built, shards, turns * total + self.firsts[number] + inner)
         return with_origin(made, shards, offsets ^ (built * salt))

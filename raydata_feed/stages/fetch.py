@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.origin import Rows, origin, with_origin
@@ -16,7 +15,9 @@ from raydata_feed.stages.stage import Context, RowStage
 
 UNSIZED_ITEMS = 4  # in a call of `__getitems__`, until the sample has shown how large items are
 
-_LOCKS: WeakValueDictionary[int, threading.Lock] = WeakValueDictionary()
+# Most datasets are written for one thread: two that seek in one open file would read each other's items. And there is
+# no telling which datasets share a file, as PyTorch's subsets and concatenations do.
+_TURN = threading.Lock()
 
 
 class Fetch(RowStage):
@@ -25,12 +26,6 @@ class Fetch(RowStage):
 
     def __init__(self, items: Any, thread_safe: bool):
         self._items, self._thread_safe = items, thread_safe
-        # Most datasets are written for one thread: two that seek in one open file would read each other's items.
-        owner = getattr(items, "dataset", items)  # PyTorch's subsets of one dataset take turns too
-        self._turn = nullcontext() if thread_safe else _LOCKS.setdefault(id(owner), threading.Lock())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fetch, (self._items, self._thread_safe)
 
     @property
     def label(self) -> str:
@@ -38,7 +33,7 @@ class Fetch(RowStage):
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         made: list[dict[str, Any]] = []
-        with self._turn:
+        with nullcontext() if self._thread_safe else _TURN:
             items = self._each(origin(rows)[1].tolist(), context)
             for index in range(rows.num_rows):
                 context.check_open()

@@ -104,6 +104,19 @@ def dropping(digit):
     return lambda rows: {"id": rows["id"][rows["id"] % 10 != digit]}
 
 
+def test_a_column_that_map_batches_numbers_afresh_is_not_taken_for_an_id():
+    def data(parity):
+        def keep(rows):
+            kept = rows["x"][rows["x"] % 2 == parity].astype(int)
+            return {"id": kept, "n": np.arange(len(kept))}
+
+        numbered = rf.range(1024).map_batches(lambda rows: {"x": rows["id"] * 1.0, "n": np.arange(len(rows["id"]))})
+        return numbered.map_batches(keep).batch(10)
+
+    with pytest.raises(rf.FeedError, match=REFUSED):
+        values(data(1), resume=checkpoint_after(data(0), 7)[1])
+
+
 def sorting(sign):
     return lambda rows: {"id": sign * np.sort(sign * rows["id"])}
 

@@ -136,6 +136,8 @@ def test_threads_take_turns_at_a_shared_file():
         return {"id": file.read(1)[0]}
 
     assert order(rf.from_source(Items(200, item)), readers=4) == list(range(200))
+    two = rf.mix([rf.from_source(Items(200, item)) for _ in range(2)], [1, 1], until="first")
+    assert sorted(order(two, readers=4)) == sorted([*range(200)] * 2)
 
 
 def test_errors_name_the_item_or_the_shard(mode):

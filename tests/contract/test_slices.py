@@ -68,6 +68,19 @@ def test_cuts_that_would_leak_are_refused():
         rf.range(9).shuffle().skip(2)
     with pytest.raises(ValueError, match="before the random stage"):
         rf.range(9).random_map(lambda row, rng: row).filter(len).take(2).shuffle()
+    with pytest.raises(ValueError, match="between pack and shuffle"):
+        order(rf.from_items([{"id": [1, 2]}] * 9).pack("id", 4).skip(2).shuffle())
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("buffer", [None, 50_000])
+def test_a_split_holds_after_a_function_that_moves_rows_within_its_call(tmp_path, compression, buffer):
+    def scrambled(rows):
+        return {"id": rows["id"][np.argsort(rows["id"] * 7919 % 1009, kind="stable")]}
+
+    rf.write_tfrecord(rf.range(10_000), tmp_path / "data", shards=2, compression=compression)
+    data = rf.read_tfrecord(tmp_path / "data").map_batches(scrambled)
+    assert sorted(order(data.take(2000)) + order(data.skip(2000).shuffle(buffer_bytes=buffer))) == list(range(10_000))
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

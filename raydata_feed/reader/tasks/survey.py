@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ from raydata_feed.plan.windows import Estimate, Layout, lay_out
 from raydata_feed.reader.reader import Reader, T, Task, in_small_calls
 from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.slices import Skip, Slice, Take
+from raydata_feed.stages.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class _Surveyor:
         self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
         self.inlets: dict[int, pa.Schema | None] = {}
         self.records = 0.0
+        self._split_bytes = 0.0  # of the rows that reach the latest split
         self.unsettled = self.sliced = False
         self.schema = self.node(reader.work.root).schema
 
@@ -170,18 +173,26 @@ class _Surveyor:
         elif self._most_rows and count > self._most_rows:
             spread = (np.arange(self._most_rows) * count // self._most_rows).astype(np.uint32)
             rows = gather([rows], spread, self._most_rows)[0]
-        flow = self._chain(node.chain, _Sampled(rows, source.schema, row_bytes, records))
+        split = _before_a_split(stages) if sliced else 0
+        flow = self._chain(node.chain, _Sampled(rows, source.schema, row_bytes, records), split)
         stage_rows = self.chain_rows[node.chain] if stages else 0
         grouped = any(stage.takes_groups for stage in stages)
         decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
         estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share)
         buffer = node.shuffle.buffer(self._rules, node.share) if node.shuffle else None
         layout = lay_out(source.shards, estimate, buffer, self._rules)
+        if split:
+            estimate = estimate._replace(decoded=self._split_bytes / records, share=1)
+            if source.shards.streamed.any():  # in file order, its stages do not run with the read
+                estimate = estimate._replace(decoded=row_bytes, stage_rows=0)
+            unshuffled = lay_out(source.shards, estimate, None, self._rules)
+            layout = layout._replace(block=unshuffled.block, segment=unshuffled.segment)
         shared = node.shuffle and buffer != node.shuffle.buffer(self._rules)
         self.layouts[node.source] = layout._replace(buffer=buffer or 0) if shared else layout
         return flow
 
-    def _chain(self, chain: int, start: _Sampled) -> _Sampled:
+    def _chain(self, chain: int, start: _Sampled, split: int = 0) -> _Sampled:
+        """If `split` is not 0, only that many stages size the calls."""
         stages, share = self._reader.work.chains[chain].stages, self._reader.work.chains[chain].share
         left = {index: stage.count for index, stage in enumerate(stages) if isinstance(stage, Slice)}
         kept: list[Rows] = []
@@ -198,7 +209,11 @@ class _Surveyor:
             if not stage.slices
         )
         self.schemas[chain] = tuple(flow.schema for flow in flows)
-        widest = max([start.row_bytes, *(flow.row_bytes * flow.total / start.total for flow in flows)])
+        sizing = flows
+        if split:
+            stages, sizing, share = stages[:split], flows[:split], 1
+            self._split_bytes = sizing[-1].row_bytes * sizing[-1].total
+        widest = max([start.row_bytes, *(flow.row_bytes * flow.total / start.total for flow in sizing)])
         spread = max(start.total / self._rules.epoch_calls, self._rules.least_call_rows)
         most = self._rules.slow_call_rows if any(stage.slow for stage in stages) else self._rules.call_rows
         if any(stage.fetches for stage in stages):
@@ -239,6 +254,16 @@ class _Surveyor:
         if not self._reader.work.chains[chain].stages[index].takes_groups:
             growth = max(1, growth)
         return _Sampled(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
+
+
+def _before_a_split(stages: Sequence[Stage]) -> int:
+    """How many stages come before `take` or `skip`, if one of them sees several rows at once; otherwise 0.
+
+    Each side of a split must give such a stage the same calls, whatever follows, or rows could end up on both sides.
+    """
+    before = list(takewhile(lambda stage: not stage.slices, stages))
+    fixed = all(stage.row_by_row for stage in before) or any(stage.takes_groups for stage in stages)
+    return 0 if fixed else len(before)
 
 
 def _merged(flows: Sequence[_Sampled]) -> _Sampled:

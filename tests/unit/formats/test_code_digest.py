@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 from raydata_feed.formats.custom.code import code_digest
 
@@ -20,6 +21,11 @@ def digest_of(script):
 
 def test_an_edit_of_a_helper_counts_and_a_comment_does_not():
     assert digest_of("# a note\n\n" + SCRIPT) == digest_of(SCRIPT) != digest_of(SCRIPT.replace('"d"', '"e"'))
+
+
+def test_plain_arguments_count():
+    assert digest_of("def read(file, bad=1): pass") != digest_of("def read(file, bad=2): pass")
+    assert code_digest(partial(digest_of, bad=1)) != code_digest(partial(digest_of, bad=2))
 
 
 def test_another_process_finds_the_same():
