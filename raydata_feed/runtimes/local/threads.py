@@ -83,7 +83,7 @@ class LocalRuntime:
         self._shuffler = Shuffler(settings.graph.shards)
         self._loop = asyncio.new_event_loop()
         self._pending: set[Future[Any]] = set()
-        self._closed = False
+        self._serving, self._closed = True, False
         self._loop.call_soon(self._open, settings)
         self._thread = start_thread("coordinator", self._serve)
         self.link: Link = _LocalLink(self)
@@ -99,9 +99,7 @@ class LocalRuntime:
         self._pending.add(answer)
         answer.add_done_callback(self._pending.discard)
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(
-                lambda: spawn(self._answer(answer, methodcaller(method.__name__, *args, **kwargs)))
-            )
+            self._loop.call_soon_threadsafe(self._begin, answer, methodcaller(method.__name__, *args, **kwargs))
         if self._closed:
             self._refuse()
         return answer
@@ -123,6 +121,10 @@ class LocalRuntime:
     async def _ask_shuffler(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return method(self._shuffler, *args, **kwargs)
 
+    def _begin(self, answer: Future[Any], call: Callable[[Coordinator], Awaitable[Any]]) -> None:
+        if self._serving:  # a task that starts while the loop closes would never run, nor be let go
+            spawn(self._answer(answer, call))
+
     async def _answer(self, answer: Future[Any], call: Callable[[Coordinator], Awaitable[Any]]) -> None:
         try:
             answer.set_result(await call(self._coordinator))
@@ -132,6 +134,7 @@ class LocalRuntime:
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels what is left, and closes the loop
             runner.get_loop().run_forever()
+            self._serving = False
 
     def _refuse(self) -> None:
         with contextlib.suppress(KeyError):
