@@ -297,7 +297,9 @@ class ReadRunner:
             spans.append((input, first, count))
         # Each output has a cost, but one of several chunks would be sent whole to every node that needs one of them.
         most = self._budget.output_bytes if self._pool.roster.on_one_node else 0
-        task = Gather(order.key, order.chunk_rows * max(1, most * rows // (size * order.chunk_rows)), spans, held)
+        output_rows = order.chunk_rows * max(1, most * rows // (size * order.chunk_rows))
+        oversized = bool(window.part or window.lanes) or size > rows * self._rules.call_bytes
+        task = Gather(order.key, output_rows, spans, held, oversized)
         done = await self._pool.run(task, inputs, priority=window.priority, reader=window.holder)
         chunks = []
         for skip in range(0, rows, order.chunk_rows):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.gathering import gather
@@ -21,6 +24,7 @@ class Gather(Task[None]):
     output_rows: int
     spans: list[tuple[int, int, int]]  # the pieces in file order: an input, the first row there, and the rows
     held: Read | None  # it stands for one more input, and is read again if the reader does not hold its rows
+    oversized: bool = False  # whether the window comes in several parts, or a row is larger than a call should be
 
     @property
     def rows(self) -> int:
@@ -33,5 +37,14 @@ class Gather(Task[None]):
         if (read := self.held) is not None:
             inputs = [*inputs, reader.give_up(read.source, read.epoch, read.window) or read.read(reader)[0]]
         with reader.timing("shuffle"):
+            if self.oversized:
+                _release_free_memory()
             pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
             return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows), None
+
+
+def _release_free_memory() -> None:
+    """Allocators keep the memory of large rows that were freed, over 100 MiB of it. Getting it again takes time."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's, which serves numpy
+        trim(0)
