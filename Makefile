@@ -15,14 +15,14 @@ demo: .venv/has-package
 	@$(BIN)/python examples/demo.py
 
 PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest
-# Two files at a time, since many tests spend their time waiting for Ray. The slow ones need the machine to themselves.
+# Two files at a time, since many tests spend their time waiting for Ray.
 TWO_AT_A_TIME = --numprocesses 2 --dist loadfile
 
 test: .venv/has-test
 	$(PYTEST) $(TWO_AT_A_TIME) $(ARGS)
 
 test-slow: .venv/has-test
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
 # The tests, with the oldest version of each dependency that pyproject.toml allows.
 LOWEST ?= build/lowest

@@ -60,3 +60,12 @@ def samples():
     if not SAMPLES.is_dir():
         pytest.skip(f"no sample files in {SAMPLES}")
     return SAMPLES
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test-slow` runs two groups at once. The second ends early, so deaths and outages have a quiet machine."""
+    for item in items:
+        if item.get_closest_marker("slow"):
+            first = item.path.parent.name in ("contract", "failures")
+            item.add_marker(pytest.mark.xdist_group("first" if first else "second"))
