@@ -15,6 +15,8 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.reader.reader import Reader, Runs, Task
 from raydata_feed.reader.tasks.read import Read
 
+WIDE_COLUMNS = 1000  # a window of more is so many small buffers that freed ones add up
+
 
 @dataclass(frozen=True)
 class Gather(Task[None]):
@@ -37,14 +39,14 @@ class Gather(Task[None]):
         if (read := self.held) is not None:
             inputs = [*inputs, reader.give_up(read.source, read.epoch, read.window) or read.read(reader)[0]]
         with reader.timing("shuffle"):
-            if self.oversized:
-                _release_free_memory()
             pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
+            if self.oversized or pieces[0].num_columns > WIDE_COLUMNS:
+                _release_free_memory()
             return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows), None
 
 
 def _release_free_memory() -> None:
-    """Allocators keep the memory of large rows that were freed, over 100 MiB of it. Getting it again takes time."""
+    """Allocators keep over 100 MiB that large or wide rows have freed. Getting it again takes time."""
     pa.default_memory_pool().release_unused()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's, which serves numpy
         trim(0)
