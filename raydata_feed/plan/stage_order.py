@@ -26,10 +26,10 @@ def check_fresh(stages: Sequence[Stage]) -> None:
     """Raises ValueError for planned stages that may finish a run from its checkpoint, but not start one."""
     for index, stage in enumerate(stages):
         grouping = next((earlier for earlier in stages[:index] if earlier.takes_groups), None)
-        if stage.drops_first and grouping and any(later.shuffles for later in stages[index:]):
+        if stage.slices and grouping and any(later.shuffles for later in stages[index:]):
             raise ValueError(
-                f"skip cannot come between {grouping.kind} and shuffle: a shuffle changes which rows are put together, "
-                f"so such a split leaks. Put take and skip before {grouping.kind}"
+                f"{stage.kind} cannot come between {grouping.kind} and shuffle: a shuffle changes which rows are put "
+                f"together, so such a split leaks. Put take and skip before {grouping.kind}"
             )
 
 

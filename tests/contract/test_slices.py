@@ -68,8 +68,10 @@ def test_cuts_that_would_leak_are_refused():
         rf.range(9).shuffle().skip(2)
     with pytest.raises(ValueError, match="before the random stage"):
         rf.range(9).random_map(lambda row, rng: row).filter(len).take(2).shuffle()
-    with pytest.raises(ValueError, match="between pack and shuffle"):
-        order(rf.from_items([{"id": [1, 2]}] * 9).pack("id", 4).skip(2).shuffle())
+    packed = rf.from_items([{"id": [1, 2]}] * 9).pack("id", 4)
+    for side in (packed.skip(2), packed.take(2)):
+        with pytest.raises(ValueError, match="between pack and shuffle"):
+            order(side.shuffle())
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
