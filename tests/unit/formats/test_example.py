@@ -2,13 +2,13 @@
 
 import gzip
 import pickle
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from example_reference import FEATURES, LISTS, Writer, assert_agrees, parse
+from tfrecords import payloads_of
 
 from raydata_feed.formats.tfrecord.example import ExampleParser, RecordError
 from raydata_feed.formats.tfrecord.example_encoding import encode_example
@@ -57,12 +57,7 @@ def test_every_bit_of_a_record_of_single_values_is_checked():
 
 def read_records(path):
     data = path.read_bytes()
-    data, at, payloads = gzip.decompress(data) if path.suffix == ".gz" else data, 0, []
-    while at < len(data):
-        (size,) = struct.unpack_from("<Q", data, at)
-        payloads.append(data[at + 12 : at + 12 + size])
-        at += size + 16
-    return payloads
+    return payloads_of(gzip.decompress(data) if path.suffix == ".gz" else data)
 
 
 def test_sample_files_read_by_inference_or_are_named_as_not_examples(samples):

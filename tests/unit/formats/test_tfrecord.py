@@ -3,13 +3,13 @@ import importlib.util
 import json
 import os
 import random
-import struct
 import subprocess
 import sys
 import zlib
 from itertools import pairwise
 
 import pytest
+from tfrecords import payloads_of
 from tuning import tuned
 
 from raydata_feed import _native
@@ -39,15 +39,6 @@ def read(source, report=None, block_bytes=700):
             batches += source.read(blocks, report)
     assert all(visible(batch).schema == source.schema for batch in batches)
     return [row for batch in batches for row in visible(batch).to_pylist()]
-
-
-def payloads_of(data):
-    payloads, at = [], 0
-    while at < len(data):
-        (length,) = struct.unpack_from("<Q", data, at)
-        payloads.append(data[at + 12 : at + 12 + length])
-        at += length + 16
-    return payloads
 
 
 def masked(crc):
