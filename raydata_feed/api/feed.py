@@ -17,7 +17,7 @@ from raydata_feed.coordinator.loans import borrow
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.client import Client
-from raydata_feed.loader.loader import Loader, LoaderOptions, client_of, dismiss, halt
+from raydata_feed.loader.loader import Ending, Loader, LoaderOptions, dismiss, ending_of, halt
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
@@ -28,7 +28,8 @@ from raydata_feed.protocol.coordinator import Calls, Link, Runtime
 from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer
-from raydata_feed.runtimes.local.threads import LocalRuntime, default_readers
+from raydata_feed.runtimes.local.readers import ReadersIn
+from raydata_feed.runtimes.local.runtime import LocalRuntime
 from raydata_feed.runtimes.ray.placement import checked_resources
 from raydata_feed.runtimes.ray.runtime import RayRuntime
 
@@ -43,9 +44,10 @@ PARTING_SECONDS = 2.0
 class Feed:
     """Reads a dataset and serves it to `trainers` ranks. It starts reading at once, and runs until it is closed.
 
-    `mode="local"` runs on threads of this process. `mode="ray"` runs on the Ray cluster that this process is in, else
-    the one at `address` or that is configured or running on this machine, else on an embedded one. `epochs=None` sets
-    no limit. `resume` is a loader's `state_dict()`. No argument here changes the order of the rows.
+    `mode="local"` runs on this machine without Ray. Its readers begin on threads and move to processes in a long job,
+    unless `readers_in` says where they run. `mode="ray"` runs on the Ray cluster that this process is in, else the one
+    at `address` or that is configured or running on this machine, else on an embedded one. `epochs=None` sets no limit.
+    `resume` is a loader's `state_dict()`. No argument here changes the order of the rows.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Feed:
         mode: Literal["local", "ray"] = "local",
         trainers: int = 1,
         readers: int | None = None,
+        readers_in: ReadersIn | None = None,
         epochs: int | None = None,
         name: str | None = None,
         resume: Mapping[str, Any] | None = None,
@@ -70,6 +73,14 @@ class Feed:
             raise ValueError(f"mode is {mode!r}; it must be 'local' or 'ray'")
         if mode == "local" and address is not None:
             raise ValueError("address= names a Ray cluster, which needs mode='ray'")
+        if readers_in not in (None, "threads", "processes"):
+            raise ValueError(
+                f"readers_in is {readers_in!r}; it must be 'threads' or 'processes', or None to let it choose"
+            )
+        if mode == "ray" and readers_in == "threads":
+            raise ValueError(
+                "readers_in='threads' needs mode='local' and one trainer process. On Ray, readers are actors"
+            )
         if name is not None and (not isinstance(name, str) or not name):
             raise ValueError(f"name is {name!r}; it must be a string that is not empty")
         self.trainers = checks.whole("trainers", trainers, 1)
@@ -100,10 +111,9 @@ class Feed:
         with contextlib.ExitStack() as undo:
             work, borrowing = borrow(program.work)
             undo.callback(borrowing.end)  # the coordinator does this, unless it dies or never starts
-            count = readers or default_readers()
-            settings = Settings(program.graph, spec, count, budget, max_skipped_share, timeout, borrowing)
+            settings = Settings(program.graph, spec, readers or 0, budget, max_skipped_share, timeout, borrowing)
             if mode == "local":
-                self._runtime = LocalRuntime(settings, work)
+                self._runtime = LocalRuntime(settings, work, readers, readers_in)
             else:
                 self._runtime = runtime = RayRuntime(settings, work, name, address, readers, resources)
                 self.name = runtime.name
@@ -112,6 +122,7 @@ class Feed:
             undo.callback(self._runtime.close)
             self._closer = Closer(self, undo.pop_all().close)
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._endings: weakref.WeakSet[Ending] = weakref.WeakSet()  # a dropped loader's stays until it has closed
         self._ranks: set[int] = set()
         self._last_stats: dict[str, Any] | None = None
         self._error: FeedError | None = None
@@ -200,6 +211,7 @@ class Feed:
         )
         self._ranks.add(rank)
         self._loaders.add(loader)
+        self._endings.add(ending_of(loader))
         return loader
 
     def _close_after_ranks(self, failing: bool) -> None:
@@ -218,8 +230,7 @@ class Feed:
             self.close()
 
     def _clients(self) -> list[Client]:
-        clients = map(client_of, list(self._loaders))
-        return [client for client in clients if client is not None]
+        return [client for ending in list(self._endings) if (client := ending.client) and not ending.parted]
 
     def _end(self) -> None:
         """Keeps the last figures, and ends the threads of the loaders in this process."""

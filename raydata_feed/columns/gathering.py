@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,11 @@ EXPORTED_COLUMNS = 128  # at a time, since each takes up about a kilobyte for ev
 
 
 def gather(
-    batches: Sequence[Rows], order: NDArray[np.uint32], chunk_rows: int, cache_bytes: int = CACHE_BYTES
+    batches: Sequence[Rows],
+    order: NDArray[np.uint32],
+    chunk_rows: int,
+    allocate: Callable[[int], pa.Buffer] = pa.allocate_buffer,
+    cache_bytes: int = CACHE_BYTES,
 ) -> list[Rows]:
     """The batches' rows in `order`, cut into chunks that share no buffer."""
     batches = alike(batches)
@@ -32,7 +36,7 @@ def gather(
             exported = tuple(
                 (rows.select(some) if len(some) < len(schema) else rows).__arrow_c_array__() for rows in batches
             )
-        made = _native.gather_column(exported, place, order, chunk_rows, large, pa.allocate_buffer)
+        made = _native.gather_column(exported, place, order, chunk_rows, large, allocate)
         if made is None:
             joined = pa.concat_arrays([rows.column(index) for rows in batches])
             columns.append([joined.take(wrap(cut)) for cut in cuts])

@@ -48,3 +48,8 @@ def runs_of(batches: Iterable[Rows], count: int) -> Iterator[Rows]:
             room -= rows.num_rows
     if held:
         yield join(held)
+
+
+def trimmed(rows: Rows) -> Rows:
+    """The rows, copied if they are a slice, which would be pickled with the whole of its parent's buffers."""
+    return pa.concat_batches([rows]) if rows.get_total_buffer_size() > 1.1 * rows.nbytes + 4096 else rows

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,15 +69,15 @@ class Coordinator(Calls):
         self._awaiting_ranks: asyncio.Task[None] | None = None
         self._functions: bytes | FeedError = b""  # those after `batch`, pickled, once a rank has asked for them
         self._functions_wanted, self._functions_provided = asyncio.Event(), asyncio.Event()
-        self._pool = Pool(factory, settings.readers, self.fail, settings.connect_timeout)
+        self.pool = Pool(factory, settings.readers, self.fail, settings.connect_timeout)
         self._history = History(self._snapshot())
-        self._loans = Loans(settings.borrowing, spec.steps, self._pool)
+        self._loans = Loans(settings.borrowing, spec.steps, self.pool)
         self._prefetcher = Prefetcher(
             settings.graph,
             spec,
             settings.budget,
             settings.max_skipped_share,
-            self._pool,
+            self.pool,
             shuffler,
             self.fail,
             self._loans,
@@ -111,20 +112,20 @@ class Coordinator(Calls):
         self._want(rank, point)
         buffer = self._prefetcher.buffer(point)
         if lost and not self._stop.state.urgent:
-            await self._pool.restore(buffer.outputs(lost), {serial for _, serial in lost})
+            await self.pool.restore(buffer.outputs(lost), {serial for _, serial in lost})
         asked = self._now()
         if not buffer.ready(point.step) and not self._stop.state.urgent:
             if demand.waiter is None or demand.waiter.done():  # or else this call has come twice
                 demand.waiter = buffer.when_ready(point.step)
             await demand.waiter
         if demand.first_wait is None:
-            demand.first_wait = min(self._now() - asked, self._pool.seconds.total() / self._pool.size)
+            demand.first_wait = min(self._now() - asked, self.pool.seconds.total() / self.pool.size)
         if demand.wanted != point or status.closed or self._stop.state.urgent:
             return None
         rank_rows, last = buffer.rank_rows(rank, point.step, self._settings.budget.lease_bytes)
         at_once = buffer.steps_in(self._settings.graph.tuning.delivery_bytes)
         lease = Lease(rank_rows, last, buffer.parts(rank_rows) if rank_rows else [], at_once)
-        if point.step or (survey := self._pool.survey) is None:
+        if point.step or (survey := self.pool.survey) is None:
             return lease
         return lease._replace(plan_sizes=survey.plan_sizes, schema=survey.schema)
 
@@ -209,10 +210,10 @@ class Coordinator(Calls):
 
     async def resize(self, readers: int) -> None:
         if not self._stop.state.urgent:
-            await self._pool.roster.resize(readers)
+            await self.pool.roster.resize(readers)
 
     async def hear(self, place: DataError) -> None:
-        self._pool.last_place = place
+        self.pool.last_place = place
 
     async def stopping(self) -> bool:
         return self._stop.phase() != "running"
@@ -242,11 +243,13 @@ class Coordinator(Calls):
     async def stats(self, exact: bool = True) -> dict[str, Any]:
         prefetcher, shards = self._prefetcher, self._settings.graph.shards
         if exact and not self._stop.state.urgent:
-            await self._pool.roster.started()
+            await self.pool.roster.started()
             await prefetcher.counted()
+        hosts = [slot.host for slot in self.pool.roster.slots if slot.host]
+        on_threads = self._settings.budget.local and all(host.pid == os.getpid() for host in hosts)
         situation = Situation(
-            self._pool.size,
-            self._settings.budget.local,
+            self.pool.size,
+            on_threads,
             sum(len(streamed) for _, streamed in shards) * all(streamed.all() for _, streamed in shards),
             [rank for rank, status in enumerate(self._ranks) if not status.connected],
             [demand.first_wait or 0.0 for demand in self._demands],
@@ -261,8 +264,9 @@ class Coordinator(Calls):
             "rows_skipped": prefetcher.skipped + sum(tally.skipped for tally in tallies),
             "rows_ignored": prefetcher.ignored + sum(tally.ignored for tally in tallies),
             "epochs_not_counted": prefetcher.uncounted,
-            "readers": [slot.host._asdict() for slot in self._pool.roster.slots if slot.host],
-            "readers_lost": self._pool.roster.lost,
+            "readers": [host._asdict() for host in hosts],
+            "readers_in": "threads" if on_threads else "processes",
+            "readers_lost": self.pool.roster.lost,
             "buffer_bytes": prefetcher.held,
             "prefetch_bytes": self._settings.budget.prefetch,
             **self._history.figures(self._snapshot(), situation),
@@ -279,14 +283,14 @@ class Coordinator(Calls):
     async def close(self) -> None:
         self._stop.close()
         self._announce()
-        self._pool.roster.close()
+        self.pool.roster.close()
         # A rank that had not heard the cause would know only that the coordinator is gone.
         await self._progressed.until(self._stop.all_heard, WATCH_SECONDS)
-        self._pool.close()
+        self.pool.close()
         await self._loans.close()
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._now(), [status.progress for status in self._ranks], dict(self._pool.seconds))
+        return Snapshot(self._now(), [status.progress for status in self._ranks], dict(self.pool.seconds))
 
     def _want(self, rank: int, point: Point) -> None:
         demand = self._demands[rank]

@@ -37,7 +37,7 @@ class Situation:
     """What the sentence depends on, besides the counters."""
 
     readers: int
-    local: bool
+    on_threads: bool
     streams: int  # shards that are read as streams, if all are; else 0
     absent: list[int]  # ranks that have not connected
     first_waits: list[float] = field(default_factory=list)  # by rank, the readers' part in the wait for a first batch
@@ -181,7 +181,7 @@ def _kept_fed(paces: list[_Pace], label: str, busy: float, situation: Situation)
 def _advice(label: str, situation: Situation) -> str:
     kind = label.partition("(")[0]
     if kind in _BY_ROW:
-        more = "use mode='ray', since threads take turns with Python code" if situation.local else "add readers"
+        more = "use readers_in='processes', since threads take turns" if situation.on_threads else "add readers"
         return f"make it faster, rewrite it with map_batches, or {more}"
     if kind == "map_batches":
         return "make it faster, or add readers or CPUs"

@@ -142,6 +142,7 @@ class Source(ABC):
     schema: pa.Schema  # without the origin
     shards: Shards
     placed = False  # whether, outside streams, each row's offset lies within the block that it belongs to
+    user_code = False  # whether reading it calls a user's Python
     code = 0  # a digest of the user's function that makes its rows, if one does; an edit can then move them
     proof = Proof.NOT_NEEDED
 

@@ -56,7 +56,7 @@ class LoaderOptions:
         object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
 
 
-class _Ending:
+class Ending:
     """Closes what a loader holds. It stands apart so that it can run after the loader has been dropped."""
 
     def __init__(self, loader: Loader, link: Link, after: Callable[[bool], None] | None):
@@ -65,6 +65,7 @@ class _Ending:
         self.stop = RankSide()  # made before the client, since a signal may come while that connects
         self.client: Client | None = None
         self.error: BaseException | None = None
+        self.parted = False  # whether the coordinator has had its last figures
 
     def __call__(self) -> None:
         # An exception in `for batch in load(...)` drops the loader first, and ends the script a moment later.
@@ -75,6 +76,7 @@ class _Ending:
                 sent = None if error is None else portable(error, f"The trainer of rank {self._rank}")
                 self.client.close(sent, is_urgent(error))
         finally:
+            self.parted = True
             self._link.close()
             if self._after is not None:
                 self._after(error is not None or self.stop.failed)
@@ -101,7 +103,7 @@ class Loader:
         if spec is not None:
             self._spec = spec
         self._owner = owner  # the feed runs for as long as one of its loaders is in use
-        self._ending = _Ending(self, link, after_close)
+        self._ending = Ending(self, link, after_close)
         self._closer = Closer(self, self._ending)
         self._sent_away = False
         self._phase = _Phase.AHEAD
@@ -356,9 +358,8 @@ def connected(loader: Loader) -> Loader:
     return loader
 
 
-def client_of(loader: Loader) -> Client | None:
-    """Its client, if it is connected and open."""
-    return None if loader._closer.closed else loader._ending.client
+def ending_of(loader: Loader) -> Ending:
+    return loader._ending
 
 
 def halt(loader: Loader) -> None:

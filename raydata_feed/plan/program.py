@@ -126,6 +126,11 @@ class Work:
     rules: Rules  # for a fresh run
     tuning: Tuning
 
+    @property
+    def runs_user_code(self) -> bool:
+        stages = [stage for chain in self.chains for stage in chain.stages]
+        return any(stage.user_code for stage in stages) or any(source.user_code for source in self.sources)
+
 
 @dataclass(frozen=True)
 class Batching:

@@ -11,6 +11,8 @@ class Tuning(NamedTuple):
     stall_seconds: float = 60.0  # after which a stage that has not moved is logged
     task_seconds: float = 0.25  # quicker calls may share a task
     calls_a_task: int | None = None  # the most that do; None follows the mode and the object store
+    thread_seconds: float = 2.0  # of CPU on a local feed's reader threads, after which processes take over
+    python_thread_seconds: float = 0.5  # the same, where the pipeline runs a user's code
     delivery_bytes: int = 16 << 20  # of one rank's rows that its loader copies at once, unless one batch is larger
 
 

@@ -7,6 +7,7 @@ between tasks (open streams, unfinished reads, a held window) only saves time.
 from __future__ import annotations
 
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -53,19 +54,29 @@ class Task(Request[T], ABC):
 
 
 class Reader:
-    def __init__(self, work: Work, tell: Callable[[DataError], object] = lambda place: None):
-        """`tell` returns once the coordinator has heard of a place, so that it outlasts this reader's death."""
-        self.work, self.tell = work, tell
+    def __init__(
+        self,
+        work: Work,
+        tell: Callable[[DataError], object] = lambda place: None,
+        allocate: Callable[[int], pa.Buffer] = pa.allocate_buffer,
+    ):
+        """`tell` returns once the coordinator is sure to hear of a place, even if this reader then dies.
+
+        `allocate` gives memory for a task's outputs, where the runtime can pass them on with no copy.
+        """
+        self.work, self.tell, self.allocate = work, tell, allocate
         self.tracing = False
         self._began = time.monotonic()
         self.survey: Survey
         self.report = Report()
         self.interrupted = False  # set from another thread, to end a long task early
+        self.pause: threading.Event | None = None  # given from another thread, to hold a task until it is set
         self.unfinished: dict[tuple[Epoch, object], Generator[tuple[Runs, bool], None, None]] = {}
         self.held: dict[int, tuple[tuple[Epoch, int], Runs]] = {}  # by source, a window that awaits its gather
         self.uneven: set[int] = set()  # sources that have had a lane of several pieces
         self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
         self.taps: dict[int, Tap] = {}  # by source
+        self.live_samples: dict[int, list[dict[str, Any]]] = {}  # by source, the rows of its tap that were surveyed
         self._stores: dict[int, Store] = {}  # by source
         self._states: dict[tuple[int, int], dict[str, object]] = {}
         self._seconds: Counter[str] = Counter()
@@ -200,6 +211,8 @@ class Reader:
             yield rows
 
     def check_open(self) -> None:
+        if pause := self.pause:
+            pause.wait()
         if self.interrupted:
             raise FeedError("the feed was closed")
 

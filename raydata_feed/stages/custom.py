@@ -51,6 +51,7 @@ class Stage(ABC):
 
 class Apply(RowStage):
     kind = "apply"
+    user_code = True
 
     def __init__(self, stage: Stage):
         if not isinstance(stage, Stage):

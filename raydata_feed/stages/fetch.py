@@ -22,7 +22,7 @@ _TURN = threading.Lock()
 
 class Fetch(RowStage):
     kind = "fetch"
-    slow = fetches = True
+    slow = fetches = user_code = True
 
     def __init__(self, items: Any, thread_safe: bool):
         self._items, self._thread_safe = items, thread_safe

@@ -26,7 +26,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})  # spared a call to `snapsh
 class FunctionStage(RowStage):
     """A stage around a function, or around a class whose instances are called. It never sees the origin."""
 
-    slow = takes_batches = True
+    slow = takes_batches = user_code = True
     format = "numpy"  # of the batches that it takes
 
     def __init__(self, fn: Callable[..., Any]):

@@ -26,6 +26,7 @@ class Stage:
     on_error: str | None = None  # "raise" or "skip", for a stage that can skip rows and otherwise gives one for each
     row_by_row = True  # whether the result is the same wherever the calls are cut
     slow = False  # whether it works a row at a time, so that its calls must be short
+    user_code = False  # whether it calls a user's Python
     fetches = False  # whether it replaces indices with the rows that they stand for
     takes_batches = False  # whether, after `batch`, it works on whole batches in the trainer
     takes_groups = False  # whether each call must get a fixed number of rows

@@ -84,7 +84,7 @@ class Pool:
     def close(self) -> None:
         """Fails the tasks that still wait for a reader."""
         self._closed = True
-        for queue in (self._queue, *(slot.queue for slot in self.roster.slots)):
+        for queue in (self._queue, *(slot.queue for slot in (*self.roster.slots, *self.roster.reserved))):
             release(queue)
 
     def _output(self, job: Job, index: int) -> Output:
@@ -152,7 +152,7 @@ class Pool:
                 if place is not None and places[-SUSPECT_DEATHS:].count(places[-1]) == SUSPECT_DEATHS:
                     cause = (
                         f"{SUSPECT_DEATHS} readers in turn died here, while {place.cause}. Look for a crash, an exit "
-                        "or a lack of memory in Ray's log of the reader, and mend or remove the record"
+                        "or a lack of memory in the reader's output, and mend or remove the record"
                     )
                     raise DataError(cause, place.path, place.offset, place.line)
         raise FeedError(
@@ -197,7 +197,7 @@ class Pool:
     def _dispatch(self) -> None:
         self._dispatch_due = False
         for load in range(1 if self._longest > LONG_SECONDS else DEPTH):
-            for slot in self.roster.slots:
+            for slot in (*self.roster.slots, *self.roster.reserved):
                 # Nothing follows a suspect, since a death in the next task can take the suspect's answer with it.
                 alone = any(_suspected(attempt.job) or attempt.job.background for attempt in slot.running)
                 if len(slot.running) == load and slot.host and not slot.gone and not alone:
@@ -207,7 +207,8 @@ class Pool:
         for queue in (slot.queue, self._queue):
             while queue and (queue[0][2].sent or queue[0][2].answer.done()):
                 heapq.heappop(queue)
-        queues = [queue for queue in (slot.queue, self._queue) if queue]
+        shared = [] if slot in self.roster.reserved else self._queue
+        queues = [queue for queue in (slot.queue, shared) if queue]
         if not queues:
             return
         queue = min(queues, key=lambda queue: queue[0][0])

@@ -33,6 +33,7 @@ class Roster:
         self._any_started = False
         self._leaving: set[ReaderSlot] = set()  # they finish the tasks that they have
         self.surveyor: ReaderSlot | None = None  # the reader that made the survey
+        self.reserved: list[ReaderSlot] = []  # they run only the tasks that are sent to them by name
         self.lost = 0
         self.changed = Signal()
         self.slots = [self._create(late=False) for _ in range(size)]
@@ -68,13 +69,24 @@ class Roster:
             spawn(self._dismiss(slot))
         await self.started()
 
+    def renew(self, size: int, keep_surveyor: bool) -> None:
+        """Replaces all readers at once, and has the new ones run their unfinished tasks."""
+        old, self.slots = self.slots, [self._create(late=False) for _ in range(size)]
+        for slot in old:
+            if keep_surveyor and slot is self.surveyor:
+                self.reserved.append(slot)
+            else:
+                slot.gone = True
+                slot.handle.stop()
+                release(slot.queue)
+
     async def _dismiss(self, slot: ReaderSlot) -> None:
         await self.changed.until(lambda: not slot.running)
         slot.handle.stop()
         self._leaving.discard(slot)
 
     def close(self) -> None:
-        for slot in (*self.slots, *self._leaving):
+        for slot in (*self.slots, *self.reserved, *self._leaving):
             slot.gone = True
             slot.handle.stop()
 

@@ -70,6 +70,7 @@ class _Head(NamedTuple):
 
 class FunctionSource(FileSource):
     kind = "from_files"
+    user_code = True
 
     def __init__(self, paths: Paths, fn: FileFunction, *, on_error: OnError, key_column: str | None):
         if not callable(fn):

@@ -47,7 +47,7 @@ class Source(ABC):
 
 class RangeReadingSource(planned.Source):
     kind = "from_source"
-    placed = True
+    placed = user_code = True
 
     def __init__(self, source: Source):
         counts = source.shards()

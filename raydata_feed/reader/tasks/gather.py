@@ -42,7 +42,7 @@ class Gather(Task[None]):
             pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
             if self.oversized or pieces[0].num_columns > WIDE_COLUMNS:
                 _release_free_memory()
-            return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows), None
+            return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows, reader.allocate), None
 
 
 def _release_free_memory() -> None:

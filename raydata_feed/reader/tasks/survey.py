@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.digest import digest
 from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import join
@@ -65,7 +66,8 @@ def survey(reader: Reader) -> Survey:
             surveyor = _Surveyor(reader, reader.work.rules.stage_sample, obey_slices=False)
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
     sizes = PlanSizes(_in_order(surveyor.layouts), _in_order(surveyor.chain_rows), reader.work.rules)
-    return Survey(sizes, _in_order(surveyor.schemas), surveyor.schema, surveyor.inlets, surveyor.records)
+    made = digest(surveyor.result.rows) if reader.work.runs_user_code else ""
+    return Survey(sizes, _in_order(surveyor.schemas), surveyor.result.schema, surveyor.inlets, surveyor.records, made)
 
 
 def _in_order(by_number: dict[int, T]) -> tuple[T, ...]:
@@ -97,7 +99,7 @@ class _Surveyor:
         self.records = 0.0
         self._split_bytes = 0.0  # of the rows that reach the latest split
         self.unsettled = self.sliced = False
-        self.schema = self.node(reader.work.root).schema
+        self.result = self.node(reader.work.root)
 
     def node(self, node: Node, sliced: bool = False) -> _Sampled:
         """`sliced` says that a `take` or `skip` follows."""
@@ -150,6 +152,7 @@ class _Surveyor:
         while (found := tap.peek(count, POLL_SECONDS)) is None:
             reader.check_open()
         found = found[:count] if fixed else tap.peek(TAP_ROWS, POLL_SECONDS) or tap.peek(0, 0) or []
+        reader.live_samples[source] = found
         rows = tapped_rows(found, 0, None) if found else join([])
         self.layouts[source], self.inlets[source] = Layout(1, 0, 0), visible(rows).schema if found else None
         row_bytes = total_size(rows) / len(found) if found else 1024.0

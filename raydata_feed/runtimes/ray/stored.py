@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from raydata_feed.columns.joining import trimmed
 from raydata_feed.columns.origin import Rows
 
 MANY_COLUMNS = 12  # from here on, one more copy costs less than pickling each column
@@ -16,8 +17,7 @@ def storable(output: Rows | list[Rows]) -> Any:
         return [storable(rows) for rows in output]
     if output.num_columns >= MANY_COLUMNS:
         return _Message(output)
-    # A slice would be stored with the whole of its parent's buffers.
-    return pa.concat_batches([output]) if output.get_total_buffer_size() > 1.1 * output.nbytes + 4096 else output
+    return trimmed(output)
 
 
 class _Message:
