@@ -82,8 +82,10 @@ class Pool:
             await self._remake([output for output in suspects if output.node not in live] or suspects)
 
     def close(self) -> None:
-        """Fails the tasks that still wait for a reader."""
+        """Fails the tasks that still wait for a reader, and lets go of all rows without waiting for the collector."""
         self._closed = True
+        for output in list(self._outputs):
+            output.ref = None
         for queue in (self._queue, *(slot.queue for slot in (*self.roster.slots, *self.roster.reserved))):
             release(queue)
 

@@ -67,6 +67,7 @@ class Arena:
                 if page < 0:
                     raise MemoryError("the rows that the feed and its trainers hold have filled this machine's memory")
                 extent = Extent(page * PAGE, size)
+                self._owners[0] = max(self._end(), extent.pages.stop)
                 self._owners[extent.pages], self._used[extent.pages] = self._pid, 1
             finally:
                 fcntl.lockf(self.file, fcntl.LOCK_UN)
@@ -88,12 +89,12 @@ class Arena:
 
     def free_left_by(self, pid: int) -> None:
         """Frees what a dead process had not handed over."""
-        pages = np.flatnonzero(self._owners[: self._end()] == pid)
+        pages = self._first + np.flatnonzero(self._owners[self._first : self._end()] == pid)
         self._owners[pages] = 0
         self._used[pages] = 0
 
     def close(self) -> None:
-        """Gives the free pages back to the system. Those of batches that the trainer keeps follow when it drops them."""
+        """Gives the free pages back to the system. Those of batches that are kept follow when they are dropped."""
         self._closed = True
         self.file.close()
         used = np.concatenate([[1], self._used[self._first : self._end()], [0]])
@@ -102,8 +103,8 @@ class Arena:
             self._advise("MADV_REMOVE", slice(start, stop))
 
     def _end(self) -> int:
-        """The page after the last one in use."""
-        return max(self._first, self._map.rfind(b"\1", 0, len(self._used)) + 1)
+        """The page after the last one that was ever used. It is kept where the first page's owner would be."""
+        return max(self._first, int(self._owners[0]))
 
     def _advise(self, advice: str, pages: slice) -> None:
         if hasattr(mmap, advice) and pages.start < pages.stop:  # Linux alone has these

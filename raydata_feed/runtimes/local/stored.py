@@ -96,7 +96,7 @@ class Stored:
 
 
 class _Forks:
-    """A child that the trainer forks may read its batches. Their memory is not used again until that child has ended."""
+    """A child that the trainer forks may read its batches. Their memory is not reused until that child has ended."""
 
     def __init__(self) -> None:
         self._views = weakref.WeakValueDictionary[int, View]()
