@@ -45,13 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _run(name: str, options: argparse.Namespace) -> Figures:
     if name in MEASURES:
-        cache = str(options.cache.resolve())
-        return harness.measure(name, Settings(cache, options.scale, options.rounds, options.seconds, options.sides))
+        sizes = options.scale, options.rounds, options.seconds
+        return harness.measure(name, Settings(str(options.cache.resolve()), *sizes, options.sides, options.on))
     workload = WORKLOADS["clicks" if name == FIRST_BATCH else name]
     data = workload.data(options.cache, options.scale)
     if name == FIRST_BATCH:
         return harness.first_batch(workload.name, data, options.rounds)
-    sides = [side for side in [*workload.sides, BARE] if side in options.sides]
+    sides = [side for side in workload.sides if side in options.sides]
+    if workload.bare and BARE in options.sides:
+        sides.append(BARE)
     if options.fastest or options.slower:
         sides = [side for side in sides if (side in (*MODES, *workload.fastest, BARE)) == options.fastest]
     return harness.throughput(name, data, sides, options.rounds, options.seconds)
@@ -68,6 +70,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", default=names, metavar="name", help=f"{', '.join(names)} (default: all)")
     add("--sides", nargs="+", choices=sides, default=sides, help="default: all")
+    add("--on", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help="the workloads of trainer-share and scaling")
     add("--rounds", type=_positive(int), default=3, metavar="N", help="trials of each side (default: %(default)s)")
     add("--seconds", type=_positive(float), default=4.0, metavar="S", help="least timed seconds (default: %(default)s)")
     add("--scale", type=_positive(float), default=1.0, metavar="F", help="multiplies the number of rows")

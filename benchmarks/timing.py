@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from benchmarks.digest import Batch, WrongRows, count_rows
@@ -24,6 +24,12 @@ def rows_per_second(epochs: Iterator[Iterable[Batch]], rows: int, seconds: float
         count += 1
         if (elapsed := time.perf_counter() - start) >= seconds:
             return count * rows / elapsed
+
+
+def trained(epoch: Iterable[Batch], step: Callable[[Batch], object]) -> Iterator[Batch]:
+    for batch in epoch:
+        step(batch)
+        yield batch
 
 
 def timed(epoch: Iterable[Batch], waits: list[float]) -> Iterator[Batch]:

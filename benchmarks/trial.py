@@ -12,7 +12,7 @@ from benchmarks.catalogue import MEASURES, WORKLOADS
 from benchmarks.digest import digest
 from benchmarks.measures import Settings
 from benchmarks.sides import MODES
-from benchmarks.timing import rows_per_second, timed
+from benchmarks.timing import rows_per_second, timed, trained
 from benchmarks.workload import Data
 
 LEAD_IN = 0.25  # as a share of the timed seconds
@@ -25,6 +25,9 @@ def throughput(name: str, side: str, folder: str, seconds: float) -> dict[str, o
         delivered = digest(workload.exact(data, batch) for batch in timed(next(epochs), waits))
         if side not in MODES and (waited := sum(waits[1:])) > SLOW_SECONDS:
             return {"digest": delivered, "rows_per_second": data.rows / waited, "one_epoch": True}
+        if workload.model:
+            step = workload.model()
+            epochs = (trained(epoch, step) for epoch in epochs)
         # Hashing is slow, so the side has read ahead. Those rows must be used up before the clock starts.
         rows_per_second(epochs, data.rows, seconds * LEAD_IN)
         return {"digest": delivered, "rows_per_second": rows_per_second(epochs, data.rows, seconds)}

@@ -50,6 +50,7 @@ class Workload:
     exact: Callable[[Data, Batch], Batch] = lambda data, batch: batch  # what the digest covers; it checks the rest
     suffix: str = ""
     shards: int = 8
+    model: Callable[[], Callable[[Batch], object]] | None = None  # makes the step that takes each timed batch
 
     def data(self, cache: Path, scale: float = 1.0) -> Data:
         """The workload's shards, generated unless the cache has them. A folder appears only once it is complete."""

@@ -15,6 +15,7 @@ class Settings(NamedTuple):
     rounds: int
     seconds: float
     sides: list[str]
+    workloads: list[str] | None = None  # for a measure that runs on several; None for its own choice
 
     def data(self, workload: Workload) -> Data:
         return workload.data(Path(self.cache), self.scale)

@@ -2,6 +2,7 @@ import itertools
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -80,12 +81,14 @@ def test_chart_labels_each_bar_with_its_ratio(tmp_path):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_local_mode_and_the_bare_loop_give_the_workloads_rows(name, tmp_path):
-    workload = WORKLOADS[name]
+def test_local_mode_and_the_bare_loop_give_the_workloads_rows(name, tmp_path, monkeypatch):
+    workload = replace(WORKLOADS[name], model=None)
+    monkeypatch.setitem(WORKLOADS, name, workload)
     data = workload.data(tmp_path, scale=16 / workload.rows)
     assert trial.throughput(name, "local", data.folder, seconds=0)["digest"] == data.digest
-    totals = itertools.accumulate(workload.bare(data))
-    assert next(total for total in totals if total >= 16) == 16
+    if workload.bare:
+        totals = itertools.accumulate(workload.bare(data))
+        assert next(total for total in totals if total >= 16) == 16
 
 
 @pytest.mark.parametrize("change", [lambda images: images[::-1], lambda images: images[..., ::-1], np.int16])
