@@ -1,10 +1,12 @@
 """Times raydata_feed beside its peers, and prints a Markdown table."""
 
 import argparse
+import contextlib
 import json
 import math
 import os
 import platform
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -21,7 +23,7 @@ from benchmarks.workload import BARE, cores
 
 FIRST_BATCH = "first-batch"
 LIBRARIES = {"raydata-feed", "ray", "numpy", "pyarrow", "tensorflow", "tensorflow-cpu", "torch", "tfrecord"}
-LIBRARIES |= {"opencv-python-headless", "simplejpeg", "grain"}
+LIBRARIES |= {"opencv-python-headless", "simplejpeg", "grain", "pillow", "webdataset", "orjson"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -98,10 +100,18 @@ def _machine() -> dict[str, object]:
     installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
     return {
         "platform": platform.platform(),
+        "processor": _processor(),
         "cores": cores(),
         "python": platform.python_version(),
         "libraries": {name: installed[name] for name in sorted(LIBRARIES & installed.keys())},
     }
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.processor() or platform.machine()
 
 
 if __name__ == "__main__":

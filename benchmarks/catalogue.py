@@ -3,14 +3,18 @@
 from benchmarks import packing
 from benchmarks.cifar import CIFAR
 from benchmarks.clicks import CLICKS, CLICKS_GZIP
+from benchmarks.flat_tokens import FLAT_TOKENS
+from benchmarks.folder import FOLDER
 from benchmarks.jpeg import JPEG
 from benchmarks.measures import control_bytes, resume, scaling, shuffle_quality, trainer_cost, trainer_share
+from benchmarks.png import PNG
 from benchmarks.python import PYTHON
 from benchmarks.tables import CSV, PARQUET
+from benchmarks.tar_samples import WEBDATASET
 from benchmarks.tokens import TOKENS
 
 WORKLOADS = {workload.name: workload for workload in [CLICKS, TOKENS, CSV, PARQUET, CIFAR, JPEG, CLICKS_GZIP]}
-WORKLOADS |= {workload.name: workload for workload in [PYTHON]}
+WORKLOADS |= {workload.name: workload for workload in [PYTHON, PNG, FLAT_TOKENS, WEBDATASET, FOLDER]}
 MEASURES = {
     "trainer-share": trainer_share.measure,
     "trainer-cost": trainer_cost.measure,

@@ -1,28 +1,57 @@
-"""Merges the JSON files of runs on one machine into Markdown tables and a chart. A side's last figure stands."""
+"""Merges the JSON files of runs on one machine into Markdown tables and a chart.
+
+Where several runs timed a side, its figure is the median of their medians, and its range is theirs.
+"""
 
 import argparse
 import json
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.sides import MODES
-from benchmarks.timing import Figures
+from benchmarks.timing import Figures, summary
 from benchmarks.workload import BARE
 
 Results = dict[str, Figures]  # by workload or measure
 
 
-def merged(paths: Sequence[Path]) -> tuple[Results, int]:
-    """The results, and the number of cores that they were taken on."""
+def loaded(paths: Sequence[Path]) -> tuple[list[Results], dict[str, Any]]:
+    """Each run's results, and the machine that they were taken on."""
     reports = [json.loads(path.read_text()) for path in paths]
-    if len(cores := {report["machine"]["cores"] for report in reports}) > 1:
-        raise SystemExit(f"the files come from machines of {sorted(cores)} cores; merge only runs of one machine")
-    results: Results = {}
-    for report in reports:
-        for name, figures in report["results"].items():
-            results.setdefault(name, {}).update(figures)
-    return results, cores.pop()
+    if len(machines := {_hardware(report["machine"]) for report in reports}) > 1:
+        raise SystemExit(f"the files come from {' and '.join(sorted(machines))}; merge only runs of one machine")
+    return [report["results"] for report in reports], reports[-1]["machine"]
+
+
+def merged(runs: Sequence[Results]) -> Results:
+    found: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    for results in runs:
+        for name, sides in results.items():
+            for side, figures in sides.items():
+                found[name, side].append(figures)
+    merged: Results = defaultdict(dict)
+    for (name, side), (first, *others) in found.items():
+        medians = [figures["median"] for figures in (first, *others)]
+        merged[name][side] = first | summary(medians, first["unit"]) if others else first
+    return dict(merged)
+
+
+def headline(runs: Sequence[Results], machine: dict[str, Any]) -> str:
+    """A line for each workload. A ratio is taken within each run, since a machine's speed drifts between them."""
+    lines = [["Workload", "Runs", "Local, rows/s", "Fastest peer, rows/s", "Ratio, local", "Ratio, Ray"]]
+    for name, sides in merged(runs).items():
+        if name in WORKLOADS and (peer := fastest_peer(sides)):
+            paired = [results[name] for results in runs if {"local", peer} <= results.get(name, {}).keys()]
+            rates = (_ranged([run[side]["median"] for run in paired]) for side in ("local", peer))
+            ratios = ([run[mode]["median"] / run[peer]["median"] for run in paired if mode in run] for mode in MODES)
+            lines.append([name, str(len(paired)), next(rates), f"{peer} {next(rates)}", *map(_ranged, ratios)])
+    libraries = "".join(f", {name} {version}" for name, version in machine["libraries"].items())
+    setting = f"Medians of separate runs, with their range, on {_hardware(machine)}. Python {machine['python']}"
+    return f"{_markdown(lines)}\n\n{setting}{libraries}."
 
 
 def fastest_peer(sides: Figures) -> str | None:
@@ -75,6 +104,16 @@ def draw(results: Results, path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
+def _hardware(machine: dict[str, Any]) -> str:
+    return f"{machine['cores']} cores of {machine['processor']}"
+
+
+def _ranged(values: list[float]) -> str:
+    if len(values) < 2:
+        return "".join(map(_number, values))
+    return f"{_number(statistics.median(values))} ({_number(min(values))} to {_number(max(values))})"
+
+
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -89,8 +128,9 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the ratios")
     options = parser.parse_args()
-    results, cores = merged(options.files)
-    print(tables(results, cores))
+    runs, machine = loaded(options.files)
+    results = merged(runs)
+    print(headline(runs, machine), tables(results, machine["cores"]), sep="\n\n")
     if options.chart:
         draw(results, options.chart)
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from benchmarks.workload import Data, Epochs, Side
 
@@ -14,16 +14,20 @@ BUFFER_ROWS = 10_000  # of a peer's shuffle
 
 def our_sides(pipeline: Callable[[Data], Any]) -> dict[str, Side]:
     """Both modes, with default settings."""
-    return {mode: partial(_feed_epochs, pipeline, mode) for mode in MODES}
+    return {mode: OurSide(pipeline, mode) for mode in MODES}
 
 
-def _feed_epochs(pipeline: Callable[[Data], Any], mode: Literal["local", "ray"], data: Data) -> Epochs:
-    import raydata_feed as rf
+class OurSide(NamedTuple):
+    pipeline: Callable[[Data], Any]
+    mode: Literal["local", "ray"]
 
-    with rf.Feed(pipeline(data), mode=mode) as feed:
-        loader = feed.loader()
-        while True:
-            yield loader
+    def __call__(self, data: Data, **options: Any) -> Epochs:
+        import raydata_feed as rf
+
+        with rf.Feed(self.pipeline(data), mode=self.mode, **options) as feed:
+            loader = feed.loader()
+            while True:
+                yield loader
 
 
 def tf_data_sides(side: Callable[..., Epochs]) -> dict[str, Side]:

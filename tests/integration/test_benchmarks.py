@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import subprocess
@@ -11,7 +12,7 @@ from places import ROOT
 
 sys.path.append(str(ROOT))  # benchmarks/ is not installed with the package
 
-from benchmarks import clicks, harness, jpeg, report, trial
+from benchmarks import clicks, folder, harness, jpeg, report, trial
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.digest import WrongRows, digest, require_same_rows
 from benchmarks.measures.shuffle_quality import share_of_uniform
@@ -58,14 +59,15 @@ def test_check_refuses_read_only_batches():
 
 def saved(path, **rates):
     figures = {side.replace("_", "-"): summary(runs, "rows/s") for side, runs in rates.items()}
-    path.write_text(json.dumps({"machine": {"cores": 2}, "results": {"clicks": figures}}))
+    machine = {"cores": 2, "processor": "a Xeon", "python": "3.11", "libraries": {"ray": "2.61"}}
+    path.write_text(json.dumps({"machine": machine, "results": {"clicks": figures}}))
     return path
 
 
 def test_report_merges_runs_and_compares_medians_with_the_fastest_peer_and_the_limit(tmp_path):
-    first = saved(tmp_path / "first.json", local=[1], fast=[20, 20, 30], bare_loop=[50])
-    second = saved(tmp_path / "second.json", local=[90, 60, 10], slow=[1, 2, 99])
-    assert report.tables(*report.merged([first, second])).splitlines()[2:] == [
+    first = saved(tmp_path / "first.json", local=[90, 60, 10], fast=[20, 20, 30], bare_loop=[50])
+    second = saved(tmp_path / "second.json", slow=[1, 2, 99])
+    assert report.tables(report.merged(report.loaded([first, second])[0]), 2).splitlines()[2:] == [
         "| clicks | local | 60 rows/s | 10 to 90 | 3.00 | 60% |",
         "| clicks | fast | 20 rows/s | 20 to 30 | 1.00 | 20% |",
         "| clicks | bare-loop | 50 rows/s |  |  |  |",
@@ -73,9 +75,19 @@ def test_report_merges_runs_and_compares_medians_with_the_fastest_peer_and_the_l
     ]
 
 
+def test_headline_gives_medians_of_separate_runs_with_ratios_taken_within_each(tmp_path):
+    rates = [([1, 10, 99], [5]), ([40], [10]), ([90], [1, 6, 7])]
+    paths = [saved(tmp_path / f"{run}.json", local=ours, peer=peer) for run, (ours, peer) in enumerate(rates)]
+    assert report.headline(*report.loaded(paths)).splitlines()[2:] == [
+        "| clicks | 3 | 40 (10 to 90) | peer 6 (5 to 10) | 4 (2 to 15) |  |",
+        "",
+        "Medians of separate runs, with their range, on 2 cores of a Xeon. Python 3.11, ray 2.61.",
+    ]
+
+
 def test_chart_labels_each_bar_with_its_ratio(tmp_path):
     pytest.importorskip("matplotlib")
-    results, _ = report.merged([saved(tmp_path / "run.json", local=[74], ray=[26], peer=[20])])
+    results = report.merged(report.loaded([saved(tmp_path / "run.json", local=[74], ray=[26], peer=[20])])[0])
     report.draw(results, tmp_path / "chart.svg")
     assert all(label in (tmp_path / "chart.svg").read_text() for label in ("<!-- 3.7", "<!-- 1.3", "over peer"))
 
@@ -98,6 +110,16 @@ def test_jpeg_check_catches_other_pixels(change, tmp_path):
     assert list(jpeg.exact(data, {"id": ids, "image": images})) == ["id"]
     with pytest.raises(WrongRows, match="image"):
         jpeg.exact(data, {"id": ids, "image": change(images)})
+
+
+@pytest.mark.parametrize("change", [lambda images: images[::-1], lambda images: images[..., ::-1], np.zeros_like])
+def test_folder_check_catches_other_pixels(change, tmp_path):
+    data = folder.FOLDER.data(tmp_path, scale=0.001)
+    with contextlib.closing(folder.FOLDER.sides["local"](data)) as epochs:
+        [batch] = next(epochs)
+    assert digest([folder.exact(data, batch)]) == data.digest
+    with pytest.raises(WrongRows, match="levels from its crop"):
+        folder.exact(data, batch | {"image": change(batch["image"]).copy()})
 
 
 def test_shuffle_quality_is_near_0_for_sorted_labels_and_near_1_for_shuffled_ones():
