@@ -125,6 +125,10 @@ def list_tar_members(
     /,
 ) -> int: ...
 
+# png.c
+def unfilter_png(lines: memoryview, size: int, pixel_bytes: int, out: NDArray[np.uint8], /) -> bool:
+    """Undoes the filters of lines of `size` bytes, each after the byte that names its filter. False if one is unknown."""
+
 # parquet.c
 def find_row_groups(footer: memoryview, places: NDArray[np.int64], /) -> int:
     """Finds where the list of row groups starts, where each starts, and where the last ends.

@@ -1,4 +1,4 @@
-"""PNG, from bytes in memory to RGB pixels. Ours checks and inflates the chunks itself, and then calls OpenCV."""
+"""PNG, from bytes in memory to RGB pixels. Ours checks the chunks, inflates them with zlib, and undoes the filters."""
 
 import io
 import struct

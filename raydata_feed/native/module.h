@@ -13,6 +13,7 @@ extern PyMethodDef shuffle_methods[];
 extern PyMethodDef tar_methods[];
 extern PyMethodDef padding_methods[];
 extern PyMethodDef parquet_methods[];
+extern PyMethodDef png_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
 

@@ -29,6 +29,8 @@ def render(data: memoryview, cropping: Cropping, draws: Sequence[float], channel
         pixels = cv2.transpose(pixels)
     if image.orientation in _MIRRORS:
         pixels = cv2.flip(pixels, _MIRRORS[image.orientation])
+    if cut.source == cut.kept == (0, 0, cut.height, cut.width) == (0, 0, height, width):
+        return _with_channels(pixels, channels)
     pixels = pixels[_span(cut.source, pixels.shape[0] / height, pixels.shape[1] / width)]
     fits = out is not None and out.dtype == pixels.dtype and out.shape == (cut.height, cut.width, *pixels.shape[2:])
     pixels = _resized(pixels, cut, out if fits else None)

@@ -3,11 +3,11 @@
 A target makes and checks one case from a `Case`, which depends on the target's name and a seed alone.
 """
 
-from fuzz import archives, copies, examples, mixtures, texts
+from fuzz import archives, copies, examples, images, mixtures, texts
 
 # Each target's share of the time, in percent.
 TARGETS = {
-    "example": (examples.check_examples, 36),
+    "example": (examples.check_examples, 33),
     "tfrecord": (examples.check_tfrecord, 22),
     "csv": (texts.check_csv, 11),
     "jsonl": (texts.check_jsonl, 10),
@@ -15,4 +15,5 @@ TARGETS = {
     "tar": (archives.check_tar, 9),
     "copies": (copies.check_copies, 7),
     "mixtures": (mixtures.check_mixtures, 2),
+    "png": (images.check_pngs, 3),
 }

@@ -37,3 +37,8 @@ def test_zeros_in_a_long_tar_name_are_damage(tmp_path, format, start, size):
     (tmp_path / "a").write_bytes(file.getvalue())
     with pytest.raises(rf.DataError, match="damaged"):
         list(rf.read_webdataset(tmp_path))
+
+
+def test_every_kind_of_png_gives_its_samples_under_every_filter(tmp_path):
+    for seed in range(300):
+        TARGETS["png"][0](Case("png", seed, tmp_path))

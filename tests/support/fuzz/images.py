@@ -1,0 +1,49 @@
+"""A target for PNG: random samples of every colour type and depth, under random filters, interlaced or not."""
+
+import struct
+import zlib
+
+import numpy as np
+
+from raydata_feed.stages.images.header import BadImage
+from raydata_feed.stages.images.png import Png
+
+KINDS = {0: (1, [1, 2, 4, 8, 16]), 2: (3, [8, 16]), 4: (2, [8, 16]), 6: (4, [8, 16])}  # samples, and their depths
+ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
+
+
+def check_pngs(case):
+    colour, (count, depths) = case.choice(list(KINDS.items()))
+    depth, interlaced, height, width = case.choice(depths), case.one_in(2), case.randint(1, 11), case.randint(1, 11)
+    levels = case.choice([range(1 << depth), [0, 1, (1 << depth) - 1]])  # few levels make ties for Paeth's filter
+    samples = np.reshape(case.choices(levels, k=height * width * count), (height, width, count))
+    parts = [samples[top::down, left::across] for top, left, down, across in ADAM7] if interlaced else [samples]
+    lines = b"".join(line for part in parts if part.size for line in filtered(case, part, depth))
+    header = struct.pack(">IIBBHB", width, height, depth, colour, 0, interlaced)
+
+    expected = samples[..., [0, 0, 0, 1]] if count == 2 else samples * max(255 // ((1 << depth) - 1), 1)
+    assert np.array_equal(np.atleast_3d(decoded(header, lines)), expected)
+    case.counts.update(pixels=height * width)
+    try:
+        decoded(*case.choice([(case.mutate(header), lines), (header, case.mutate(lines))]))
+    except BadImage:
+        case.counts.update(refused=1)
+
+
+def filtered(case, part, depth):
+    bits = part[..., None] >> np.arange(depth)[::-1] & 1
+    plain = np.packbits(bits.reshape(len(part), -1), axis=1).astype(int)
+    pixel = max(part.shape[2] * depth // 8, 1)
+    padded = np.pad(plain, ((1, 0), (pixel, 0)))
+    left, up, corner = neighbours = np.stack([padded[1:, :-pixel], padded[:-1, pixel:], padded[:-1, :-pixel]])
+    paeth = np.choose(abs(left + up - corner - neighbours).argmin(axis=0), neighbours)
+    for row, line in enumerate(plain):
+        filter = case.randrange(5)
+        guesses = [0 * left, left, up, (left + up) // 2, paeth][filter]
+        yield bytes([filter, *(line - guesses[row]) % 256])
+
+
+def decoded(header, lines):
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND"]
+    framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
+    return Png(memoryview(b"\x89PNG\r\n\x1a\n" + b"".join(framed))).decode(1)
