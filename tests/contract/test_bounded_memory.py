@@ -1,30 +1,27 @@
 """Memory follows the buffer and the prefetch budget, not the data. Each measurement has a process of its own."""
 
 import gzip
-import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from memory import measured
 
 import raydata_feed as rf
 
 MB = 1 << 20
 PEAKS = """
-import json, sys, time
-import raydata_feed as rf
+import json, sys
+import memory, raydata_feed as rf
 
 folder, epochs, shuffle, feed = json.loads(sys.argv[1])
-peaks = []
+peak, peaks = memory.Peak(), []
 with rf.load(rf.read_tfrecord(folder).shuffle(**shuffle).batch(1000), epochs=epochs, readers=2, **feed) as loader:
     for epoch in loader.epochs():
         for batch in loader:
-            used = -1
-            while loader.step % 20 == 1 and -used + (used := time.process_time()) > 0.005:
-                time.sleep(0.05)  # until the readers rest, with every buffer full
-        peaks.append(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+            if loader.step % 100 == 1:
+                memory.until_readers_rest(0.05)
+        peaks.append(peak.mebibytes())
 print(json.dumps(peaks))
 """
 SPILLS = """
@@ -45,11 +42,6 @@ with rf.load(data.batch(1000), mode="ray", epochs=1) as loader:
 assert rows == store // 400
 print(json.dumps([stats.spilled_bytes_total, stats.object_store_bytes_fallback]))
 """
-
-
-def measured(script, *arguments):
-    output = subprocess.run([sys.executable, "-c", script, json.dumps(arguments)], stdout=subprocess.PIPE, check=True)
-    return json.loads(output.stdout.splitlines()[-1])
 
 
 def write(folder, kind, megabytes):
@@ -78,22 +70,22 @@ def test_ten_times_the_data_takes_no_more_memory(tmp_path, kind):
         peaks = measured(PEAKS, usual, 10, {}, {})[-1], measured(PEAKS, large, 1, {}, {})[-1]
     finally:
         shutil.rmtree(tmp_path)
-    print(kind, [peak >> 10 for peak in peaks], "MiB")
+    print(kind, peaks, "MiB")
     assert peaks[1] < 1.1 * peaks[0]
 
 
 @pytest.mark.slow
 def test_memory_is_flat_over_30_epochs(tmp_path):
     peaks = measured(PEAKS, write(tmp_path / "data", "many", 240), 30, {}, {})
-    print([peak >> 10 for peak in peaks], "MiB")
+    print(peaks, "MiB")
     assert peaks[-1] < 1.1 * peaks[4]
 
 
 @pytest.mark.slow
 def test_a_slow_trainer_holds_back_the_readers(tmp_path):
-    small = {"buffer_bytes": 4 * MB}, {"prefetch_bytes": 4 * MB}
+    small = {"buffer_bytes": 4 * MB}, {"prefetch_bytes": 4 * MB, "readers_in": "processes"}
     little = measured(PEAKS, write(tmp_path / "little", "many", 40), 1, *small)[-1]
-    assert measured(PEAKS, write(tmp_path / "much", "one", 400), 1, *small)[-1] < little + 60 * 1024
+    assert measured(PEAKS, write(tmp_path / "much", "one", 400), 1, *small)[-1] < little + 60
 
 
 @pytest.mark.slow

@@ -1,19 +1,17 @@
 """Memory follows the sizes that are seen while running, whatever the sample showed."""
 
-import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from feeding import order, run, sequence
+from memory import measured
 
 import raydata_feed as rf
 
 MB = 1 << 20
 PEAK = """
-import json, sys, time
-import numpy as np, raydata_feed as rf
+import json, sys
+import memory, numpy as np, raydata_feed as rf
 
 def rows_of(size):
     return lambda row: {"id": row["id"], "x": np.full(size, 1, np.uint8)}
@@ -24,20 +22,19 @@ def mix(sources):
 late = lambda row: row["id"] >= 5000  # no row of the sample passes
 ids = rf.range(100_000)
 pipeline, steps, folder = json.loads(sys.argv[1])
+peak = memory.Peak()
 with rf.load(eval(pipeline), readers=2) as loader:
     for batch in loader.steps(steps):
-        used = -1
-        while loader.step % (steps // 4) == 1 and -used + (used := time.process_time()) > 0.005:
-            time.sleep(0.2)  # until the readers rest, with every buffer full
+        if loader.step % (steps // 4) == 1:
+            memory.until_readers_rest(0.2)
 assert loader.step == steps
-print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10)
+print(peak.mebibytes())
 """
 
 
 def peak(pipeline, steps, folder=None):
-    """In MiB, of a process that takes these steps."""
-    command = [sys.executable, "-c", PEAK, json.dumps([pipeline, steps, folder])]
-    found = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    """In MiB, of a process that takes these steps, with its readers."""
+    found = measured(PEAK, pipeline, steps, folder)
     print(pipeline, found, "MiB")
     return found
 
