@@ -81,6 +81,10 @@ class Pool:
         if len(suspects) == len(outputs) and all(output.serial in serials for output in suspects):
             await self._remake([output for output in suspects if output.node not in live] or suspects)
 
+    def refs(self) -> list[Any]:
+        """Those of all the outputs that are held."""
+        return [output.ref for output in self._outputs if output.ref is not None]
+
     def close(self) -> None:
         """Fails the tasks that still wait for a reader, and lets go of all rows without waiting for the collector."""
         self._closed = True

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import rows_between
 from raydata_feed.columns.origin import Rows
+from raydata_feed.reader.allocators import release_free_memory
 from raydata_feed.reader.reader import Reader, Runs, Task
 from raydata_feed.reader.tasks.read import Read
 
@@ -41,12 +39,5 @@ class Gather(Task[None]):
         with reader.timing("shuffle"):
             pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
             if self.oversized or pieces[0].num_columns > WIDE_COLUMNS:
-                _release_free_memory()
+                release_free_memory()
             return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows, reader.allocate), None
-
-
-def _release_free_memory() -> None:
-    """Allocators keep over 100 MiB that large or wide rows have freed. Getting it again takes time."""
-    pa.default_memory_pool().release_unused()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's, which serves numpy
-        trim(0)

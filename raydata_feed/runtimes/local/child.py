@@ -21,7 +21,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from raydata_feed.errors import FeedError
+from raydata_feed.ordering import RULES
+from raydata_feed.plan.sizes import Survey
 from raydata_feed.protocol.reader import Outcome
+from raydata_feed.reader.allocators import release_free_memory
 from raydata_feed.reader.reader import Reader, Task
 from raydata_feed.runtimes.local import pickling
 from raydata_feed.runtimes.local.shared_memory import Arena, Extent
@@ -63,6 +66,8 @@ class _Server(logging.Handler):
             outcome, outputs = self._run(reader, *pickle.loads(stream.read(int.from_bytes(length))))
             self._arena.free(self._made.values())
             self._made.clear()
+            if isinstance(outcome, Outcome) and _leaves_large_holes(outcome):
+                release_free_memory()
             self._send(Answer(outcome, outputs, list(self._inputs)))
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -89,6 +94,11 @@ class _Server(logging.Handler):
     def _send(self, message: object) -> None:
         with self._sending:
             self._connection.sendall(framed(message))
+
+
+def _leaves_large_holes(outcome: Outcome) -> bool:
+    """Whether a task was the survey, or made very large rows."""
+    return isinstance(outcome.value, Survey) or sum(outcome.sizes) > RULES.call_bytes * sum(outcome.counts)
 
 
 def main(parent: int, connection_file: int, arena_file: int, work_file: int) -> None:

@@ -28,6 +28,7 @@ from raydata_feed.formats.source import Source
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.sizes import Survey
 from raydata_feed.protocol.reader import Outcome, ReaderLost
+from raydata_feed.reader.allocators import release_free_memory
 from raydata_feed.reader.tasks.survey import MakeSurvey
 from raydata_feed.runtimes.local import pickling
 from raydata_feed.runtimes.local.processes import ReaderProcess
@@ -39,6 +40,7 @@ ReadersIn: TypeAlias = Literal["threads", "processes"]
 
 MOST_DEFAULT_THREADS = 8  # more mostly wait for each other's turn with the GIL
 MOST_DEFAULT_PROCESSES = 32  # a window has as many lanes
+RELEASE_BYTES = 32 << 20
 
 
 class LocalReaders:
@@ -123,12 +125,28 @@ class LocalReaders:
             for process in self._ready:  # left over, if the feed was resized meanwhile
                 process.stop()
             self._ready = []
+            await self._release_threads_memory()
+
+    async def _release_threads_memory(self) -> None:
+        """Moves their rows to the shared memory. Left here, they would add to all that the processes make."""
+        assert self._shared is not None
+        moved = RELEASE_BYTES
+        for stored in self.pool.refs():
+            if moved >= RELEASE_BYTES:
+                moved = 0
+                release_free_memory()
+            moved += sum(extent.size for extent in stored.shared(self._shared[0]).packed.extents)
+        stored = None
+        for pause in (0, 0.1, 1, 10):  # the threads' last tasks and the trainer's batches go later
+            await asyncio.sleep(pause)
+            release_free_memory()
 
     async def _start_processes(self, work: Work, compared: Survey | None) -> bool:
         """Returns whether they have started, and give the rows of the survey that they are compared with."""
         self._may_move, count = False, self._size(MOST_DEFAULT_PROCESSES)
         try:
             with self._threads_paused():
+                release_free_memory()
                 self._shared = Arena.create(), await _pickled(work, count)
                 start = partial(self._new_process, *self._shared)
                 started = [start() for _ in range(count)]

@@ -84,14 +84,16 @@ class Stored:
         self._rows, self._view = rows, view
 
     def rows(self) -> Any:
-        if self._rows is None and self._view is not None:
+        if (rows := self._rows) is None:
+            assert self._view is not None
             FORKS.watch(self._view)
-            self._rows = self._view.unpack()
-        return self._rows
+            rows = self._rows = self._view.unpack()
+        return rows
 
     def shared(self, arena: Arena) -> View:
         if self._view is None:
             self._view = owning_view(arena, pack(arena, self.rows(), {}))
+            self._rows = None  # after the line above, since another thread may be in `rows`
         return self._view
 
 
