@@ -40,7 +40,7 @@ class Rules(NamedTuple):
     epoch_calls: int = 64  # a small dataset is still cut into this many calls, since its stages may be slow
     call_rows: int = 65_536  # the most in a call
     slow_call_rows: int = 1024  # the same for a stage that works a row at a time, since the first batch waits for one
-    most_streams: int = 1024  # beyond this, neighbouring row groups share a stream
+    most_streams: int = 1 << 16  # beyond this, neighbouring row groups share a stream
     # Data that needs proof of its boundaries is read in each file's own order, which proves them with no scan, if it
     # has this many bytes and is this many times its largest file. Fewer files would not mix well that way.
     tracked_bytes: int = 1 << 30
@@ -59,6 +59,12 @@ class Rules(NamedTuple):
     least_bucket_rows: int = 4096
     most_bucket_bytes: int = 128 << 20
     fetch_call_rows: int = 256  # items of `from_source` in a call, for which the first batch may wait
+    # A stream gives a window rows from one place. So many compressed files are read side by side, each with this much
+    # of the buffer; and where that is too few places, the rows of each read are spread over several windows.
+    open_files: int = 768
+    open_file_bytes: int = 160 << 10
+    least_places: int = 640
+    most_spread: int = 8
 
     def call_share(self, share: float) -> float:
         """The share of the usual call for a source with this share of the usual memory. Small calls are slow."""
@@ -67,7 +73,9 @@ class Rules(NamedTuple):
 
 RULES = Rules()
 # A checkpoint of version 1 holds the sizes that the second group of rules gave, and none of the rules themselves.
-RULES_OF_VERSION_1 = Rules(32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False)
+RULES_OF_VERSION_1 = Rules(
+    32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False
+)._replace(most_streams=1024, open_files=0, least_places=0)
 
 # The limits of each format's sample, which decides types and the sizes of blocks.
 

@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     buffer: int = 0  # the decoded bytes that a window aims for; 0 for the shuffle's own
     streams: int = RULES_OF_VERSION_1.lanes  # open side by side
     tracks: int = 0  # if not 0, this many files are under way, and each is read from its start to its end
+    spread: int = 1  # the rows that a window reads from streams go to this many windows: itself and the next ones
 
 
 class Estimate(NamedTuple):
@@ -52,6 +53,7 @@ class Estimate(NamedTuple):
     grouped: bool = False  # whether such a call should be full, which takes a block of its size
     guessed: bool = False  # whether a block's first boundary needs proof
     share: float = 1  # of the usual memory
+    held: float = math.inf  # the bytes that an open stream holds of an unfinished record; unknown unless it inflates
 
 
 def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules: Rules) -> Layout:
@@ -70,18 +72,47 @@ def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules:
         block = max(min(max(total / rules.epoch_calls, least), most), record)
     if estimate.grouped:
         block = max(block, 0.9 * estimate.stage_rows * record)
-    if estimate.grain <= call:
-        layout = Layout(max(1, math.ceil(block), estimate.grain), window, 0)
+    size = max(1, math.ceil(block))
+    segment = size * math.ceil(max(estimate.grain, total / rules.most_streams) / size)
+    # Grains that give a window too few places are read as streams, which can be spread; but not many to a stream.
+    coarse = 0 < 2 * window < total and estimate.grain * rules.least_places > window
+    if estimate.grain > call or (
+        coarse and size < estimate.grain and 2 * segment <= estimate.grain * rules.most_spread
+    ):
+        layout = Layout(size, window, segment)
     else:
-        size = max(1, math.ceil(block))
-        layout = Layout(size, window, size * math.ceil(max(estimate.grain, total / rules.most_streams) / size))
-    if window and (layout.segment or shards.streamed.any()):
-        layout = layout._replace(streams=max(1, min(round(2 * rules.lanes * estimate.share), rules.lanes)))
+        layout = Layout(max(size, estimate.grain), window, 0)
+    if buffer_bytes and (layout.segment or shards.streamed.any()):
+        layout = _with_streams(layout, shards, estimate, buffer_bytes, rules)
     plain = shards.sizes[~shards.streamed]
     least_tracked = max(window, rules.tracked_bytes, rules.tracked_files * plain.max(initial=0))
     if window and estimate.guessed and plain.sum() > least_tracked:
         layout = layout._replace(tracks=rules.window_blocks)
     return layout
+
+
+def _with_streams(layout: Layout, shards: Shards, estimate: Estimate, buffer_bytes: int, rules: Rules) -> Layout:
+    """Has each window draw from enough places of the streams."""
+    total, streams = int(shards.sizes.sum()), max(1, min(round(2 * rules.lanes * estimate.share), rules.lanes))
+    if total <= 2 * layout.window:  # a window holds half of the data
+        return layout._replace(streams=streams)
+    fitting = int(buffer_bytes / max(rules.open_file_bytes, 4 * estimate.held))
+    streams = max(streams, min(rules.open_files, fitting, layout.window // layout.block))
+    sizes = shards.sizes if layout.segment else shards.sizes[shards.streamed]
+    count = int(np.ceil(sizes / layout.segment).sum()) if layout.segment else len(sizes)
+    places = min(count, streams) + count * layout.window / total  # those that are open, and those that a window opens
+    if places >= rules.least_places or 2 * sizes.sum() < total:
+        return layout._replace(streams=streams)
+    return layout._replace(streams=streams, spread=min(math.ceil(rules.window_blocks / places), rules.most_spread))
+
+
+class Spread(NamedTuple):
+    """Says that a lane's blocks are those of its latest reads, and that only a share of their rows is this window's."""
+
+    key: int  # that picks each row's window
+    window: int
+    width: int  # the windows that share a read's rows
+    reads: Ints  # for each of the lane's rows of blocks, the window that reads it; ascending
 
 
 class Lane(NamedTuple):
@@ -91,15 +122,17 @@ class Lane(NamedTuple):
     streamed: bool
     blocks: Ints  # rows of (shard, start, stop); one row stands for a run of blocks of a stream
     size: int
+    spread: Spread | None = None
 
     @staticmethod
     def of(number: int, streamed: bool, blocks: Ints) -> Lane:
         return Lane(number, streamed, blocks, int((blocks[:, 2] - blocks[:, 1]).sum()))
 
     def continues(self, layout: Layout) -> bool:
-        """Whether it starts in the middle of a stream, where the lane's previous call ended."""
-        start = int(self.blocks[0, 1])
-        return self.streamed and bool(start % layout.segment if layout.segment else start)
+        """Whether it needs what the lane's previous call left: an open stream, or rows for this window."""
+        starts = self.blocks[:, 1]
+        inner = (starts % layout.segment if layout.segment else starts).any()
+        return self.streamed and bool(inner or (self.spread and self.spread.reads[0] < self.spread.window))
 
 
 def segment_of(layout: Layout, shard_size: int, offset: int) -> tuple[int, int]:
@@ -124,13 +157,20 @@ class _Blocks:
         start = self.runs[run, 1] + (numbers - self._ends[run] + self.counts[run]) * self._block
         return np.stack([self.runs[run, 0], start, np.minimum(start + self._block, self.runs[run, 2])], axis=1)
 
-    def between(self, first: int, last: int) -> Ints:
-        """Blocks `first` to `last`, both included, with neighbours in a run joined."""
-        low, high = np.searchsorted(self._ends, [first, last], "right")
-        joined = self.runs[low : high + 1].copy()
-        ends = self.at(np.array([first, last]))
-        joined[0, 1], joined[-1, 2] = ends[0, 1], ends[1, 2]
-        return joined
+    def between(self, firsts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """The blocks of these ranges of numbers, with neighbours in a run joined, and the range that each is from."""
+        low, high = self._ends.searchsorted(firsts, "right"), self._ends.searchsorted(stops - 1, "right") + 1
+        range_, run = _counted(low, np.where(firsts < stops, high, low))
+        joined = self.at(np.maximum(firsts[range_], (self._ends[run] - self.counts[run])))
+        joined[:, 2] = self.at(np.minimum(stops[range_], self._ends[run]) - 1)[:, 2]
+        return joined, range_
+
+
+def _counted(firsts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """For every number in these ranges, which range it is in, and the number."""
+    counts = stops - firsts
+    range_ = np.arange(len(counts)).repeat(counts)
+    return range_, np.arange(len(range_)) + (stops - np.cumsum(counts))[range_]
 
 
 def _clipped(runs: Ints, mark: SliceMark, block: int) -> Ints:
@@ -158,11 +198,14 @@ class Plan:
         self._plain = _Blocks(runs[~is_stream], layout.block)
         total = int((runs[:, 2] - runs[:, 1]).sum())
         self._tracked: tuple[int, _Blocks, Ints] | None = None  # the latest epoch's
+        self._lined: tuple[int, _Blocks, Ints] | None = None  # the same
         if layout.window:
-            self.windows = -(-total // layout.window)
+            self._reads = -(-total // layout.window)  # the windows that read from streams
+            self._spread = min(layout.spread, self._reads) if is_stream.any() else 1
+            self.windows = self._reads + self._spread - 1
             streams = runs[is_stream]
             edges = np.flatnonzero(np.diff(_dealt(streams, layout.streams))) + 1
-            self._stream_lanes = np.split(streams, edges) if len(streams) else []
+            self._lines = np.split(streams, edges) if len(streams) else []
         else:
             # In file order, a window is one block, or several where the shards are smaller than a block.
             self._stride = 1 if is_stream.any() else max(1, layout.block * self._all.count // max(total, 1))
@@ -211,11 +254,10 @@ class Plan:
     def _follow(self, key: int, window: int) -> list[Lane]:
         """Takes the next blocks of each track. A track is a few neighbouring files, one after the other."""
         (line, firsts), (_, stops) = self._reached(key, window), self._reached(key, window + 1)
-        counts = stops - firsts
-        track = np.arange(len(counts)).repeat(counts)
-        blocks = line.at(np.arange(len(track)) + (stops - np.cumsum(counts))[track])
+        track, numbers = _counted(firsts, stops)
+        blocks = line.at(numbers)
         order = np.lexsort((blocks[:, 1], blocks[:, 0]))
-        parts = np.split(blocks[order], np.searchsorted(track * self._lanes // len(counts), np.arange(1, self._lanes)))
+        parts = np.split(blocks[order], np.searchsorted(track * self._lanes // len(stops), np.arange(1, self._lanes)))
         return [Lane.of(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
 
     def _reached(self, key: int, window: int) -> tuple[_Blocks, Ints]:
@@ -243,16 +285,36 @@ class Plan:
         return [Lane.of(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
 
     def _advance(self, key: int, window: int) -> list[Lane]:
-        """Each lane goes through its streams in the epoch's order, at the pace that ends them with the last window."""
-        lanes = []
-        for number, streams in enumerate(self._stream_lanes):
-            if self.windows > 1:
-                streams = streams[hashing.permutation(hashing.key(key, number), len(streams))]
-            line = _Blocks(streams, self.layout.block)
-            first, stop = (line.count * edge // self.windows for edge in (window, window + 1))
-            if first < stop:
-                lanes.append(Lane.of(number, True, line.between(first, stop - 1)))
-        return lanes
+        """Each line of streams is read at the pace that ends it with the last read. Neighbouring lines share a lane."""
+        if not self._lines:
+            return []
+        (blocks, edges), lines = self._lined_up(key), np.arange(len(self._lines))
+        lanes = min(len(lines), self._lanes)
+        # Many lines have few blocks in a window, so each rounds its pace at other windows.
+        phases = (hashing.scramble(key, lines) % np.uint64(self._reads)).astype(np.int64) * (len(lines) > lanes)
+        reads = np.arange(max(0, window + 1 - self._spread), min(window + 1, self._reads) + 1)
+        reached = edges[:-1] + (np.diff(edges) * reads[:, None] + phases) // self._reads
+        runs, range_ = blocks.between(reached[:-1].ravel(), reached[1:].ravel())
+        read, lane_of = reads[range_ // len(lines)], range_ % len(lines) * lanes // len(lines)
+        found = []
+        for number in np.unique(lane_of).tolist():
+            lane = Lane.of(number, True, runs[own := lane_of == number])
+            if self._spread > 1:
+                spread = Spread(hashing.key(key, "spread"), window, self._spread, read[own])
+                lane = lane._replace(size=-(-lane.size // self._spread), spread=spread)
+            found.append(lane)
+        return found
+
+    def _lined_up(self, key: int) -> tuple[_Blocks, Ints]:
+        """The streams' blocks, line after line and each in the epoch's order, and where the lines start and end."""
+        if self._lined is None or self._lined[0] != key:
+            lines = [
+                streams[hashing.permutation(hashing.key(key, number), len(streams))] if self._reads > 1 else streams
+                for number, streams in enumerate(self._lines)
+            ]
+            blocks = _Blocks(np.concatenate(lines), self.layout.block)
+            self._lined = key, blocks, np.append(0, np.cumsum(blocks.counts)[np.cumsum(list(map(len, lines))) - 1])
+        return self._lined[1:]
 
 
 def _dealt(runs: Ints, count: int) -> Ints:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
 
 import numpy as np
 
+from raydata_feed import hashing
 from raydata_feed.columns.joining import runs_of
 from raydata_feed.columns.origin import Rows, counts_from
-from raydata_feed.formats.source import Block, Boundaries, Edge, Report
+from raydata_feed.formats.records.source import RecordSource
+from raydata_feed.formats.source import Block, Boundaries, Edge, Report, Stream
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.windows import Lane, SliceMark, segment_of
+from raydata_feed.plan.windows import Ints, Lane, SliceMark, Spread, segment_of
+from raydata_feed.reader.backlog import dealt, groups_of
 from raydata_feed.reader.caching import Entry
-from raydata_feed.reader.reader import Reader, in_small_calls
+from raydata_feed.reader.reader import Reader, T, in_small_calls
+from raydata_feed.storage.compression import Compressible
 
 
 class Blocks:
@@ -29,21 +34,76 @@ class Blocks:
             reader.survey.plan_sizes.layouts[source],
             reader.survey.plan_sizes.chain_rows[chain],
         )
+        self._row_by_row = all(stage.row_by_row for stage in self._stages)
+        self._caches = reader.work.chains[chain].cache is not None and not reader.tracing
 
     def lane(self, lane: Lane, afresh: bool = False) -> Iterator[Rows]:
         """`afresh` says that what the cache holds of its blocks may be wrong."""
-        blocks = list(map(Block._make, lane.blocks.tolist()))
-        marks, size = self._layout.marks, self._layout.block
+        if lane.spread is not None:
+            return self._spread(lane, lane.spread, afresh)
+        return self._fetched(lane.blocks, self._runs(list(map(Block._make, lane.blocks.tolist())), afresh))
+
+    def _spread(self, lane: Lane, spread: Spread, afresh: bool) -> Iterator[Rows]:
+        """This window's share of the lane's reads. What they hold for later windows waits in the reader's backlog."""
+        reader, name = self._reader, (self._number, lane.number)
+        with reader.backlog.turn(self._epoch, name, spread.window) as waiting:
+            yield from reader.timed("shuffle", waiting.due())
+            for read in np.unique(spread.reads).tolist():
+                runs, age = lane.blocks[spread.reads == read], spread.window - read
+                if age and waiting.whole:
+                    continue
+                shares = self._fetched(runs, self._shares(runs, spread, age, afresh))
+                for delay, rows in _unreported(shares, reader.report) if age else shares:
+                    if delay == age:
+                        yield rows
+                    elif delay > age:
+                        with reader.timing("shuffle"):
+                            waiting.add(read + delay, rows)
+                    del rows
+            waiting.wanted = spread.reads[-1] + spread.width > spread.window + 1
+
+    def _shares(self, runs: Ints, spread: Spread, age: int, afresh: bool) -> Iterator[tuple[int, Rows]]:
+        """A read's rows, each with the number of windows by which it is delayed. Those below `age` may be left out."""
+        blocks = list(map(Block._make, runs.tolist()))
+        if self._row_by_row:
+            for group in groups_of(self._runs(blocks, afresh)):
+                with self._reader.timing("shuffle"):
+                    shares = dealt(group, spread)
+                del group[:]
+                while shares:
+                    yield shares.pop()
+            return
+        # An edit may change which rows a call makes. A resume notices that only if they all go to one window.
+        for block in self._split(blocks):
+            # Neighbours go to different windows, so that each gets the same amount.
+            turn, place = divmod(block.start // self._layout.block, spread.width)
+            if (delay := (hashing.key(spread.key, block.shard, turn) + place) % spread.width) >= age:
+                yield from zip(repeat(delay), self._runs([block], afresh))
+
+    def _fetched(self, runs: Ints, batches: Iterator[T]) -> Iterator[T]:
+        """Has an object store send the bytes of a lane's compressed files together."""
+        if self._streamed and len(runs) > 1 and self._caches:
+            store, firsts = self._reader.store(self._chain), np.minimum(runs[:, 1] + self._layout.block, runs[:, 2])
+            runs = runs[[(self._chain, tuple(block)) not in store for block in np.c_[runs[:, :2], firsts].tolist()]]
+        if not (self._streamed and len(runs) > 1 and isinstance(self._source, Compressible)):
+            yield from batches
+            return
+        with self._source.compressions.fetched(*runs.T.copy()):
+            yield from batches
+
+    def _split(self, runs: list[Block]) -> list[Block]:
+        size = self._layout.block
+        return [
+            Block(shard, cut, min(cut + size, stop)) for shard, start, stop in runs for cut in range(start, stop, size)
+        ]
+
+    def _runs(self, blocks: list[Block], afresh: bool) -> Iterator[Rows]:
+        marks, cached = self._layout.marks, self._caches
         # A stage that sees several rows at once gets the same calls in every epoch, so they never span two blocks.
-        apart = self._reader.tracing or not all(stage.row_by_row for stage in self._stages)
-        cached = self._reader.work.chains[self._chain].cache is not None and not self._reader.tracing
+        apart = self._reader.tracing or not self._row_by_row
         if not (apart or marks or cached):
             return self.rows(blocks)
-        blocks = [
-            Block(shard, cut, min(cut + size, stop))
-            for shard, start, stop in blocks
-            for cut in range(start, stop, size)
-        ]
+        blocks = self._split(blocks)
         for block in blocks if cached and afresh else ():
             self._reader.store(self._chain).discard((self._chain, block))
         marked = {mark[1:3] for mark in marks}
@@ -124,7 +184,7 @@ class Blocks:
     def _decode(self, blocks: list[Block]) -> Iterator[Rows]:
         report = self._reader.report
         if self._streamed:
-            batches: Iterator[Rows] = (rows for block in blocks for rows in self._stream(block))
+            batches = self._from_streams(blocks)
         else:
             batches = self._source.read_proved(blocks, report, self._proved)
         skipped = report.skipped
@@ -135,24 +195,46 @@ class Blocks:
             skipped = report.skipped  # the stages may have added theirs, or another call may have begun
         report.undecoded += report.skipped - skipped
 
-    def _stream(self, block: Block) -> Iterator[Rows]:
-        streams, size = self._reader.streams, int(self._source.shards.sizes[block.shard])
-        segment = Block(block.shard, *segment_of(self._layout, size, block.start))
-        key = (self._epoch, (self._number, segment))
-        if key in streams and streams[key][0] <= block.start:
-            offset, stream = streams.pop(key)
-        else:
-            offset, stream = segment.start, self._source.stream(segment)
-        kept = False
-        try:
-            if offset < block.start:
-                stream.skip(block.start)
-            yield from stream.read(block.stop, self._reader.report)
-            if kept := block.stop < segment.stop and key not in streams:
-                streams[key] = block.stop, stream
-        finally:
-            if not kept:
-                stream.close()
+    def _from_streams(self, blocks: list[Block]) -> Iterator[Rows]:
+        with closing(self._streams(blocks)) as reads:
+            if isinstance(self._source, RecordSource):
+                yield from self._source.read_streams(reads, self._reader.report)
+            else:
+                for stream, stop in reads:
+                    yield from stream.read(stop, self._reader.report)
+
+    def _streams(self, blocks: list[Block]) -> Generator[tuple[Stream, int], None, None]:
+        """For each block its stream, moved to the block's start, and its stop. Each is read before the next is got."""
+        streams = self._reader.streams
+        for block in blocks:
+            size = int(self._source.shards.sizes[block.shard])
+            segment = Block(block.shard, *segment_of(self._layout, size, block.start))
+            key = (self._epoch, (self._number, segment))
+            if key in streams and streams[key][0] <= block.start:
+                offset, stream = streams.pop(key)
+            else:
+                offset, stream = segment.start, self._source.stream(segment)
+            kept = False
+            try:
+                if offset < block.start:
+                    stream.skip(block.start)
+                yield stream, block.stop
+                if kept := block.stop < segment.stop and key not in streams:
+                    streams[key] = block.stop, stream
+            finally:
+                if not kept:
+                    stream.close()
+
+
+def _unreported(items: Iterator[T], report: Report) -> Iterator[T]:
+    """For what is read a second time. Its records and damage were counted the first time."""
+    while True:
+        before = report.copy()
+        item = next(items, None)
+        report.restore(before)
+        if item is None:
+            return
+        yield item
 
 
 def _left(mark: SliceMark, block: Block) -> int:

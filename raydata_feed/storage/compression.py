@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from enum import IntEnum
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng as zlib  # which inflates to the same bytes over twice as fast
 
 from raydata_feed.errors import DataError
 from raydata_feed.storage.base import Ints, Storage
@@ -101,6 +102,19 @@ class Compressions:
                     "end the names of gzip files, and no others, in .gz, and those of zlib files in .zlib",
                     self._storage.paths[shard],
                 )
+        self._presumed[shards] = False
+
+    def fetched(self, shards: Ints, starts: Ints, stops: Ints) -> AbstractContextManager[None]:
+        """Makes the requests that inflating these ranges would make one after another, all at once."""
+        self.check(shards)
+        return self._storage.fetched(shards, starts, stops)
+
+
+@runtime_checkable
+class Compressible(Protocol):
+    """A source whose streams are compressed files. An open one takes little memory: 40 KiB, and part of a record."""
+
+    compressions: Compressions
 
 
 def _tell(head: bytes) -> Compression:

@@ -34,6 +34,7 @@ from numpy.typing import NDArray
 
 from raydata_feed import ordering
 from raydata_feed.checks import boolean
+from raydata_feed.columns.buffers import running_total
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.file_source import FileSource, OnError
@@ -56,6 +57,7 @@ from raydata_feed.storage.listing import Paths
 
 _ZEROS = "the text holds a long run of zero bytes, as after a broken download; " + COPY_AGAIN
 _KEPT_FILE_BYTES = 64 << 10  # a smaller file is seldom cut, and so seldom scanned
+_SHORT_READ_BYTES = 1 << 20  # of a stream's contents; a longer read is not worth copying to share a call
 _GUESS_RECORDS = (4, 64)  # how many usual records' worth of bytes a lone guess looks into, try after try
 
 
@@ -216,6 +218,38 @@ class RecordSource(FileSource):
         stream.skip(segment.start)
         return stream
 
+    def read_streams(self, reads: Iterable[tuple[Stream, int]], report: Report) -> Iterator[Rows]:
+        """The rows of each stream up to its stop. Short reads are decoded together, since every call has a cost."""
+        parts: list[Records] = []
+        size = 0
+        for stream, stop in reads:
+            if not isinstance(stream, _RecordStream):
+                yield from stream.read(stop, report)
+                continue
+            for found in stream.scan.advance(stop):
+                if isinstance(found, Records) and len(found.data) < _SHORT_READ_BYTES:
+                    parts.append(found)
+                    size += len(found.data)
+                    if size < self.storage.tuning.stream_step:
+                        continue
+                    yield from self._together(parts, report)
+                else:
+                    yield from self._together(parts, report)
+                    yield from self.deliver(stream.shard, [found], report)
+                size = 0
+        yield from self._together(parts, report)
+
+    def _together(self, parts: list[Records], report: Report) -> Iterator[Rows]:
+        """Empties `parts`. If there is damage they are decoded one by one, so that the rows before it come first."""
+        parsed = self._rows(_side_by_side(parts)) if len(parts) > 1 else None
+        if parsed and not parsed.errors:
+            parts.clear()
+            report.ignored += len(parsed.ignored)
+            if parsed.rows.num_rows:
+                yield parsed.rows
+        while parts:
+            yield from self.deliver(int(parts[0].shards[0]), [parts.pop(0)], report)
+
     def deliver(self, shard: int, scanned: Iterable[Records | Break], report: Report) -> Iterator[Rows]:
         """The rows of what a scan found. Damage is raised or skipped."""
         for found in scanned:
@@ -342,18 +376,18 @@ class RecordSource(FileSource):
 
 class _RecordStream(Stream):
     def __init__(self, source: RecordSource, shard: int, scan: StreamScan):
-        self._source, self._shard, self._scan = source, shard, scan
+        self._source, self.shard, self.scan = source, shard, scan
 
     def read(self, stop: int, report: Report) -> Iterator[Rows]:
-        return self._source.deliver(self._shard, self._scan.advance(stop), report)
+        return self._source.deliver(self.shard, self.scan.advance(stop), report)
 
     def skip(self, stop: int) -> None:
-        for found in self._scan.advance(stop):
+        for found in self.scan.advance(stop):
             if isinstance(found, Break):  # if skipped, it was counted when this part was first read
-                self._source.reject(self._shard, found.offset, found.cause, Report())
+                self._source.reject(self.shard, found.offset, found.cause, Report())
 
     def close(self) -> None:
-        self._scan.close()
+        self.scan.close()
 
 
 def _batches(blocks: Ints, most: int) -> Iterator[Ints]:
@@ -368,6 +402,13 @@ def _batches(blocks: Ints, most: int) -> Iterator[Ints]:
             for cut in range(start, stop, most):
                 yield np.array([[shard, cut, min(cut + most, stop), first if cut == start else GUESS]])
         index = max(end, index + 1)
+
+
+def _side_by_side(parts: Sequence[Records]) -> Records:
+    """The records of several buffers, in one."""
+    data, starts, stops, damaged, shards, offsets = map(np.concatenate, zip(*parts, strict=True))
+    shifts = running_total([len(part.data) for part in parts])[:-1].repeat([len(part.starts) for part in parts])
+    return Records(data, starts + shifts, stops + shifts, damaged, shards, offsets)
 
 
 def _join(parts: Sequence[Records]) -> Records:

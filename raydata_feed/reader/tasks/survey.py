@@ -31,6 +31,7 @@ from raydata_feed.reader.reader import Reader, T, Task, in_small_calls
 from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.slices import Skip, Slice, Take
 from raydata_feed.stages.stage import Stage
+from raydata_feed.storage.compression import Compressible
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,8 @@ class _Surveyor:
         stage_rows = self.chain_rows[node.chain] if stages else 0
         grouped = any(stage.takes_groups for stage in stages)
         decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
-        estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share)
+        held = max(record, row_bytes) if isinstance(source, Compressible) else math.inf
+        estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share, held)
         buffer = node.shuffle.buffer(self._rules, node.share) if node.shuffle else None
         layout = lay_out(source.shards, estimate, buffer, self._rules)
         if split:
