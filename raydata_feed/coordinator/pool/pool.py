@@ -82,9 +82,11 @@ class Pool:
             await self._remake([output for output in suspects if output.node not in live] or suspects)
 
     def close(self) -> None:
-        """Fails the tasks that still wait for a reader."""
+        """Fails the tasks that still wait for a reader, and lets go of all rows without waiting for the collector."""
         self._closed = True
-        for queue in (self._queue, *(slot.queue for slot in self.roster.slots)):
+        for output in list(self._outputs):
+            output.ref = None
+        for queue in (self._queue, *(slot.queue for slot in (*self.roster.slots, *self.roster.reserved))):
             release(queue)
 
     def _output(self, job: Job, index: int) -> Output:
@@ -152,7 +154,7 @@ class Pool:
                 if place is not None and places[-SUSPECT_DEATHS:].count(places[-1]) == SUSPECT_DEATHS:
                     cause = (
                         f"{SUSPECT_DEATHS} readers in turn died here, while {place.cause}. Look for a crash, an exit "
-                        "or a lack of memory in Ray's log of the reader, and mend or remove the record"
+                        "or a lack of memory in the reader's output, and mend or remove the record"
                     )
                     raise DataError(cause, place.path, place.offset, place.line)
         raise FeedError(
@@ -197,7 +199,7 @@ class Pool:
     def _dispatch(self) -> None:
         self._dispatch_due = False
         for load in range(1 if self._longest > LONG_SECONDS else DEPTH):
-            for slot in self.roster.slots:
+            for slot in (*self.roster.slots, *self.roster.reserved):
                 # Nothing follows a suspect, since a death in the next task can take the suspect's answer with it.
                 alone = any(_suspected(attempt.job) or attempt.job.background for attempt in slot.running)
                 if len(slot.running) == load and slot.host and not slot.gone and not alone:
@@ -207,7 +209,8 @@ class Pool:
         for queue in (slot.queue, self._queue):
             while queue and (queue[0][2].sent or queue[0][2].answer.done()):
                 heapq.heappop(queue)
-        queues = [queue for queue in (slot.queue, self._queue) if queue]
+        shared = [] if slot in self.roster.reserved else self._queue
+        queues = [queue for queue in (slot.queue, shared) if queue]
         if not queues:
             return
         queue = min(queues, key=lambda queue: queue[0][0])
