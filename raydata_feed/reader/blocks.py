@@ -219,7 +219,9 @@ class Blocks:
                 if offset < block.start:
                     stream.skip(block.start)
                 yield stream, block.stop
-                if kept := block.stop < segment.stop and key not in streams:
+                if kept := block.stop < segment.stop:
+                    if key in streams:  # that one is further on, but several earlier reads may be being made again
+                        streams[key][1].close()
                     streams[key] = block.stop, stream
             finally:
                 if not kept:

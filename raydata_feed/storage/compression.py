@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from enum import IntEnum
 from functools import cached_property
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
-from zlib_ng import zlib_ng as zlib  # which inflates to the same bytes over twice as fast
 
 from raydata_feed.errors import DataError
 from raydata_feed.storage.base import Ints, Storage
+
+if TYPE_CHECKING:  # zlib-ng has the same interface, but its own stubs are wrong
+    import zlib
+else:
+    from zlib_ng import zlib_ng as zlib  # it inflates to the same bytes, over twice as fast
 
 _HEAD = 512  # bytes by which a file is told
 _PROBE_ALL = 256  # files; with more, only a sample is opened before the first batch
