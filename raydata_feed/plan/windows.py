@@ -38,8 +38,9 @@ class Layout(NamedTuple):
     marks: tuple[SliceMark, ...] = ()
     # A checkpoint leaves out the last of these that are at their defaults, which are the values of its version 1.
     buffer: int = 0  # the decoded bytes that a window aims for; 0 for the shuffle's own
-    streams: int = RULES_OF_VERSION_1.lanes  # open side by side
+    streams: int = RULES_OF_VERSION_1.lanes  # the lanes that read streams
     tracks: int = 0  # if not 0, this many files are under way, and each is read from its start to its end
+    open_files: int = 0  # the streams that are open side by side, if that is more than one a lane
     spread: int = 1  # the rows that a window reads from streams go to this many windows: itself and the next ones
 
 
@@ -94,16 +95,18 @@ def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules:
 def _with_streams(layout: Layout, shards: Shards, estimate: Estimate, buffer_bytes: int, rules: Rules) -> Layout:
     """Has each window draw from enough places of the streams."""
     total, streams = int(shards.sizes.sum()), max(1, min(round(2 * rules.lanes * estimate.share), rules.lanes))
+    layout = layout._replace(streams=streams)
     if total <= 2 * layout.window:  # a window holds half of the data
-        return layout._replace(streams=streams)
+        return layout
     fitting = int(buffer_bytes / max(rules.open_file_bytes, 4 * estimate.held))
-    streams = max(streams, min(rules.open_files, fitting, layout.window // layout.block))
+    if (files := min(rules.open_files, fitting, layout.window // layout.block)) > streams:
+        layout, streams = layout._replace(open_files=files), files
     sizes = shards.sizes if layout.segment else shards.sizes[shards.streamed]
     count = int(np.ceil(sizes / layout.segment).sum()) if layout.segment else len(sizes)
     places = min(count, streams) + count * layout.window / total  # those that are open, and those that a window opens
     if places >= rules.least_places or 2 * sizes.sum() < total:
-        return layout._replace(streams=streams)
-    return layout._replace(streams=streams, spread=min(math.ceil(rules.window_blocks / places), rules.most_spread))
+        return layout
+    return layout._replace(spread=min(math.ceil(rules.window_blocks / places), rules.most_spread))
 
 
 class Spread(NamedTuple):
@@ -204,7 +207,7 @@ class Plan:
             self._spread = min(layout.spread, self._reads) if is_stream.any() else 1
             self.windows = self._reads + self._spread - 1
             streams = runs[is_stream]
-            edges = np.flatnonzero(np.diff(_dealt(streams, layout.streams))) + 1
+            edges = np.flatnonzero(np.diff(_dealt(streams, layout.open_files or layout.streams))) + 1
             self._lines = np.split(streams, edges) if len(streams) else []
         else:
             # In file order, a window is one block, or several where the shards are smaller than a block.
@@ -289,7 +292,7 @@ class Plan:
         if not self._lines:
             return []
         (blocks, edges), lines = self._lined_up(key), np.arange(len(self._lines))
-        lanes = min(len(lines), self._lanes)
+        lanes = min(len(lines), self.layout.streams)
         # Many lines have few blocks in a window, so each rounds its pace at other windows.
         phases = (hashing.scramble(key, lines) % np.uint64(self._reads)).astype(np.int64) * (len(lines) > lanes)
         reads = np.arange(max(0, window + 1 - self._spread), min(window + 1, self._reads) + 1)

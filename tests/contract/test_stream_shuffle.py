@@ -144,7 +144,7 @@ def test_files_side_by_side_in_a_store_give_the_same_order(tmp_path):
         )
     )
     steps = run(local, epochs=1)
-    assert steps[0][2]["cuts"][0][0][5] >= 12
+    assert steps[0][2]["cuts"][0][0][7] >= 12
     assert run(remote, epochs=1) == steps
     assert run(remote, epochs=1, resume=steps[1][2]) == steps[2:]
 
