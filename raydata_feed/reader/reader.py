@@ -1,7 +1,7 @@
 """A reader: runs tasks that read, transform and gather rows.
 
 A task is addressed by position, so any reader gives the same answer to it, any number of times. What a reader keeps
-between tasks (open streams, unfinished reads, a held window) only saves time.
+between tasks (open streams, unfinished reads, a held window, rows for later windows) only saves time.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from raydata_feed.ordering import Rules
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.protocol.reader import Outcome, Request
+from raydata_feed.reader.backlog import Backlog
 from raydata_feed.reader.caching import Entry, Store
 from raydata_feed.reader.watchdog import Watchdog
 from raydata_feed.stages.slices import Slice
@@ -75,6 +76,7 @@ class Reader:
         self.held: dict[int, tuple[tuple[Epoch, int], Runs]] = {}  # by source, a window that awaits its gather
         self.uneven: set[int] = set()  # sources that have had a lane of several pieces
         self.streams: dict[tuple[Epoch, tuple[int, Block]], tuple[int, Stream]] = {}
+        self.backlog = Backlog()
         self.taps: dict[int, Tap] = {}  # by source
         self.live_samples: dict[int, list[dict[str, Any]]] = {}  # by source, the rows of its tap that were surveyed
         self._stores: dict[int, Store] = {}  # by source
@@ -254,6 +256,7 @@ class Reader:
         self.held = {source: held for source, held in self.held.items() if held[0][0].number >= before}
         for stream in [key for key in self.streams if key[0].number < before]:
             self.streams.pop(stream)[1].close()
+        self.backlog.forget(before)
 
 
 def smaller_call(rows: int, error: TooLarge) -> int:

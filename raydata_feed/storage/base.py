@@ -9,7 +9,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -69,6 +69,10 @@ class Storage(ABC):
 
     def open(self, shard: int) -> OpenFile:
         return OpenFile(self, shard)
+
+    def fetched(self, shards: Ints, starts: Ints, stops: Ints) -> AbstractContextManager[None]:
+        """Within it, open files are about to read these ranges. A store that gains by that fetches them at once."""
+        return nullcontext()
 
     def keep(self, shards: Ints) -> None:  # noqa: B027
         """Makes these files cheap to read again and again, also for a pickled copy."""

@@ -11,9 +11,11 @@ import time
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -28,6 +30,7 @@ _LEAST_KEPT = 16 << 10  # what a smaller range counts as, so that there are few 
 _GAP_SHARE = 32  # a gap is read with its neighbours if it is at most this fraction of the next range
 _OPEN_OBJECTS, _OPEN_FILES = 4096, 128  # an open S3 object is only a size; other files may hold a descriptor
 _FIRST_AHEAD, _MOST_AHEAD = 64 << 10, 2 << 20
+_ALL_AHEAD = 64 << 20  # that a storage's open files share
 
 
 class _Range(NamedTuple):
@@ -66,13 +69,16 @@ class RemoteStorage(Storage):
         self._most_open = _OPEN_OBJECTS if all(store.prefix == "s3://" for store in set(stores)) else _OPEN_FILES
         self._opened: OrderedDict[int, _Opened] = OrderedDict()
         self._lock = threading.Lock()
+        self.ready: dict[tuple[int, int], Bytes] = {}  # by shard and start, what `fetched` holds
+        self.reading: WeakSet[OpenFile] = WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return self.__dict__ | {"_kept": dict(self._kept), "_opened": OrderedDict(), "_lock": None}
+            state = self.__dict__ | {"_kept": dict(self._kept), "_opened": OrderedDict(), "_lock": None}
+        return state | {"ready": {}, "reading": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock(), _tags=state["_tags"].copy())
+        self.__dict__.update(state, _lock=threading.Lock(), _tags=state["_tags"].copy(), reading=WeakSet())
 
     def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:
         self._read(shards, starts, stops, out, places, keep=True)
@@ -93,6 +99,19 @@ class RemoteStorage(Storage):
 
     def open(self, shard: int) -> OpenFile:
         return _ReadAhead(self, shard)
+
+    @contextmanager
+    def fetched(self, shards: Ints, starts: Ints, stops: Ints) -> Iterator[None]:
+        ends, keys = np.cumsum(stops - starts), list(zip(shards.tolist(), starts.tolist(), strict=True))
+        if ends[-1] <= self.tuning.batch_bytes:
+            data = np.empty(int(ends[-1]), np.uint8)
+            self.read_ranges(shards, starts, stops, data, ends - (stops - starts))
+            self.ready.update(zip(keys, np.split(data, ends[:-1]), strict=True))
+        try:
+            yield
+        finally:
+            for key in keys:
+                self.ready.pop(key, None)
 
     def _read(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints, keep: bool) -> None:
         def fetch(request: _Request) -> None:
@@ -202,13 +221,17 @@ class RemoteStorage(Storage):
 class _ReadAhead(OpenFile):
     """Reads further ahead the more has been read, so that a look at a file's head stays cheap."""
 
-    def __init__(self, storage: Storage, shard: int):
+    def __init__(self, storage: RemoteStorage, shard: int):
         super().__init__(storage, shard)
+        self._ready, self._reading = storage.ready, storage.reading
+        self._reading.add(self)
         self._ahead: Bytes = np.zeros(0, np.uint8)
 
     def read(self, size: int) -> Bytes:
+        self._ahead = self._ready.pop((self._shard, self.offset), self._ahead)
         if len(self._ahead) < size:
-            stop = self.offset + max(size, min(max(self.offset, _FIRST_AHEAD), _MOST_AHEAD))
+            most = min(_MOST_AHEAD, _ALL_AHEAD // len(self._reading))
+            stop = self.offset + max(size, min(max(self.offset, _FIRST_AHEAD), most))
             more = self._storage.read(self._shard, self.offset + len(self._ahead), stop)
             self._ahead = np.concatenate([self._ahead, more])
         data, self._ahead = self._ahead[:size], self._ahead[size:]
