@@ -3,12 +3,15 @@
 from benchmarks import packing
 from benchmarks.cifar import CIFAR
 from benchmarks.clicks import CLICKS, CLICKS_GZIP
+from benchmarks.documents import CHAT, CHAT_MAP, JSONL, PARQUET_TEXT
 from benchmarks.jpeg import JPEG
+from benchmarks.mapping import MAP
 from benchmarks.measures import control_bytes, resume, scaling, shuffle_quality, trainer_cost
 from benchmarks.tables import CSV, PARQUET
 from benchmarks.tokens import TOKENS
 
 WORKLOADS = {workload.name: workload for workload in [CLICKS, TOKENS, CSV, PARQUET, CIFAR, JPEG, CLICKS_GZIP]}
+WORKLOADS |= {workload.name: workload for workload in [MAP, JSONL, CHAT, CHAT_MAP, PARQUET_TEXT]}
 MEASURES = {
     "trainer-cost": trainer_cost.measure,
     "shuffle-quality": shuffle_quality.measure,

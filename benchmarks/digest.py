@@ -1,5 +1,7 @@
 """The same-rows check: a digest of delivered rows that ignores their order and how they are cut into batches."""
 
+import hashlib
+import json
 import zlib
 from collections.abc import Iterable, Mapping
 
@@ -38,11 +40,20 @@ def require_same_rows(side: str, delivered: str, expected: str) -> None:
 
 def _hash_cells(column: np.ndarray) -> np.ndarray:
     """One number a row. Trailing zeros add nothing, so it does not depend on how far a batch is padded."""
+    if column.dtype == object:
+        return np.array([_hash_object(value) for value in column], np.uint64)
     cells = np.ascontiguousarray(column).reshape(len(column), -1)
     pixels = column.dtype == np.uint8 and cells.shape[1] % 8 == 0  # these are many, so they go eight at a time
     values = cells.view("u8" if pixels else f"u{column.itemsize}").astype(np.uint64)
     weights = _mix(np.arange(1, values.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     return (_mix(values) * weights).sum(axis=1)
+
+
+def _hash_object(value: object) -> int:
+    """Of text, bytes or nested values. An array counts as the list of its items."""
+    if not isinstance(value, bytes):
+        value = json.dumps(value, sort_keys=True, default=np.ndarray.tolist).encode()
+    return int.from_bytes(hashlib.blake2b(value, digest_size=8).digest())
 
 
 def _mix(words: np.ndarray) -> np.ndarray:
