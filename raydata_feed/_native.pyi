@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,28 @@ def gather_column(
 
     None unless the values are numbers, tensors, ragged rows of either, text or bytes, with nothing missing.
     """
+
+# values.c
+def make_dicts(columns: dict[str, list[Any]], count: int, /) -> list[dict[str, Any]]: ...
+
+# collector.c
+class Collector:
+    """`widths` has the item size of each dtype whose arrays it joins, and `sizes` the types that need no `keep`."""
+
+    def __new__(
+        cls,
+        names: tuple[str, ...],
+        ndarray: type,
+        widths: dict[np.dtype[Any], int],
+        sizes: dict[Any, int],
+        keep: Callable[[Any], tuple[Any, int]] | None,
+        /,
+    ) -> Collector: ...
+    def add(self, row: object, /) -> int | None:
+        """The row's size; or None, with nothing added, unless it is a plain dict with the names for keys."""
+
+    def columns(self) -> list[tuple[int, np.dtype[Any] | None, int, bytearray, bytearray, list[Any]]]:
+        """For each: the count, dtype, rank, items and shapes of the arrays that it starts with; then the rest."""
 
 # mixing.c
 def schedule(weights: NDArray[np.int64], counts: NDArray[np.int64], out: NDArray[np.int32], /) -> None: ...
@@ -62,8 +85,10 @@ def parse_json_lines(
     starts: NDArray[np.int64],
     stops: NDArray[np.int64],
     outcomes: NDArray[np.int64],
+    rooms: tuple[pa.Buffer | None, ...],
     /,
-) -> list[tuple[bytes, bytes, bytes]]: ...
+) -> list[tuple[bytes, bytes, bytes | int]]:
+    """Each node's flags, values and text. Text that fits the node's room is written there, and its size returned."""
 
 # csv.c. A dialect is (delimiter, quote or -1).
 # A column is (kind, bytes a value, inferred, decimal mark, thousands mark, format, markers); see csv.h.

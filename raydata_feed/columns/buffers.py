@@ -23,8 +23,8 @@ def number_dtype(type: pa.DataType) -> np.dtype[Any] | None:
     return _NUMBERS.get(type.id)
 
 
-_DTYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
-_NUMBERS = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _DTYPES)}
+NUMBER_DTYPES = [np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
+_NUMBERS = {pa.from_numpy_dtype(dtype).id: dtype for dtype in NUMBER_DTYPES}
 
 
 def is_list(type: pa.DataType) -> bool:

@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from raydata_feed.columns.buffers import empty
 from raydata_feed.columns.casts import cast, normal_type, settled
-from raydata_feed.columns.infer import UNKNOWN, from_ndarray, from_values, is_array_like
+from raydata_feed.columns.collecting import RowCollector
+from raydata_feed.columns.infer import UNKNOWN, JoinedArrays, from_joined, from_ndarray, from_values, is_array_like
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows
 from raydata_feed.columns.types import SchemaError, conform
 
@@ -43,18 +44,10 @@ def from_rows(
     rows: Sequence[Mapping[str, Any]], like: pa.Schema | None = None, *, hints: pa.Schema | None = None
 ) -> Rows:
     """Each dict is a row. All have the same keys, in any order."""
+    collector = RowCollector()
     for row in rows:
-        if type(row) is not dict and not isinstance(row, Mapping):
-            raise TypeError(f"a row is a dict of column names to values, not a {type(row).__name__}")
-        if row.keys() != rows[0].keys():
-            name = min(row.keys() ^ rows[0].keys(), key=str)
-            raise SchemaError(
-                f"column {name!r} is in some rows only: one has {list(rows[0])}, and another {list(row)}. "
-                "Give every row the same columns, with None for a missing value"
-            )
-    if rows and not rows[0]:
-        raise ValueError("a row is an empty dict. Give it at least one column")
-    return from_columns({name: [row[name] for row in rows] for name in (rows[0] if rows else ())}, like, hints=hints)
+        collector.add(row)
+    return from_columns(collector.columns(), like, hints=hints)
 
 
 def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) -> Rows:
@@ -110,6 +103,8 @@ def _convert(values: Any, hint: pa.DataType) -> pa.Array:
         # Concatenation copies, even one chunk, and an Arrow array may be a view of the user's numpy array.
         array = pa.concat_arrays([cast(chunk, normal) for chunk in chunks] or [pa.nulls(0, normal)])
         return cast(array, hint) if pa.types.is_null(normal) else array
+    if isinstance(values, JoinedArrays):
+        return from_joined(values, hint)
     if isinstance(values, list | tuple | range):
         return from_values(values, hint if len(values) else UNKNOWN)
     if is_array_like(values) and (values := np.asanyarray(values)).ndim:

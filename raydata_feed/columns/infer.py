@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import datetime
 import decimal
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,19 @@ from raydata_feed.columns.casts import Misfit, cast, common_type, normal_type
 
 UNKNOWN = pa.null()
 _SUPPORTED = "numbers, booleans, text, bytes, times, decimals, None, and arrays, lists or dicts of these"
+
+
+@dataclass(frozen=True)
+class JoinedArrays:
+    """Arrays of one dtype and rank, one after another."""
+
+    items: NDArray[Any]  # one-dimensional
+    shapes: NDArray[np.integer]  # a row for each array
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        bounds = pairwise(buffers.running_total(self.shapes.prod(axis=1)).tolist())
+        for (start, stop), shape in zip(bounds, self.shapes.tolist(), strict=True):
+            yield self.items[start:stop].reshape(shape)
 
 
 def from_ndarray(values: NDArray[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
@@ -120,7 +134,7 @@ def _numbers(values: Sequence[Any], kind: type, hint: pa.DataType) -> pa.Array:
     if kind is bool:
         return wrap(np.array(values, np.bool_))
     if issubclass(kind, float):
-        array = wrap(np.array(values, np.float64))
+        array = wrap(np.fromiter(values, np.float64, len(values)))
         return _if_fits(array, hint) if types.is_floating(hint) else array
     for dtype in (np.int64, np.uint64):
         with suppress(OverflowError):
@@ -191,13 +205,18 @@ def _arrays(values: Sequence[NDArray[Any]], hint: pa.DataType) -> pa.Array:
     rank = values[0].ndim
     concatenate: Any = np.ma.concatenate if isinstance(values[0], np.ma.MaskedArray) else np.concatenate
     flat = concatenate(values if rank == 1 else [value.ravel() for value in values])
-    levels = [hint]
+    shapes = np.array([value.shape for value in values], np.int64).reshape(len(values), rank)
+    return from_joined(JoinedArrays(np.asarray(flat).ravel() if isinstance(flat, np.matrix) else flat, shapes), hint)
+
+
+def from_joined(arrays: JoinedArrays, hint: pa.DataType = UNKNOWN) -> pa.Array:
+    """A row for each array. It may keep their memory."""
+    shapes, rank, levels = arrays.shapes, arrays.shapes.shape[1], [hint]
     while len(levels) <= rank and is_list(levels[-1]):
         levels.append(levels[-1].value_type)
-    if len(levels) <= rank or (is_list(levels[-1]) and flat.dtype.kind != "O"):
+    if len(levels) <= rank or (is_list(levels[-1]) and arrays.items.dtype.kind != "O"):
         levels = [UNKNOWN] * (rank + 1)
-    items = _flat(np.asarray(flat).ravel() if isinstance(flat, np.matrix) else flat, levels[-1])
-    shapes = np.array([value.shape for value in values], np.int64).reshape(len(values), rank)
+    items = _flat(arrays.items, levels[-1])
     varies = (shapes != shapes[0]).any(axis=0)
     for axis in reversed(range(rank)):
         counts = shapes[:, :axis].prod(axis=1)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from raydata_feed import _native
 from raydata_feed.columns.buffers import Mask, PerSchema, is_list, items_of, number_dtype, validity, values_of
 from raydata_feed.columns.casts import cast, normal_type
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows
@@ -55,7 +56,7 @@ def to_rows(rows: Rows) -> list[dict[str, Any]]:
     their type on the way back.
     """
     columns = {name: _values(cast(rows.column(index), type)) for name, index, type, _, _ in _columns(rows.schema)}
-    return _dicts(columns, rows.num_rows)
+    return _native.make_dicts(columns, rows.num_rows)
 
 
 class _Column(NamedTuple):
@@ -127,7 +128,7 @@ def _values(array: pa.Array) -> list[Any]:
     if types.is_large_list(type):
         values = _ragged(array, False)
     elif types.is_struct(type):
-        values = _dicts({field.name: _values(array.field(i)) for i, field in enumerate(type)}, len(array))
+        values = _native.make_dicts({field.name: _values(array.field(i)) for i, field in enumerate(type)}, len(array))
     elif types.is_map(type):
         offsets, entries = items_of(array)
         pairs = list(zip(_values(entries.field(0)), _values(entries.field(1)), strict=True))
@@ -188,11 +189,3 @@ def unmasked(values: NDArray[Any]) -> NDArray[Any]:
 
 def _objects(values: Iterable[Any], count: int) -> NDArray[Any]:
     return np.fromiter(values, object, count)
-
-
-def _dicts(columns: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name, values in columns.items():
-        for row, value in zip(rows, values, strict=True):
-            row[name] = value
-    return rows

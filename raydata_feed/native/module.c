@@ -3,7 +3,7 @@
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "raydata_feed._native",
-    .m_doc = "The loops over records and rows. Every one releases the GIL and checks its bounds.",
+    .m_doc = "The loops over records and rows. All check their bounds, and all but those of values/ release the GIL.",
     .m_size = -1,
 };
 
@@ -23,9 +23,13 @@ void *new_buffer(PyObject *allocate, PyObject *owners, int64_t size) {
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyMethodDef *tables[] = {csv_methods,    example_methods, framing_methods, gather_methods, lines_methods,
-                             mixing_methods, padding_methods, parquet_methods, shuffle_methods, tar_methods};
+                             mixing_methods, padding_methods, parquet_methods, shuffle_methods, tar_methods,
+                             values_methods};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof tables / sizeof *tables; i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0) Py_CLEAR(module);
+    PyObject *collector = module ? PyType_FromSpec(&collector_spec) : NULL;
+    if (!collector || PyModule_AddObjectRef(module, "Collector", collector) < 0) Py_CLEAR(module);
+    Py_XDECREF(collector);
     return module;
 }

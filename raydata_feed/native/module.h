@@ -15,6 +15,8 @@ extern PyMethodDef padding_methods[];
 extern PyMethodDef parquet_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
+extern PyMethodDef values_methods[];
+extern PyType_Spec collector_spec;
 
 /* Returns the memory of `allocate(size)` and appends its owner to `owners`. */
 void *new_buffer(PyObject *allocate, PyObject *owners, int64_t size);

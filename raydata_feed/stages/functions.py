@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -13,14 +13,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from raydata_feed import checks, hashing
 from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
+from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.fingerprints import fingerprint, is_permuted
-from raydata_feed.columns.from_python import from_columns, from_rows, from_table, snapshot
+from raydata_feed.columns.from_python import from_columns, from_table, snapshot
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
 from raydata_feed.columns.sizes import value_size
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
-from raydata_feed.stages.stage import Context, RowStage
-
-_NUMBERS = frozenset({int, float, bool, type(None)})  # spared a call to `snapshot`
+from raydata_feed.stages.stage import Context, RowStage, TooLarge
 
 
 class FunctionStage(RowStage):
@@ -59,38 +58,32 @@ class FunctionStage(RowStage):
             error.add_note(f"{when} {self.label}")
             raise
 
-    def _each(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], tuple[Any, int]]) -> list[Any]:
-        """`call` returns a row's result and its size."""
-        results: list[Any] = []
-        for row in to_rows(rows):
-            try:
-                context.check_open()
-                result, size = call(row)
-            except Exception as error:
-                error.add_note(str(context.error(rows, len(results), f"raised in {self.label}")))
-                raise
-            results.append(result)
-            context.meter.add(size)
-        return results
+    def _each(self, rows: Rows, context: Context, call: Callable[[Any], Any], take: Callable[[Any], int]) -> None:
+        """`take` is given each row's result, and returns its size."""
+        check_open, count, index = context.check_open, context.meter.add, 0
+        try:
+            for index, row in enumerate(to_rows(rows)):  # noqa: B007  (it places an error)
+                check_open()
+                count(take(call(row)))
+        except TooLarge:
+            raise
+        except Exception as error:
+            error.add_note(str(context.error(rows, index, f"raised in {self.label}")))
+            raise
 
     def _mapped(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> Rows:
-        results = self._each(rows, context, lambda row: self._kept(call(row)))
+        collector = RowCollector(_kept, self._not_a_row)
+        self._each(rows, context, call, collector.add)
         with self._noted("in the result of"):
-            made = from_rows(results, _like(context), hints=_hints(rows, results, context))
+            columns = collector.columns()
+            made = from_columns(columns, _like(context), hints=_hints(rows, columns, context))
         return with_origin(made, *origin(rows))
 
-    def _kept(self, result: object) -> tuple[dict[str, Any], int]:
-        if not isinstance(result, dict | Mapping):
-            raise TypeError(
-                f"{self.label} returned {_described(result)}, but a row is a dict of column names to values. "
-                "End the function with `return row`, or with a new dict"
-            )
-        row, size = dict(result), 0
-        for name, value in row.items():
-            if type(value) not in _NUMBERS:
-                value = row[name] = snapshot(value)
-                size += value.nbytes if type(value) is np.ndarray else value_size(value)
-        return row, size
+    def _not_a_row(self, result: object) -> str:
+        return (
+            f"{self.label} returned {_described(result)}, but a row is a dict of column names to values. "
+            "End the function with `return row`, or with a new dict"
+        )
 
 
 class Map(FunctionStage):
@@ -137,8 +130,13 @@ class Filter(FunctionStage):
         return False
 
     def apply(self, rows: Rows, context: Context) -> Rows:
-        fn = self.function(context.state)
-        keep = self._each(rows, context, lambda row: (bool(fn(row)), 0))
+        keep: list[bool] = []
+
+        def take(result: object) -> int:
+            keep.append(bool(result))
+            return 0
+
+        self._each(rows, context, self.function(context.state), take)
         return rows if all(keep) else unsliced(rows).filter(wrap(np.array(keep, np.bool_)))
 
 
@@ -186,16 +184,21 @@ class MapBatches(FunctionStage):
         return to_numpy(rows) if self.format == "numpy" else pa.Table.from_batches([pa.concat_batches([visible(rows)])])
 
 
+def _kept(value: Any) -> tuple[Any, int]:
+    value = snapshot(value)
+    return value, value_size(value)
+
+
 def _like(context: Context) -> pa.Schema | None:
     # A function that gave no columns for the sample has not yet shown its schema.
     return context.schema if context.schema is not None and len(context.schema) else None
 
 
-def _hints(rows: Rows, results: list[dict[str, Any]], context: Context) -> pa.Schema:
+def _hints(rows: Rows, columns: Mapping[str, Iterable[Any]], context: Context) -> pa.Schema:
     """The input's schema, with a tensor in place of each ragged column that the function pads to one length."""
     hints = rows.schema
     for index, field in enumerate(rows.schema if context.schema is None else ()):
-        values = [result.get(field.name) for result in results]
+        values = list(columns.get(field.name, [None]))
         if pa.types.is_large_list(field.type) and all(isinstance(value, np.ndarray) and value.ndim for value in values):
             before, after = np.diff(offsets_of(rows.column(index))), {len(cast(Any, value)) for value in values}
             # Cutting alone proves nothing: a later row may be shorter.

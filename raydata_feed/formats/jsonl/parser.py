@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ NESTING_LIMIT = 256  # as in native/lines/lines_json.c
 ONE_A_LINE = "JSON Lines holds one whole object on each line"
 ONE_ARRAY = f"{ONE_A_LINE}; if the file is one JSON array, convert it with jq -c '.[]'"
 _EXCERPT = 40
+_MUCH_TEXT = 64 << 10
 
 
 class Problem(IntEnum):
@@ -71,10 +72,18 @@ class JsonParser:
             for name, child in shape.children.items():
                 self._nodes.append(_Node(child, (*path, None if shape.kind == Kind.LIST else name)))
         self._plan, self._keys = np.array(plan, np.int64), bytes(keys)
+        self._shares = [0.0] * len(plan)  # of the last call's bytes, that were each node's text
 
     def parse(self, data: Bytes, starts: Ints, stops: Ints) -> Parsed:
         outcomes = np.empty((len(starts), 3), np.int64)
-        found = _native.parse_json_lines(self._plan, self._keys, data, starts, stops, outcomes)
+        size = int((stops - starts).sum())
+        rooms = tuple(_room(share * size) for share in self._shares)
+        made = _native.parse_json_lines(self._plan, self._keys, data, starts, stops, outcomes, rooms)
+        found = [
+            (flags, raw, pa.py_buffer(text) if isinstance(text, bytes) else room.slice(0, text))
+            for room, (flags, raw, text) in zip(rooms, made, strict=True)
+        ]
+        self._shares = [text.size / max(size, 1) for _, _, text in found]
         arrays: dict[int, pa.Array] = {}
         for index, (first, count) in reversed(list(enumerate(self._plan[:, 1:3].tolist()))):
             children = [arrays.pop(child) for child in range(first, first + count)]
@@ -90,13 +99,18 @@ class JsonParser:
         return _misfit(problem, self._nodes[parsed.nodes[index]], line[at:].decode())
 
 
+def _room(expected: float) -> Any:
+    """Memory for much text, from Arrow's pool. It spares the parser growing a buffer and copying it out."""
+    return pa.allocate_buffer(int(expected * 1.1)) if expected >= _MUCH_TEXT else None
+
+
 def _size(shape: Shape) -> int:
     if shape.kind in (Kind.INTEGER, Kind.REAL):
         return int(shape.type.bit_width) * (-1 if pa.types.is_signed_integer(shape.type) else 1)
     return getattr(shape.type, "list_size", -1)
 
 
-def _array(shape: Shape, flags: bytes, raw: bytes, text: bytes, children: list[pa.Array]) -> pa.Array:
+def _array(shape: Shape, flags: bytes, raw: bytes, text: pa.Buffer, children: list[pa.Array]) -> pa.Array:
     count, values = len(flags), np.frombuffer(raw, np.int64)
     valid: NDArray[np.bool_] | None = np.frombuffer(flags, np.bool_) if b"\0" in flags else None
     if shape.kind == Kind.NOTHING:
@@ -108,7 +122,7 @@ def _array(shape: Shape, flags: bytes, raw: bytes, text: bytes, children: list[p
         parts.append(pa.py_buffer(np.concatenate([[0], values])))
     if shape.kind in (Kind.LIST, Kind.OBJECT):
         return pa.Array.from_buffers(shape.type, count, parts, children=children)
-    strings = pa.Array.from_buffers(pa.large_string(), count, [*parts, pa.py_buffer(text)])
+    strings = pa.Array.from_buffers(pa.large_string(), count, [*parts, text])
     return strings.cast(shape.type) if shape.kind == Kind.REAL else strings
 
 

@@ -62,8 +62,8 @@ static PyObject *frame_lines(PyObject *self, PyObject *args) {
     PyObject *result = !valid  ? PyErr_Format(PyExc_ValueError, "a span lies outside its buffer")
                        : !room ? PyErr_NoMemory()
                                : Py_BuildValue("NN", copy_out(&starts), copy_out(&stops));
-    free(starts.data);
-    free(stops.data);
+    discard(&starts);
+    discard(&stops);
     RELEASE(&data, &table, &out);
     return result;
 }

@@ -11,24 +11,33 @@
 
 PyObject *parse_json_lines(PyObject *self, PyObject *args);
 
-/* A buffer that grows without the GIL. Its owner frees `data`. */
+/* A buffer that grows without the GIL. It may start in borrowed memory. Its owner calls `discard`. */
 typedef struct {
     uint8_t *data;
     int64_t size, room;
+    bool borrowed;
 } Growing;
 
-/* False if memory has run out. */
+/* Makes room for `size` more bytes. False if memory has run out. */
+static inline bool reserve(Growing *buffer, int64_t size) {
+    if (__builtin_expect(size < buffer->room - buffer->size, true)) return true;
+    int64_t room = 2 * buffer->room + size + 256;
+    uint8_t *data = realloc(buffer->borrowed ? NULL : buffer->data, room);
+    if (!data) return false;
+    if (buffer->borrowed) memcpy(data, buffer->data, buffer->size);
+    *buffer = (Growing){data, buffer->size, room, false};
+    return true;
+}
+
 static inline bool append(Growing *buffer, const void *bytes, int64_t size) {
-    if (size >= buffer->room - buffer->size) {
-        int64_t room = 2 * buffer->room + size + 256;
-        uint8_t *data = realloc(buffer->data, room);
-        if (!data) return false;
-        buffer->data = data;
-        buffer->room = room;
-    }
+    if (!reserve(buffer, size)) return false;
     memcpy(buffer->data + buffer->size, bytes, size);
     buffer->size += size;
     return true;
+}
+
+static inline void discard(const Growing *buffer) {
+    if (!buffer->borrowed) free(buffer->data);
 }
 
 static inline PyObject *copy_out(const Growing *buffer) {

@@ -71,11 +71,11 @@ static int32_t take_hex(Parser *p) {
 
 /* What follows a backslash. */
 static Problem read_escape(Parser *p, Growing *out) {
-    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    static const char meanings[256] = {['"'] = '"',  ['\\'] = '\\', ['/'] = '/',  ['b'] = '\b',
+                                       ['f'] = '\f', ['n'] = '\n',  ['r'] = '\r', ['t'] = '\t'};
     if (!take(p, 'u')) {
-        const char *letter = current(p) > 0 ? strchr(letters, *p->at) : NULL;
-        if (!letter) return SYNTAX;
-        if (out) PUT(out, meanings + (letter - letters), 1);
+        if (p->at == p->end || !meanings[*p->at]) return SYNTAX;
+        if (out) PUT(out, meanings + *p->at, 1);
         p->at++;
         return FINE;
     }
@@ -94,23 +94,65 @@ static Problem read_escape(Parser *p, Growing *out) {
     return FINE;
 }
 
-/* Whether any of eight bytes is a quote, a backslash or a control character. */
-static inline bool has_special(const uint8_t *at) {
+static inline bool is_plain(uint8_t byte) { return byte >= ' ' && byte != '"' && byte != '\\'; }
+
+/* How many of the next STEP bytes come before a quote, a backslash or a control character. */
+#ifdef __x86_64__
+#include <emmintrin.h>
+enum { STEP = 32 };
+
+static inline uint64_t special_bits(const uint8_t *at) {
+    __m128i bytes = _mm_loadu_si128((const __m128i *)at);
+    __m128i marks = _mm_cmpeq_epi8(bytes, _mm_set1_epi8('"')) | _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\'));
+    return _mm_movemask_epi8(marks | _mm_cmpeq_epi8(bytes, _mm_min_epu8(bytes, _mm_set1_epi8(' ' - 1))));
+}
+
+static inline int plain_bytes(const uint8_t *at) {
+    uint64_t bits = special_bits(at) | special_bits(at + 16) << 16;
+    return __builtin_expect(!bits, true) ? STEP : __builtin_ctzll(bits);
+}
+#else
+enum { STEP = 8 };
+
+static inline int plain_bytes(const uint8_t *at) {
     const uint64_t ones = 0x0101010101010101;
     uint64_t word;
+    int count = 0;
     memcpy(&word, at, 8);
-    return (((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones) | (word - ones * ' ')) & ~word & ones * 0x80;
+    if (!((((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones) | (word - ones * ' ')) & ~word & ones * 0x80))
+        return STEP;
+    while (is_plain(at[count])) count++;
+    return count;
+}
+#endif
+
+/* Passes over text up to the next quote, backslash or control character, and appends it unless `out` is NULL. */
+static inline Problem read_plain(Parser *p, Growing *out) {
+    const uint8_t *at = p->at, *end = p->end;
+    Growing text = out ? *out : (Growing){0}; /* a copy, which the compiler can keep in registers */
+    int count = STEP;
+    /* A whole step is copied before it is known how much of it counts. */
+    while (end - at >= STEP && (!out || text.room - text.size > STEP)) {
+        if (out) memcpy(text.data + text.size, at, STEP);
+        if ((count = plain_bytes(at)) < STEP) {
+            at += count, text.size += count;
+            break;
+        }
+        at += STEP, text.size += STEP;
+    }
+    if (out) out->size = text.size;
+    p->at = at;
+    if (count < STEP) return FINE;
+    while (p->at < end && is_plain(*p->at)) p->at++;
+    if (out) PUT(out, at, p->at - at);
+    return FINE;
 }
 
 /* Appends a string's text to `out`, unless that is NULL. */
 static Problem read_string(Parser *p, Growing *out) {
     if (!take_mark(p, '"')) return SYNTAX;
     for (;;) {
-        const uint8_t *run = p->at, *at = run;
-        while (p->end - at >= 8 && !has_special(at)) at += 8;
-        while (at < p->end && *at >= ' ' && *at != '"' && *at != '\\') at++;
-        p->at = at;
-        if (out) PUT(out, run, at - run);
+        TRY(out ? read_plain(p, out) : read_plain(p, NULL));
         if (take(p, '"')) return FINE;
         if (!take(p, '\\')) return SYNTAX;
         TRY(read_escape(p, out));
@@ -330,28 +372,43 @@ static bool adopt(Node *nodes, const Plan *plans, int64_t count, int64_t key_byt
     return count > 0 && nodes->plan.kind == OBJECT;
 }
 
+/* Has each node's text start in its room, unless that is None. The tuple keeps the rooms alive. */
+static bool borrow(Node *nodes, PyObject *rooms) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(rooms); i++) {
+        Py_buffer room;
+        if (PyTuple_GetItem(rooms, i) == Py_None) continue;
+        if (PyObject_GetBuffer(PyTuple_GetItem(rooms, i), &room, PyBUF_WRITABLE) < 0) return false;
+        if (room.len) nodes[i].text = (Growing){room.buf, 0, room.len, true};
+        PyBuffer_Release(&room);
+    }
+    return true;
+}
+
 static PyObject *columns_of(const Node *nodes, Py_ssize_t count) {
     PyObject *list = PyList_New(count);
     for (Py_ssize_t i = 0; list && i < count; i++) {
         const Node *node = nodes + i;
-        PyObject *item = Py_BuildValue("NNN", copy_out(&node->valid), copy_out(&node->values), copy_out(&node->text));
+        PyObject *text = node->text.borrowed ? PyLong_FromLongLong(node->text.size) : copy_out(&node->text);
+        PyObject *item = Py_BuildValue("NNN", copy_out(&node->valid), copy_out(&node->values), text);
         if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
     }
     return list;
 }
 
-/* parse_json_lines(plan, keys, data, starts, stops, outcomes) -> (valid, values, text) for each node of the plan.
+/* parse_json_lines(plan, keys, data, starts, stops, outcomes, rooms) -> (valid, values, text) for each node.
  * A line's outcome is three int64: its problem, the node at fault, and the position in `data`. */
 PyObject *parse_json_lines(PyObject *self, PyObject *args) {
     Py_buffer plan, keys, data, from, to, out;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*", &plan, &keys, &data, &from, &to, &out)) return NULL;
+    PyObject *rooms;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*O!", &plan, &keys, &data, &from, &to, &out, &PyTuple_Type, &rooms))
+        return NULL;
     Py_ssize_t count = plan.len / (Py_ssize_t)sizeof(Plan);
     Parser parser = {.nodes = calloc(count + 1, sizeof(Node)), .keys = keys.buf};
     const int64_t *starts = from.buf, *stops = to.buf;
     const uint8_t *bytes = data.buf;
     bool room = parser.nodes;
-    bool valid = room && from.len == to.len && out.len == 3 * from.len &&
-                 adopt(parser.nodes, plan.buf, count, keys.len);
+    bool valid = room && from.len == to.len && out.len == 3 * from.len && PyTuple_Size(rooms) == count &&
+                 adopt(parser.nodes, plan.buf, count, keys.len) && borrow(parser.nodes, rooms);
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t i = 0; valid && room && i < from.len / 8; i++) {
         int64_t start = starts[i], stop = stops[i], *outcome = (int64_t *)out.buf + 3 * i;
@@ -365,15 +422,15 @@ PyObject *parse_json_lines(PyObject *self, PyObject *args) {
     }
     Py_END_ALLOW_THREADS
     PyObject *result = !room    ? PyErr_NoMemory()
-                       : !valid ? PyErr_Format(PyExc_ValueError, "the plan is no tree, or a line is out of bounds")
+                       : !valid ? PyErr_Format(PyExc_ValueError, "the plan, a room or a line's bounds are unsound")
                                 : columns_of(parser.nodes, count);
     for (Py_ssize_t i = 0; parser.nodes && i < count; i++) {
-        free(parser.nodes[i].valid.data);
-        free(parser.nodes[i].values.data);
-        free(parser.nodes[i].text.data);
+        discard(&parser.nodes[i].valid);
+        discard(&parser.nodes[i].values);
+        discard(&parser.nodes[i].text);
     }
     free(parser.nodes);
-    free(parser.key.data);
+    discard(&parser.key);
     RELEASE(&plan, &keys, &data, &from, &to, &out);
     return result;
 }
