@@ -25,6 +25,9 @@ def gather_column(
 
 # values.c
 def make_dicts(columns: dict[str, list[Any]], count: int, /) -> list[dict[str, Any]]: ...
+def make_strings(data: object, offsets: NDArray[np.int64], /) -> list[str]: ...
+def pack_numbers(values: list[Any], floats: bool, out: NDArray[Any], /) -> bool:
+    """Fills float64 or int64 `out`, and returns True, if all the values are plain floats, or plain ints that fit."""
 
 # collector.c
 class Collector:
@@ -37,6 +40,7 @@ class Collector:
         widths: dict[np.dtype[Any], int],
         sizes: dict[Any, int],
         keep: Callable[[Any], tuple[Any, int]] | None,
+        expected_rows: int,
         /,
     ) -> Collector: ...
     def add(self, row: object, /) -> int | None:

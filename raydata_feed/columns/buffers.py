@@ -152,14 +152,15 @@ def unsliced(values: Any) -> Any:
 
     On a slice of nested fixed-size lists, pyarrow 27 gives other rows than those asked for, and no error.
     """
-    whole = isinstance(values, pa.RecordBatch)
-    if not any(map(_nests_tensors, values.schema.types if whole else [values.type])):
+    if not nests_tensors(values):
         return values
-    return pa.concat_batches([values]) if whole else pa.concat_arrays([values])
+    return pa.concat_batches([values]) if isinstance(values, pa.RecordBatch) else pa.concat_arrays([values])
 
 
-def _nests_tensors(type: pa.DataType) -> bool:
-    return bool(type.num_fields) and str(type).count("fixed_size_list") > 1
+def nests_tensors(values: Any) -> bool:
+    """Whether an array or batch has one fixed-size list within another."""
+    types = values.schema.types if isinstance(values, pa.RecordBatch) else [values.type]
+    return any(type.num_fields and str(type).count("fixed_size_list") > 1 for type in types)
 
 
 def empty(schema: pa.Schema) -> pa.RecordBatch:

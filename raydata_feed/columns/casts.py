@@ -154,6 +154,10 @@ def _family(type: pa.DataType) -> object:
 
 
 def _numbers(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if values.dtype.kind in "iu" and dtype.kind in "iu" and len(values):
+        limits = np.iinfo(dtype)
+        if limits.min <= int(values.min()) and int(values.max()) <= limits.max:
+            return values.astype(dtype)
     with np.errstate(all="ignore"):
         result = values.astype(dtype)
         same = (result.astype(values.dtype) == values) | ((result != result) & (values != values))

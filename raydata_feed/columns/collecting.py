@@ -28,8 +28,13 @@ class RowCollector:
     to hold in its place and its size. `refusal` words the error for what is no row.
     """
 
-    def __init__(self, keep: Callable[[Any], tuple[Any, int]] | None = None, refusal: Callable[[Any], str] = _refusal):
-        self._keep, self._refusal = keep, refusal
+    def __init__(
+        self,
+        expected_rows: int,
+        keep: Callable[[Any], tuple[Any, int]] | None = None,
+        refusal: Callable[[Any], str] = _refusal,
+    ):
+        self._expected_rows, self._keep, self._refusal = expected_rows, keep, refusal
         self._start(())
 
     def add(self, row: Mapping[str, Any]) -> int:
@@ -49,7 +54,8 @@ class RowCollector:
         return columns
 
     def _start(self, names: tuple[str, ...]) -> None:
-        self._names, self._collector = names, _native.Collector(names, np.ndarray, _WIDTHS, _SIZES, self._keep)
+        self._names = names
+        self._collector = _native.Collector(names, np.ndarray, _WIDTHS, _SIZES, self._keep, self._expected_rows)
 
     def _add_first_or_unusual(self, row: Mapping[str, Any]) -> int:
         if not isinstance(row, Mapping):

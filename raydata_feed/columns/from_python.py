@@ -21,6 +21,7 @@ from raydata_feed.columns.origin import OFFSET, SHARD, Rows
 from raydata_feed.columns.types import SchemaError, conform
 
 _SCALARS = (int, float, str, bytes, np.generic)
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def from_columns(mapping: Mapping[str, Any], like: pa.Schema | None = None, *, hints: pa.Schema | None = None) -> Rows:
@@ -44,7 +45,7 @@ def from_rows(
     rows: Sequence[Mapping[str, Any]], like: pa.Schema | None = None, *, hints: pa.Schema | None = None
 ) -> Rows:
     """Each dict is a row. All have the same keys, in any order."""
-    collector = RowCollector()
+    collector = RowCollector(len(rows))
     for row in rows:
         collector.add(row)
     return from_columns(collector.columns(), like, hints=hints)
@@ -61,8 +62,14 @@ def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) 
 
 def snapshot(value: Any) -> Any:
     """A row's value as it is now, safe from code that fills the same array, tensor, list or dict for the next row."""
+    if (kind := type(value)) in _PLAIN:
+        return value
+    if kind is dict:
+        return {name: each if type(each) in _PLAIN else snapshot(each) for name, each in value.items()}
     # A list has one type, so its first item speaks for the rest.
-    if isinstance(value, np.ndarray) or (type(value) is list and value and isinstance(value[0], _SCALARS)):
+    if kind is list:
+        return value.copy() if value and isinstance(value[0], _SCALARS) else list(map(snapshot, value))
+    if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, _SCALARS):
         return value

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain, pairwise
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from raydata_feed import _native
 from raydata_feed.columns import buffers
 from raydata_feed.columns.buffers import Mask, is_list, number_dtype, wrap
 from raydata_feed.columns.casts import Misfit, cast, common_type, normal_type
@@ -52,6 +54,10 @@ def from_ndarray(values: NDArray[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
 
 def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     """A row for each value. Raises TypeError for an unsupported one, and ValueError if no type holds them all."""
+    if type(values) is list and values and (first := type(values[0])) in (int, float):
+        numbers = np.empty(len(values), np.float64 if first is float else np.int64)
+        if _native.pack_numbers(values, first is float, numbers):
+            return _narrowed(numbers, hint)
     classes = set(map(type, values))
     if len(classes) > 1:
         return _mixed(values, list(map(type, values)), hint)
@@ -59,7 +65,7 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     if kind is type(None):
         return pa.nulls(len(values), hint)
     if issubclass(kind, str):
-        return buffers.binary([value.encode() for value in values]).view(pa.large_string())
+        return buffers.binary(list(map(str.encode, values))).view(pa.large_string())
     if issubclass(kind, bytes | bytearray | memoryview):
         array = buffers.binary(values if kind is bytes else list(map(bytes, values)))
         return _if_fits(array, hint) if types.is_fixed_size_binary(hint) else array
@@ -72,7 +78,7 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     if issubclass(kind, Mapping | list | tuple) and types.is_map(hint):
         return _maps(values, hint)
     if issubclass(kind, list | tuple | range):
-        return buffers.ragged(list(map(len, values)), from_values(list(chain.from_iterable(values)), _item(hint)))
+        return buffers.ragged(list(map(len, values)), from_values(reduce(iadd, values, []), _item(hint)))
     if issubclass(kind, Mapping):
         return _structs(values, hint)
     if issubclass(kind, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):
@@ -134,13 +140,17 @@ def _numbers(values: Sequence[Any], kind: type, hint: pa.DataType) -> pa.Array:
     if kind is bool:
         return wrap(np.array(values, np.bool_))
     if issubclass(kind, float):
-        array = wrap(np.fromiter(values, np.float64, len(values)))
-        return _if_fits(array, hint) if types.is_floating(hint) else array
+        return _narrowed(np.array(values, np.float64), hint)
     for dtype in (np.int64, np.uint64):
         with suppress(OverflowError):
-            array = wrap(np.array(values, dtype))
-            return _if_fits(array, hint) if types.is_integer(hint) else array
+            return _narrowed(np.array(values, dtype), hint)
     raise ValueError(f"no 64-bit integer type holds both {min(values)} and {max(values)}. Convert them to float or str")
+
+
+def _narrowed(numbers: NDArray[Any], hint: pa.DataType) -> pa.Array:
+    """Python's numbers take the hint's width, if it is of their kind and holds them."""
+    same_kind = types.is_floating(hint) if numbers.dtype.kind == "f" else types.is_integer(hint)
+    return _if_fits(wrap(numbers), hint) if same_kind else wrap(numbers)
 
 
 def _flat(values: NDArray[Any], hint: pa.DataType) -> pa.Array:

@@ -38,10 +38,10 @@ def total_size(rows: Rows) -> int:
 
 def value_size(value: Any) -> int:
     """About how many bytes a Python value takes once it is in a column."""
-    if isinstance(value, bytes | str):
+    if isinstance(value, (str, bytes)):
         return len(value)
-    if isinstance(value, list | tuple):
-        return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(value_size, value))
+    if isinstance(value, (list, tuple)):
+        return 8 * len(value) if value and isinstance(value[0], (int, float)) else sum(map(value_size, value))
     if isinstance(value, dict):
         return sum(map(value_size, value.values()))
     return int(getattr(value, "nbytes", 8))

@@ -12,7 +12,16 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from raydata_feed import _native
-from raydata_feed.columns.buffers import Mask, PerSchema, is_list, items_of, number_dtype, validity, values_of
+from raydata_feed.columns.buffers import (
+    Mask,
+    PerSchema,
+    is_list,
+    items_of,
+    number_dtype,
+    offsets_of,
+    validity,
+    values_of,
+)
 from raydata_feed.columns.casts import cast, normal_type
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows
 
@@ -139,6 +148,8 @@ def _values(array: pa.Array) -> list[Any]:
     elif number_dtype(type) is not None or _time_dtype(type) is not None:
         numbers = np.asarray(_array(array, False))
         values = numbers.tolist() if numbers.dtype in _PYTHON_DTYPES else list(numbers)
+    elif types.is_large_string(type) and len(array) and not array.null_count:
+        return _native.make_strings(array.buffers()[2] or b"", offsets_of(array))
     else:
         return list(array.to_pylist())
     if (valid := validity(array)) is not None:

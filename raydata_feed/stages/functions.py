@@ -72,7 +72,7 @@ class FunctionStage(RowStage):
             raise
 
     def _mapped(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> Rows:
-        collector = RowCollector(_kept, self._not_a_row)
+        collector = RowCollector(rows.num_rows, _kept, self._not_a_row)
         self._each(rows, context, call, collector.add)
         with self._noted("in the result of"):
             columns = collector.columns()

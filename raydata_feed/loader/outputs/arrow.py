@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import unsliced
+from raydata_feed.columns.buffers import nests_tensors, unsliced
 from raydata_feed.columns.from_python import from_columns
 from raydata_feed.columns.origin import Rows
 from raydata_feed.loader.outputs.output import Output
@@ -20,7 +20,11 @@ class Tables(Output):
 
     def batches(self, rows: Rows, count: int) -> list[Any]:
         size = rows.num_rows // count
-        return [pa.Table.from_batches([unsliced(rows.slice(index * size, size))]) for index in range(count)]
+        starts = [index * size for index in range(count)]
+        if nests_tensors(rows):
+            return [pa.Table.from_batches([unsliced(rows.slice(start, size))]) for start in starts]
+        table = pa.Table.from_batches([rows])
+        return [table.slice(start, size) for start in starts]
 
     def adopted(self, batch: Any) -> Any:
         return pa.Table.from_batches([from_columns(batch)]) if isinstance(batch, dict) else batch

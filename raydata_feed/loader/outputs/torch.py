@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from raydata_feed.columns.buffers import NUMBER_DTYPES
 from raydata_feed.errors import FeedError
 from raydata_feed.loader.outputs.numpy import Arrays
 from raydata_feed.loader.outputs.output import map_leaves
+
+_SINGLE = frozenset({int, float, bool, str, bytes, type(None), *(dtype.type for dtype in NUMBER_DTYPES)})
 
 
 class Tensors(Arrays):
@@ -43,11 +46,13 @@ FORMAT = Tensors
 def to_tensors(batch: Any) -> Any:
     """Numbers become tensors over the same memory, ragged columns and text become lists, and times stay in numpy."""
     if type(batch) is dict:
-        return {name: _tensor(value, name) for name, value in batch.items()}
+        return {name: value if type(value) in _SINGLE else _tensor(value, name) for name, value in batch.items()}
     return _tensor(batch, "the batch")
 
 
 def _tensor(value: Any, name: str) -> Any:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return torch.from_numpy(value)
     if not isinstance(value, np.ndarray):
         return map_leaves(value, lambda leaf: _tensor(leaf, name) if isinstance(leaf, np.ndarray) else leaf)
     if type(value) is not np.ndarray and np.ma.is_masked(value):

@@ -14,7 +14,7 @@ typedef struct {
     int flags;
 } Array;
 
-enum { C_CONTIGUOUS = 1 };
+enum { C_CONTIGUOUS = 1, MOST_RESERVED = 32 << 20 };
 
 /* A bytearray with room to spare. */
 typedef struct {
@@ -33,12 +33,16 @@ typedef struct {
     PyObject_HEAD
     PyObject *ndarray, *widths, *sizes, *keep;
     Column *columns;
-    Py_ssize_t count;
+    Py_ssize_t count, expected_rows;
 } Collector;
 
-static bool append(Bytes *bytes, const void *from, Py_ssize_t size) {
+/* The first append makes room for `times` of its size, within a limit. */
+static bool append(Bytes *bytes, const void *from, Py_ssize_t size, Py_ssize_t times) {
     Py_ssize_t end = bytes->size + size;
-    if (end > PyByteArray_Size(bytes->owner) && PyByteArray_Resize(bytes->owner, end + bytes->size) < 0) return false;
+    if (end > PyByteArray_Size(bytes->owner)) {
+        Py_ssize_t spare = bytes->size ? bytes->size : size * Py_MAX(Py_MIN(times, MOST_RESERVED / size) - 1, 0);
+        if (PyByteArray_Resize(bytes->owner, end + spare) < 0) return false;
+    }
     if (size) memcpy(PyByteArray_AsString(bytes->owner) + bytes->size, from, size);
     bytes->size = end;
     return true;
@@ -63,8 +67,8 @@ static Py_ssize_t put(const Collector *self, Column *column, PyObject *value) {
         size = column->width;
         for (int axis = 0; axis < array->rank; axis++) size *= array->shape[axis];
         column->arrays++;
-        bool room = append(&column->items, array->data, size) &&
-                    append(&column->shapes, array->shape, array->rank * sizeof *array->shape);
+        bool room = append(&column->items, array->data, size, self->expected_rows) &&
+                    append(&column->shapes, array->shape, array->rank * sizeof *array->shape, self->expected_rows);
         return room ? size : -1;
     }
     if (PyUnicode_CheckExact(value) || PyBytes_CheckExact(value)) {
@@ -131,16 +135,17 @@ static void destroy(PyObject *object) {
     Py_DECREF(type);
 }
 
-/* Collector(names, ndarray, widths, sizes, keep) */
+/* Collector(names, ndarray, widths, sizes, keep, expected_rows) */
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *names, *ndarray, *widths, *sizes, *keep;
-    if (!PyArg_ParseTuple(args, "O!OO!O!O", &PyTuple_Type, &names, &ndarray, &PyDict_Type, &widths, &PyDict_Type,
-                          &sizes, &keep))
+    Py_ssize_t expected_rows;
+    if (!PyArg_ParseTuple(args, "O!OO!O!On", &PyTuple_Type, &names, &ndarray, &PyDict_Type, &widths, &PyDict_Type,
+                          &sizes, &keep, &expected_rows))
         return NULL;
     Collector *self = (Collector *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->ndarray = Py_NewRef(ndarray), self->widths = Py_NewRef(widths);
-    self->sizes = Py_NewRef(sizes), self->keep = Py_NewRef(keep);
+    self->sizes = Py_NewRef(sizes), self->keep = Py_NewRef(keep), self->expected_rows = expected_rows;
     bool room = (self->columns = PyMem_Calloc(PyTuple_Size(names) + 1, sizeof(Column))) || PyErr_NoMemory();
     while (room && self->count < PyTuple_Size(names)) {
         Column *column = self->columns + self->count;

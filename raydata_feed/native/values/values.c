@@ -2,6 +2,7 @@
 #include "module.h"
 
 #include <stdbool.h>
+#include <string.h>
 
 /* make_dicts(columns, count) -> a dict for each row of a dict of lists. */
 static PyObject *make_dicts(PyObject *self, PyObject *args) {
@@ -37,4 +38,58 @@ static PyObject *make_dicts(PyObject *self, PyObject *args) {
     return rows;
 }
 
-PyMethodDef values_methods[] = {{"make_dicts", make_dicts, METH_VARARGS, NULL}, {0}};
+enum { SHORT_TEXT = 16, RECENT = 64 };
+
+/* make_strings(data, offsets) -> a str for each run of UTF-8. Short ones, such as a chat's roles, are shared. */
+static PyObject *make_strings(PyObject *self, PyObject *args) {
+    Py_buffer data, bounds;
+    if (!PyArg_ParseTuple(args, "y*y*", &data, &bounds)) return NULL;
+    const int64_t *offsets = bounds.buf;
+    Py_ssize_t count = bounds.len / 8 - 1;
+    struct { const char *text; int64_t size; PyObject *made; } recent[RECENT] = {0}, *slot;
+    PyObject *list = count < 0 ? PyErr_Format(PyExc_ValueError, "there are no offsets") : PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        int64_t start = offsets[i], stop = offsets[i + 1];
+        PyObject *made;
+        if (start < 0 || start > stop || stop > data.len) {
+            made = PyErr_Format(PyExc_ValueError, "a run lies outside its buffer");
+        } else {
+            const char *text = (const char *)data.buf + start;
+            int64_t size = stop - start;
+            bool is_short = size && size <= SHORT_TEXT;
+            slot = is_short ? recent + (size_t)(size * 7 + text[0] * 3 + text[size - 1]) % RECENT : NULL;
+            if (slot && slot->size == size && !memcmp(slot->text, text, size)) made = Py_NewRef(slot->made);
+            else made = PyUnicode_DecodeUTF8(text, size, NULL);
+            if (slot) slot->text = text, slot->size = size, slot->made = made;
+        }
+        if (!made || PyList_SetItem(list, i, made) < 0) Py_CLEAR(list);
+    }
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&bounds);
+    return list;
+}
+
+/* pack_numbers(values, floats, out) -> whether all are plain floats, or plain ints that int64 holds. */
+static PyObject *pack_numbers(PyObject *self, PyObject *args) {
+    PyObject *values;
+    Py_buffer out;
+    int floats, overflow = 0;
+    if (!PyArg_ParseTuple(args, "O!pw*", &PyList_Type, &values, &floats, &out)) return NULL;
+    Py_ssize_t count = PyList_Size(values), done = 0;
+    for (; out.len == 8 * count && !overflow && done < count; done++) {
+        PyObject *value = PyList_GetItem(values, done);
+        if (floats && PyFloat_CheckExact(value)) ((double *)out.buf)[done] = PyFloat_AsDouble(value);
+        else if (!floats && PyLong_CheckExact(value))
+            ((int64_t *)out.buf)[done] = PyLong_AsLongLongAndOverflow(value, &overflow);
+        else break;
+    }
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(done == count && !overflow);
+}
+
+PyMethodDef values_methods[] = {
+    {"make_dicts", make_dicts, METH_VARARGS, NULL},
+    {"make_strings", make_strings, METH_VARARGS, NULL},
+    {"pack_numbers", pack_numbers, METH_VARARGS, NULL},
+    {0},
+};
