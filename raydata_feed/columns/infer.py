@@ -117,7 +117,8 @@ def _mixed(values: Sequence[Any], keys: Sequence[Hashable], hint: pa.DataType) -
     if loose and len(loose) < len(known):
         firm = _common([part for key, part in known.items() if key not in loose])
         for key in loose:
-            if not types.is_floating(_leaf(known[key].type)) or types.is_floating(_leaf(firm)):
+            leaf = _leaf(known[key].type)  # null for empty lists, which fit beside arrays of any rank
+            if not types.is_null(leaf) and (not types.is_floating(leaf) or types.is_floating(_leaf(firm))):
                 known[key] = _if_fits(known[key], _with_leaf(known[key].type, _leaf(firm)))
     type = _common(list(known.values()))
     joined = pa.concat_arrays([cast(known.get(key, part), type) for key, part in parts.items()])

@@ -79,10 +79,7 @@ class JsonParser:
         size = int((stops - starts).sum())
         rooms = tuple(_room(share * size) for share in self._shares)
         made = _native.parse_json_lines(self._plan, self._keys, data, starts, stops, outcomes, rooms)
-        found = [
-            (flags, raw, pa.py_buffer(text) if isinstance(text, bytes) else room.slice(0, text))
-            for room, (flags, raw, text) in zip(rooms, made, strict=True)
-        ]
+        found = [(flags, raw, _text(room, text)) for room, (flags, raw, text) in zip(rooms, made, strict=True)]
         self._shares = [text.size / max(size, 1) for _, _, text in found]
         arrays: dict[int, pa.Array] = {}
         for index, (first, count) in reversed(list(enumerate(self._plan[:, 1:3].tolist()))):
@@ -102,6 +99,13 @@ class JsonParser:
 def _room(expected: float) -> Any:
     """Memory for much text, from Arrow's pool. It spares the parser growing a buffer and copying it out."""
     return pa.allocate_buffer(int(expected * 1.1)) if expected >= _MUCH_TEXT else None
+
+
+def _text(room: Any, made: bytes | int) -> pa.Buffer:
+    """Text that fills little of its room is copied, so that it does not hold all of it."""
+    if isinstance(made, bytes):
+        return pa.py_buffer(made)
+    return room.slice(0, made) if made > room.size // 2 else pa.py_buffer(room.slice(0, made).to_pybytes())
 
 
 def _size(shape: Shape) -> int:
