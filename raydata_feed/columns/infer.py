@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import datetime
 import decimal
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
-from itertools import chain
+from itertools import chain, pairwise
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from raydata_feed import _native
 from raydata_feed.columns import buffers
 from raydata_feed.columns.buffers import Mask, is_list, number_dtype, wrap
 from raydata_feed.columns.casts import Misfit, cast, common_type, normal_type
 
 UNKNOWN = pa.null()
 _SUPPORTED = "numbers, booleans, text, bytes, times, decimals, None, and arrays, lists or dicts of these"
+
+
+@dataclass(frozen=True)
+class JoinedArrays:
+    """Arrays of one dtype and rank, one after another."""
+
+    items: NDArray[Any]  # one-dimensional
+    shapes: NDArray[np.integer]  # a row for each array
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        bounds = pairwise(buffers.running_total(self.shapes.prod(axis=1)).tolist())
+        for (start, stop), shape in zip(bounds, self.shapes.tolist(), strict=True):
+            yield self.items[start:stop].reshape(shape)
 
 
 def from_ndarray(values: NDArray[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
@@ -38,6 +54,10 @@ def from_ndarray(values: NDArray[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
 
 def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     """A row for each value. Raises TypeError for an unsupported one, and ValueError if no type holds them all."""
+    if type(values) is list and values and (first := type(values[0])) in (int, float):
+        numbers = np.empty(len(values), np.float64 if first is float else np.int64)
+        if _native.pack_numbers(values, first is float, numbers):
+            return _narrowed(numbers, hint)
     classes = set(map(type, values))
     if len(classes) > 1:
         return _mixed(values, list(map(type, values)), hint)
@@ -45,7 +65,7 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     if kind is type(None):
         return pa.nulls(len(values), hint)
     if issubclass(kind, str):
-        return buffers.binary([value.encode() for value in values]).view(pa.large_string())
+        return buffers.binary(list(map(str.encode, values))).view(pa.large_string())
     if issubclass(kind, bytes | bytearray | memoryview):
         array = buffers.binary(values if kind is bytes else list(map(bytes, values)))
         return _if_fits(array, hint) if types.is_fixed_size_binary(hint) else array
@@ -58,7 +78,7 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     if issubclass(kind, Mapping | list | tuple) and types.is_map(hint):
         return _maps(values, hint)
     if issubclass(kind, list | tuple | range):
-        return buffers.ragged(list(map(len, values)), from_values(list(chain.from_iterable(values)), _item(hint)))
+        return buffers.ragged(list(map(len, values)), from_values(reduce(iadd, values, []), _item(hint)))
     if issubclass(kind, Mapping):
         return _structs(values, hint)
     if issubclass(kind, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):
@@ -97,7 +117,8 @@ def _mixed(values: Sequence[Any], keys: Sequence[Hashable], hint: pa.DataType) -
     if loose and len(loose) < len(known):
         firm = _common([part for key, part in known.items() if key not in loose])
         for key in loose:
-            if not types.is_floating(_leaf(known[key].type)) or types.is_floating(_leaf(firm)):
+            leaf = _leaf(known[key].type)  # null for empty lists, which fit beside arrays of any rank
+            if not types.is_null(leaf) and (not types.is_floating(leaf) or types.is_floating(_leaf(firm))):
                 known[key] = _if_fits(known[key], _with_leaf(known[key].type, _leaf(firm)))
     type = _common(list(known.values()))
     joined = pa.concat_arrays([cast(known.get(key, part), type) for key, part in parts.items()])
@@ -120,13 +141,17 @@ def _numbers(values: Sequence[Any], kind: type, hint: pa.DataType) -> pa.Array:
     if kind is bool:
         return wrap(np.array(values, np.bool_))
     if issubclass(kind, float):
-        array = wrap(np.array(values, np.float64))
-        return _if_fits(array, hint) if types.is_floating(hint) else array
+        return _narrowed(np.array(values, np.float64), hint)
     for dtype in (np.int64, np.uint64):
         with suppress(OverflowError):
-            array = wrap(np.array(values, dtype))
-            return _if_fits(array, hint) if types.is_integer(hint) else array
+            return _narrowed(np.array(values, dtype), hint)
     raise ValueError(f"no 64-bit integer type holds both {min(values)} and {max(values)}. Convert them to float or str")
+
+
+def _narrowed(numbers: NDArray[Any], hint: pa.DataType) -> pa.Array:
+    """Python's numbers take the hint's width, if it is of their kind and holds them."""
+    same_kind = types.is_floating(hint) if numbers.dtype.kind == "f" else types.is_integer(hint)
+    return _if_fits(wrap(numbers), hint) if same_kind else wrap(numbers)
 
 
 def _flat(values: NDArray[Any], hint: pa.DataType) -> pa.Array:
@@ -191,13 +216,18 @@ def _arrays(values: Sequence[NDArray[Any]], hint: pa.DataType) -> pa.Array:
     rank = values[0].ndim
     concatenate: Any = np.ma.concatenate if isinstance(values[0], np.ma.MaskedArray) else np.concatenate
     flat = concatenate(values if rank == 1 else [value.ravel() for value in values])
-    levels = [hint]
+    shapes = np.array([value.shape for value in values], np.int64).reshape(len(values), rank)
+    return from_joined(JoinedArrays(np.asarray(flat).ravel() if isinstance(flat, np.matrix) else flat, shapes), hint)
+
+
+def from_joined(arrays: JoinedArrays, hint: pa.DataType = UNKNOWN) -> pa.Array:
+    """A row for each array. It may keep their memory."""
+    shapes, rank, levels = arrays.shapes, arrays.shapes.shape[1], [hint]
     while len(levels) <= rank and is_list(levels[-1]):
         levels.append(levels[-1].value_type)
-    if len(levels) <= rank or (is_list(levels[-1]) and flat.dtype.kind != "O"):
+    if len(levels) <= rank or (is_list(levels[-1]) and arrays.items.dtype.kind != "O"):
         levels = [UNKNOWN] * (rank + 1)
-    items = _flat(np.asarray(flat).ravel() if isinstance(flat, np.matrix) else flat, levels[-1])
-    shapes = np.array([value.shape for value in values], np.int64).reshape(len(values), rank)
+    items = _flat(arrays.items, levels[-1])
     varies = (shapes != shapes[0]).any(axis=0)
     for axis in reversed(range(rank)):
         counts = shapes[:, :axis].prod(axis=1)
