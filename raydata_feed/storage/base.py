@@ -9,7 +9,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,6 +72,10 @@ class Storage(ABC):
 
     def keep(self, shards: Ints) -> None:  # noqa: B027
         """Makes these files cheap to read again and again, also for a pickled copy."""
+
+    def holding(self, shards: Ints, starts: Ints, stops: Ints) -> AbstractContextManager[None]:
+        """Makes reads within these ranges cheap for the length of a `with` block. A range may pass its file's end."""
+        return nullcontext()
 
     def confirm(self, shard: int) -> None:  # noqa: B027
         """Raises if the file has changed. It is for a store that cannot tell at every read."""

@@ -26,6 +26,7 @@ from tuning import as_if_large, tuned
 
 import raydata_feed as rf
 from raydata_feed.cli import main
+from raydata_feed.formats.source import Block, Report
 from raydata_feed.formats.tfrecord.framing import frame_payload
 from raydata_feed.storage.listing import list_files, located, relative_names
 from raydata_feed.storage.remote import objects as remote
@@ -111,6 +112,20 @@ def tar_of(members):
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def test_a_block_of_tar_samples_takes_one_request(s3, tmp_path):
+    members = {f"{key:04}.{name}": bytes([key % 256]) * (key * 77 % 3000) for key in range(600) for name in "ab"}
+    (tmp_path / "a.tar").write_bytes(tar_of(members))
+    s3.upload(tmp_path, "held")
+    here, there = (
+        rf.read_webdataset(tuned(path, always_scan_bytes=0, kept_bytes=0)).pipeline.source
+        for path in (tmp_path, "s3://data/held")
+    )
+    blocks = [Block(0, start, start + 100_000) for start in range(0, 2_000_000, 400_000)]
+    s3.reset(faults=0)
+    assert list(there.read(blocks, Report())) == list(here.read(blocks, Report())) != []
+    assert s3.counts["GET"] == len(blocks)
 
 
 LINES = b"".join(b"%d\n" % number for number in range(100_000, 160_000))

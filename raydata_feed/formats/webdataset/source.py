@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,15 @@ from raydata_feed.errors import Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
 from raydata_feed.formats.records.source import Decoded, RecordSource
-from raydata_feed.formats.source import Block, Boundaries, Report, Sample, Stream
+from raydata_feed.formats.source import Block, Boundaries, Report, Sample, Stream, block_table
 from raydata_feed.formats.webdataset.tar import PROBLEMS, Kind, Members, TarFraming, move_cuts
 from raydata_feed.formats.webdataset.tar_gaps import Gaps
 from raydata_feed.formats.webdataset.values import KEY, Values
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.listing import Paths
 
+_HELD_SAMPLE_BYTES = 128 << 10  # with larger samples, too much would be downloaded only to be passed over
+_HEADER_BYTES = 8 << 10
 _SORT = "the members of a sample must lie side by side; pack the files again with `tar --sort=name`"
 
 
@@ -116,7 +119,12 @@ class WebDatasetSource(RecordSource):
         return moved
 
     def read_proved(self, blocks: Sequence[Block], report: Report, proved: Boundaries) -> Iterator[Rows]:
-        return self.convert(super().read_proved(blocks, report, proved), report)
+        # Moving a cut takes several small reads, one after another. On a store, one request for the block serves them.
+        shards, starts, stops = block_table(blocks).T
+        past = 3 * self._sample_bytes + np.minimum((stops - starts) // 16, 3 * self._sample_bytes) + _HEADER_BYTES
+        held = self._sample_bytes <= _HELD_SAMPLE_BYTES
+        with self.storage.holding(shards, starts, stops + past) if held else nullcontext():
+            yield from self.convert(super().read_proved(blocks, report, proved), report)
 
     def stream(self, segment: Block) -> Stream:
         return _Converted(self, super().stream(segment))

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_feed import _native
+from raydata_feed.columns.buffers import allocate
 from raydata_feed.formats.records.framing import COPY_AGAIN, Frames, Framing, Records, Spans
 from raydata_feed.storage.base import Bytes, Ints, Storage
 
 BLOCK = 512
 SAMPLE_LIMIT = 1 << 30  # LIMIT in native/tar/tar.c
-_HOP, _SEARCH_BYTES = 8 << 10, 16 << 20
+_DISK_HOP, _STORE_HOP = 2 << 10, 8 << 10  # bytes read for the next headers; on a store, a request costs more than they
+_SEARCH_BYTES = 16 << 20
 _HEADERS = (1 << 20) + 2 * BLOCK  # the most that one entry's headers take up
 _TOO_LARGE = f"the sample is over the limit of {SAMPLE_LIMIT:,} bytes; write smaller samples"
 PROBLEMS = {1: "a tar header in or right after this sample is damaged; " + COPY_AGAIN, 2: _TOO_LARGE}
@@ -116,13 +118,14 @@ def move_cuts(storage: Storage, shards: Ints, cuts: Ints, sample_bytes: int) -> 
     limits = np.minimum((cuts + max(64 * sample_bytes, 1 << 20)) | 1, sizes)
     offsets = cuts + -cuts % BLOCK
     phases, keys = np.where(cuts, Phase.SEARCHING, Phase.FOUND), np.zeros_like(cuts)
-    lengths = np.full_like(cuts, max(min(sample_bytes // 2, 1 << 20), _HOP))
+    hop = _DISK_HOP if storage.local else _STORE_HOP
+    lengths = np.full_like(cuts, max(min(sample_bytes // 2, 1 << 20), hop))
     while len(active := np.flatnonzero((phases != Phase.FOUND) & (offsets < limits))):
         active = active[: max(int(np.cumsum(lengths[active]).searchsorted(_SEARCH_BYTES)), 1)]
         starts = offsets[active]
         stops = np.minimum(starts + lengths[active], sizes[active])
         ends = np.cumsum(stops - starts)
-        data, places = np.empty(ends[-1], np.uint8), ends - (stops - starts)
+        data, places = allocate([int(ends[-1])]), ends - (stops - starts)
         storage.read_ranges(shards[active], starts, stops, data, places)
         walks = np.stack([places, ends, phases[active], keys[active]], axis=1)
         _native.seek_tar_samples(data, walks)
@@ -131,6 +134,6 @@ def move_cuts(storage: Storage, shards: Ints, cuts: Ints, sample_bytes: int) -> 
         offsets[active] = np.where(stuck & (stops == sizes[active]), stops, starts + steps)
         # Once in step, a walk hops from header to header and needs none of the data between them.
         wider = np.minimum(lengths[active] * 3 // 2, 2 * _HEADERS)
-        lengths[active] = np.where(stuck | (phases[active] == Phase.SEARCHING), wider, _HOP)
+        lengths[active] = np.where(stuck | (phases[active] == Phase.SEARCHING), wider, hop)
     moved: Ints = np.minimum(offsets, limits)
     return moved

@@ -9,10 +9,12 @@ from __future__ import annotations
 import threading
 import time
 import zlib
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +63,8 @@ class RemoteStorage(Storage):
         """One entry a file. Times are in nanoseconds, or 0 where the store has none."""
         self.paths, self._stores, self.sizes, self._modified = paths, stores, sizes, modified
         self._tags = np.zeros(len(paths), np.uint32)  # a hash of the ETag first seen, which a listing lacks
-        self._kept: dict[int, list[tuple[int, Bytes]]] = {}  # by shard, ascending; a list is replaced, never changed
+        self._kept: dict[int, list[tuple[int, Bytes]]] = {}  # by shard; a list is replaced, never changed
+        self._held: dict[int, dict[int, list[tuple[int, Bytes]]]] = {}  # the same for each open `holding`
         self.tuning, self._room = tuning, tuning.kept_bytes
         self._most_open = _OPEN_OBJECTS if all(store.prefix == "s3://" for store in set(stores)) else _OPEN_FILES
         self._opened: OrderedDict[int, _Opened] = OrderedDict()
@@ -69,7 +72,7 @@ class RemoteStorage(Storage):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return self.__dict__ | {"_kept": dict(self._kept), "_opened": OrderedDict(), "_lock": None}
+            return self.__dict__ | {"_kept": dict(self._kept), "_held": {}, "_opened": OrderedDict(), "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.Lock(), _tags=state["_tags"].copy())
@@ -85,6 +88,21 @@ class RemoteStorage(Storage):
         with self._lock:
             for shard, start, stop in zip(shards.tolist(), (ends - sizes).tolist(), ends.tolist(), strict=True):
                 self._kept[shard] = [(0, data[start:stop])]
+
+    @contextmanager
+    def holding(self, shards: Ints, starts: Ints, stops: Ints) -> Iterator[None]:
+        stops = np.maximum(np.minimum(stops, self.sizes[shards]), starts)
+        bounds, held = np.append(0, np.cumsum(stops - starts)), defaultdict(list)
+        if bounds[-1] <= self.tuning.batch_bytes:
+            data = np.empty(bounds[-1], np.uint8)
+            self._read(shards, starts, stops, data, bounds[:-1], keep=False)
+            for shard, start, part in zip(shards.tolist(), starts.tolist(), np.split(data, bounds[1:-1]), strict=True):
+                held[shard].append((start, part))
+        self._held[id(held)] = held
+        try:
+            yield
+        finally:
+            del self._held[id(held)]
 
     def confirm(self, shard: int) -> None:
         if (opened := self._opened.get(shard)) and opened.read:
@@ -102,8 +120,7 @@ class RemoteStorage(Storage):
             with self._lock:
                 if keep and (cost := max(len(data), _LEAST_KEPT)) <= self._room:
                     self._room -= cost
-                    kept = [*self._kept.get(request.shard, ()), (request.start, data)]
-                    self._kept[request.shard] = sorted(kept, key=lambda entry: entry[0])
+                    self._kept[request.shard] = [*self._kept.get(request.shard, ()), (request.start, data)]
 
         ranges = list(map(_Range, shards.tolist(), starts.tolist(), stops.tolist(), places.tolist()))
         requests = _requests([gap for wanted in ranges for gap in self._from_kept(wanted, out)])
@@ -116,9 +133,10 @@ class RemoteStorage(Storage):
         side_by_side(fetch, requests)
 
     def _from_kept(self, wanted: _Range, out: Bytes) -> Iterator[_Range]:
-        """Copies what is kept of a range, and yields the rest."""
+        """Copies what is kept or held of a range, and yields the rest."""
         shard, start, stop, place = wanted
-        for first, data in [*self._kept.get(shard, ()), (stop, out[:0])]:
+        found = [entry for each in [self._kept, *self._held.copy().values()] for entry in each.get(shard, ())]
+        for first, data in [*sorted(found, key=itemgetter(0)), (stop, out[:0])]:
             if start < (gap_end := min(first, stop)):
                 yield _Range(shard, start, gap_end, place + start - wanted.start)
             if first >= stop:
