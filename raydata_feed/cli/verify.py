@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -13,13 +15,17 @@ from raydata_feed.cli.flags import add_source_arguments
 from raydata_feed.cli.messages import describe
 from raydata_feed.cli.terminal import Progress, counted, remark, say
 from raydata_feed.cli.walking import Notifying, walk
+from raydata_feed.columns.buffers import running_total
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
 from raydata_feed.formats.fixed_length import FixedLengthSource
-from raydata_feed.formats.source import Report, Source
+from raydata_feed.formats.image_folder import ImageFolderSource
+from raydata_feed.formats.source import Block, Report, Source
 from raydata_feed.stages.stage import Context, RowStage
 from raydata_feed.storage.listing import list_files
 from raydata_feed.storage.remote.address import spelled_as
+
+_IMAGE_RUN_BYTES = 256 << 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,22 +79,38 @@ def _open(call: Call, findings: _Findings) -> Dataset | None:
 
 
 def _read(dataset: Dataset, findings: _Findings) -> None:
-    source, behind = dataset.pipeline.source, 0
-    with Progress(int(source.shards.sizes.sum())) as progress:
-        for shard, size in enumerate(source.shards.sizes.tolist()):
-            report, before = Notifying(findings.bad_record), findings.rows
+    source, report = dataset.pipeline.source, Notifying(findings.bad_record)
+    behind = running_total(source.shards.sizes).tolist()
+    with Progress(behind[-1]) as progress:
+        for shards, batches in _walks(source, report):
+            faults, before = findings.faults, findings.rows
             try:
-                for rows, done in walk(source, shard, report):
+                for rows, done in batches:
                     findings.rows += _staged(dataset, rows, report).num_rows
-                    progress.show(
-                        behind + done, f"{counted(findings.rows, 'row')}, {counted(findings.faults, 'fault')}"
-                    )
-                if not report.skipped:
-                    _check_idx(source, shard, findings.rows - before, report)
+                    found = f"{counted(findings.rows, 'row')}, {counted(findings.faults, 'fault')}"
+                    progress.show(behind[shards[0]] + done, found)
+                if findings.faults == faults:
+                    _check_idx(source, shards[0], findings.rows - before, report)
             except DataError as error:
                 findings.bad_file(error)
-            findings.files += 1
-            behind += size
+            findings.files += len(shards)
+
+
+def _walks(source: Source, report: Report) -> Iterator[tuple[list[int], Iterable[tuple[Rows, int]]]]:
+    """Each file with its walk. Small images come several at a time, since a call costs more than decoding one."""
+    sizes = source.shards.sizes
+    most = _IMAGE_RUN_BYTES if isinstance(source, ImageFolderSource) else 1
+    # A file that reaches across a multiple of `most` is a run of its own.
+    starts, stops = (np.cumsum(sizes) - sizes) // most, np.cumsum(sizes) // most
+    alone = (starts != stops) | (most == 1)
+    for run in np.split(np.arange(len(sizes)), np.flatnonzero(alone[1:] | alone[:-1]) + 1):
+        shards = run.tolist()
+        if len(shards) > 1:
+            with suppress(DataError):  # one by one, the other files are still checked
+                blocks = [Block(shard, 0, int(sizes[shard])) for shard in shards]
+                yield shards, [(rows, 0) for rows in source.read(blocks, report)]
+                continue
+        yield from (([shard], walk(source, shard, report)) for shard in shards)
 
 
 def _staged(dataset: Dataset, rows: Rows, report: Report) -> Rows:

@@ -61,7 +61,7 @@ def read_whole(storage: Storage, files: Ints) -> pa.Array:
 
 
 class ImageFolderSource(FileSource):
-    kind = "read_images"
+    kind, placed = "read_images", True
 
     def __init__(self, root: Paths, classes: Iterable[str] | None, *, on_error: OnError, key_column: str | None):
         named, given = None if classes is None else _checked(classes), entries(root)

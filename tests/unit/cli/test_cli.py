@@ -20,6 +20,7 @@ import pytest
 
 import raydata_feed as rf
 from raydata_feed.cli import main
+from raydata_feed.cli.call import Call
 from raydata_feed.cli.flags import OPTIONS, READERS
 
 COMMAND = [sys.executable, "-m", "raydata_feed"]
@@ -212,6 +213,26 @@ def test_a_folder_of_images_is_decoded(cli):
     Path("cat/2.jpg").write_bytes(Path("cat/2.jpg").read_bytes()[:-40])
     status, (fault,), err = cli("verify .")
     assert status == 1 and "cat/2.jpg" in fault and "2 good rows" in err[0]
+
+
+def test_verify_finds_each_bad_image_among_many_once(cli, monkeypatch):
+    Path("cat").mkdir()
+    pytest.importorskip("PIL.Image").new("RGB", (8, 8)).save(file := io.BytesIO(), "PNG")
+    for number in range(200):
+        Path(f"cat/{number:03}.png").write_bytes(file.getvalue() + bytes(number * 50))
+    for number in 0, 101, 199:
+        Path(f"cat/{number:03}.png").write_bytes(b"")
+
+    def listed_then_one_removed(call, **options):
+        data = opened(call, **options)
+        Path("cat/100.png").unlink()
+        return data
+
+    opened = Call.open
+    monkeypatch.setattr(Call, "open", listed_then_one_removed)
+    status, faults, err = cli("verify .")
+    assert status == 1 and "4 faults; 196 good rows in 200 files" in err[0]
+    assert [fault.split(".png")[0][-3:] for fault in faults] == ["000", "100", "101", "199"]
 
 
 def test_convert(cli):
