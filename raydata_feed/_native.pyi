@@ -127,7 +127,7 @@ def list_tar_members(
 
 # png.c
 def unfilter_png(lines: memoryview, size: int, pixel_bytes: int, out: NDArray[np.uint8], /) -> bool:
-    """Undoes the filters of lines of `size` bytes, each after the byte that names its filter. False if one is unknown."""
+    """Undoes the filters of lines of `size` bytes, each after its filter's number. False if one is unknown."""
 
 # parquet.c
 def find_row_groups(footer: memoryview, places: NDArray[np.int64], /) -> int:

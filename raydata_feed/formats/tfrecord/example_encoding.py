@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raydata_feed.formats.tfrecord.features import FLOAT32_OVERFLOW
 
@@ -139,13 +140,17 @@ def _store(feature: Any, name: str, value: object) -> None:
         feature.float_list.value.append(value)
     elif type(value) is bytes:
         feature.bytes_list.value.append(value)
+    elif type(value) is np.ndarray and value.dtype.kind in "iuf" and value.itemsize <= 8:
+        stored = getattr(feature, checked_kind(name, value))
+        stored.SetInParent()
+        stored.value.extend(value.ravel().tolist())
     else:
         kind, values = _flatten(name, value)
         feature.SetInParent()
         if kind:
             stored = getattr(feature, kind)
             stored.SetInParent()
-            stored.value.extend(checked_values(name, kind, values))
+            stored.value.extend(_checked_values(name, kind, values))
 
 
 def _flatten(name: str, value: object) -> tuple[str | None, list[Any]]:
@@ -172,7 +177,9 @@ def _flatten(name: str, value: object) -> tuple[str | None, list[Any]]:
 
 def holds_lists(value: object) -> bool:
     """Whether `value` is a list or object array with lists or arrays in it. A tensor is not."""
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
+    if isinstance(value, (list, tuple)) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+    ):
         return _is_nested(next((item for item in value if item is not None), None))
     return False
 
@@ -191,7 +198,17 @@ def _list_for_type(name: str, found: type) -> str:
     raise _unsupported(name, found.__name__)
 
 
-def checked_values(name: str, kind: str, values: list[Any]) -> Iterable[object]:
+def checked_kind(name: str, numbers: NDArray[Any]) -> str:
+    """The Feature field for an array of numbers. Raises ValueError for one that it cannot hold."""
+    kind = _LIST_FOR_DTYPE[numbers.dtype.kind]
+    if numbers.dtype.kind in "uf" and numbers.itemsize == 8:
+        at_risk = numbers[np.isfinite(numbers) & (numbers != 0)]
+        if len(at_risk):
+            _checked_values(name, kind, at_risk[[np.abs(at_risk).argmin(), np.abs(at_risk).argmax()]].tolist())
+    return kind
+
+
+def _checked_values(name: str, kind: str, values: list[Any]) -> Iterable[object]:
     """The values as the Feature field `kind` takes them. Raises ValueError for one that it cannot hold."""
     if kind == "bytes_list":
         try:

@@ -14,7 +14,7 @@ from raydata_feed.columns import buffers
 from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype, present_items, running_total, validity
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import Option
-from raydata_feed.formats.tfrecord.example_encoding import checked_values, message_class
+from raydata_feed.formats.tfrecord.example_encoding import checked_kind, message_class
 
 
 def encode_rows(rows: Rows, sequence_columns: Collection[str] = ()) -> list[bytes]:
@@ -143,11 +143,7 @@ def _scalars(name: str, array: pa.Array) -> tuple[str | None, list[Any]]:
     if (dtype := number_dtype(type)) is not None:
         values, valid = buffers.values_of(array, dtype), validity(array)
         values = values if valid is None else np.where(valid, values, dtype.type(0))
-        kind = "float_list" if dtype.kind == "f" else "int64_list"
-        if dtype in (np.float64, np.uint64):
-            at_risk = values[np.isfinite(values) & (values != 0)]
-            if len(at_risk):
-                checked_values(name, kind, at_risk[[np.abs(at_risk).argmin(), np.abs(at_risk).argmax()]].tolist())
+        kind = checked_kind(name, values)
         return kind, _with_missing((values.view(np.uint8) if dtype.kind == "b" else values).tolist(), array)
     if types.is_timestamp(type) or types.is_date(type) or types.is_time(type) or types.is_decimal(type):
         # In UTC, since a zone's offset may have seconds that the text would leave out.

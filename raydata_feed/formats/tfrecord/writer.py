@@ -56,10 +56,10 @@ class TFRecordWriter:
 
         A list of lists or of arrays is a feature list, in this row and later ones, and makes a SequenceExample.
         """
-        if isinstance(row_or_bytes, Mapping):
-            self._add_row(row_or_bytes)
-        elif isinstance(row_or_bytes, bytes | bytearray | memoryview):
+        if isinstance(row_or_bytes, (bytes, bytearray, memoryview)):
             self._add(bytes(row_or_bytes))
+        elif isinstance(row_or_bytes, Mapping):
+            self._add_row(row_or_bytes)
         else:
             raise TypeError(
                 f"cannot write a {type(row_or_bytes).__name__}; give a dict of features, or bytes such as "
@@ -107,7 +107,7 @@ class TFRecordWriter:
                         "feature; pass " + Option("sequence_columns", [name]) + " to the writer"
                     )
                 lists[name] = value
-            elif value is not None and not (isinstance(value, list | tuple) and not value):  # those may yet be either
+            elif value is not None and not (isinstance(value, (list, tuple)) and not value):  # may yet be either
                 context[name] = value
         self._add(encode_example(context, lists))
         self._features.update(context)
