@@ -1,6 +1,8 @@
 """How raydata_feed and tf.data are driven, whatever the workload."""
 
+import collections
 import itertools
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -9,6 +11,7 @@ from benchmarks.workload import Data, Epochs, Side
 
 MODES = ("local", "ray")  # the names of our sides; any other is a peer
 TF_DATA = ("tf.data", "tf.data-serial")  # so close that either may lead
+SETTLE = 4  # the longest wait for reader processes, as a multiple of the timed seconds
 BUFFER_ROWS = 10_000  # of a peer's shuffle
 
 
@@ -21,13 +24,20 @@ class OurSide(NamedTuple):
     pipeline: Callable[[Data], Any]
     mode: Literal["local", "ray"]
 
-    def __call__(self, data: Data, **options: Any) -> Epochs:
+    def __call__(self, data: Data) -> Epochs:
         import raydata_feed as rf
 
-        with rf.Feed(self.pipeline(data), mode=self.mode, **options) as feed:
+        with rf.Feed(self.pipeline(data), mode=self.mode) as feed:
             loader = feed.loader()
             while True:
                 yield loader
+
+
+def settle(epochs: Epochs, seconds: float) -> None:
+    """Takes epochs of one of our sides until its readers have moved from threads to processes, or `seconds` are up."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and (loader := next(epochs)).stats().get("readers_in") == "threads":
+        collections.deque(loader, 0)
 
 
 def tf_data_sides(side: Callable[..., Epochs]) -> dict[str, Side]:

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.catalogue import MEASURES, WORKLOADS
 from benchmarks.digest import digest
 from benchmarks.measures import Settings
-from benchmarks.sides import MODES
+from benchmarks.sides import MODES, SETTLE, settle
 from benchmarks.timing import rows_per_second, timed, trained
 from benchmarks.workload import Data
 
@@ -25,6 +25,8 @@ def throughput(name: str, side: str, folder: str, seconds: float) -> dict[str, o
         delivered = digest(workload.exact(data, batch) for batch in timed(next(epochs), waits))
         if side not in MODES and (waited := sum(waits[1:])) > SLOW_SECONDS:
             return {"digest": delivered, "rows_per_second": data.rows / waited, "one_epoch": True}
+        if side in MODES:
+            settle(epochs, seconds * SETTLE)
         if workload.model:
             step = workload.model()
             epochs = (trained(epoch, step) for epoch in epochs)

@@ -1,6 +1,5 @@
 """How the rate follows the number of readers and of trainers, and the CPU time of the parts that do not multiply."""
 
-import contextlib
 import itertools
 import multiprocessing
 import time
@@ -15,6 +14,7 @@ from benchmarks.workload import Data, Workload, cores
 
 DEFAULT_WORKLOADS = ("clicks", "cifar")
 READERS = (2, 8, 16)
+OPTIONS = {"local": {"readers_in": "processes"}, "ray": {}}  # where a long job has its readers
 START_SECONDS = 300.0  # for every trainer to have had its check epoch
 
 
@@ -33,12 +33,16 @@ def measure(settings: Settings) -> Figures:
 
 
 def _by_readers(workload: Workload, mode: str, settings: Settings) -> Figures:
+    import raydata_feed as rf
+
     data, rates = settings.data(workload), {readers: [] for readers in READERS}
     with cluster_for(mode):
         for _, readers in itertools.product(range(settings.rounds), READERS):
-            with contextlib.closing(workload.sides[mode](data, readers=readers)) as epochs:
+            with rf.Feed(workload.sides[mode].pipeline(data), mode=mode, readers=readers, **OPTIONS[mode]) as feed:
+                feed.resize(readers)  # returns once all have started
+                epochs = itertools.repeat(feed.loader())
                 require_same_rows(mode, digest(workload.exact(data, batch) for batch in next(epochs)), data.digest)
-                rows_per_second(epochs, data.rows, settings.seconds / 2)  # readers start, and prefetched rows go
+                rows_per_second(epochs, data.rows, settings.seconds / 2)  # uses up what was prefetched
                 rates[readers].append(rows_per_second(epochs, data.rows, settings.seconds))
     figures, (fewest, *more) = {}, READERS
     figures[f"{mode}, {fewest} readers"] = summary(rates[fewest], "rows/s")
@@ -85,7 +89,8 @@ def _train_alone(name: str, data: Data, settings: Settings, ready: Any) -> tuple
     import raydata_feed as rf
     from benchmarks.catalogue import WORKLOADS
 
-    return _train(name, data, settings, ready, rf.load(WORKLOADS[name].sides["local"].pipeline(data), readers=2))
+    loader = rf.load(WORKLOADS[name].sides["local"].pipeline(data), readers=2, **OPTIONS["local"])
+    return _train(name, data, settings, ready, loader)
 
 
 def _train(name: str, data: Data, settings: Settings, ready: Any, loader: Any) -> tuple[str, list[Round]]:
@@ -113,7 +118,9 @@ def _coordinator_cpu(settings: Settings) -> list[float]:
     ends, totals, children = _round_ends(settings), [], psutil.Process().children(recursive=True)
     found = [child for child in children if child.name().startswith(ACTORS["coordinator"])]
     if len(found) != 1:
-        raise RuntimeError(f"{len(found)} coordinators were found, and there must be one. This needs an embedded cluster")
+        raise RuntimeError(
+            f"{len(found)} coordinators were found, not one. This needs an embedded cluster"
+        )
     for end in ends:
         time.sleep(max(end - time.monotonic(), 0))
         totals.append(sum(found[0].cpu_times()[:2]))

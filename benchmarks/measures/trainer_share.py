@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from benchmarks.digest import Batch, digest, require_same_rows
 from benchmarks.measures import Settings, cluster_for
+from benchmarks.sides import SETTLE, settle
 from benchmarks.timing import Figures, summary
 from benchmarks.workload import Epochs
 
@@ -24,6 +25,7 @@ def measure(settings: Settings) -> Figures:
                 data, before = settings.data(workload), _unfed(turns, settings.seconds / 4)
                 with contextlib.closing(workload.sides[mode](data)) as epochs:
                     require_same_rows(mode, digest(workload.exact(data, batch) for batch in next(epochs)), data.digest)
+                    settle(epochs, settings.seconds * SETTLE)
                     fed = [_fed(epochs, turns, settings.seconds) for _ in range(settings.rounds)]
                 unfed = (before + _unfed(turns, settings.seconds / 4)) / 2
                 figures[f"{name}, {mode}"] = summary([unfed / whole for whole, _ in fed], "")
