@@ -6,7 +6,7 @@ from benchmarks.clicks import CLICKS, CLICKS_GZIP
 from benchmarks.flat_tokens import FLAT_TOKENS
 from benchmarks.folder import FOLDER
 from benchmarks.jpeg import JPEG
-from benchmarks.measures import control_bytes, resume, scaling, shuffle_quality, trainer_cost, trainer_share
+from benchmarks.measures import control_bytes, features, resume, scaling, shuffle_quality, trainer_cost, trainer_share
 from benchmarks.png import PNG
 from benchmarks.python import PYTHON
 from benchmarks.tables import CSV, PARQUET
@@ -22,5 +22,6 @@ MEASURES = {
     "resume": resume.measure,
     "scaling": scaling.measure,
     "packing": packing.measure,
+    "features": features.measure,
     "control-bytes": control_bytes.measure,
 }

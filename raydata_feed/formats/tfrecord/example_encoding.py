@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from raydata_feed.formats.tfrecord.features import FLOAT32_OVERFLOW
 
 _FLOAT32_UNDERFLOW = 2.0**-150  # the greatest magnitude that rounds to zero
+_LISTS = (list, tuple)
 _LIST_FOR_DTYPE = {"b": "int64_list", "i": "int64_list", "u": "int64_list", "f": "float_list"}
 _LIST_FOR_DTYPE |= {"S": "bytes_list", "U": "bytes_list", "T": "bytes_list"}
 
@@ -177,9 +178,7 @@ def _flatten(name: str, value: object) -> tuple[str | None, list[Any]]:
 
 def holds_lists(value: object) -> bool:
     """Whether `value` is a list or object array with lists or arrays in it. A tensor is not."""
-    if isinstance(value, (list, tuple)) or (
-        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
-    ):
+    if isinstance(value, _LISTS) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
         return _is_nested(next((item for item in value if item is not None), None))
     return False
 

@@ -22,13 +22,14 @@ unfilter(int filter, const uint8_t *restrict in, const uint8_t *restrict above, 
     for (Py_ssize_t at = 0; at < size; at += pixel)
         for (int i = 0; i < pixel; i++) {
             uint8_t up = above[at + i];
-            int guess = filter == SUB ? left[i] : filter == AVERAGE ? (left[i] + up) / 2 : paeth(left[i], up, corner[i]);
+            int guess = filter == PAETH ? paeth(left[i], up, corner[i]) : filter == SUB ? left[i] : (left[i] + up) / 2;
             out[at + i] = left[i] = (uint8_t)(in[at + i] + guess);
             corner[i] = up;
         }
 }
 
-static void unfilter_line(int filter, const uint8_t *in, const uint8_t *above, uint8_t *out, Py_ssize_t size, int pixel) {
+static void unfilter_line(int filter, const uint8_t *in, const uint8_t *above, uint8_t *out, Py_ssize_t size,
+                          int pixel) {
     if (filter == NONE) memcpy(out, in, (size_t)size);
     else if (filter == UP)
         for (Py_ssize_t at = 0; at < size; at++) out[at] = (uint8_t)(in[at] + above[at]);

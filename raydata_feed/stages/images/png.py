@@ -1,4 +1,4 @@
-"""PNG, through zlib. The libraries that decode it whole accept some damaged files, and print to stderr for sound ones."""
+"""PNG, through zlib. Image libraries accept some damaged files, and print to stderr for some sound ones."""
 
 from __future__ import annotations
 

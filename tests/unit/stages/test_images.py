@@ -153,9 +153,8 @@ def test_order_and_crops_survive_a_move_and_a_resume(tmp_path):
 
 def test_a_cache_of_decoded_images_changes_no_row(tmp_path):
     files = {f"c{i % 3}/{i}.png": saved(picture(5 + i % 7, 9)) + bytes(i * 997 % 3000) for i in range(90)}
-    images = rf.read_images(tree(tmp_path, files | {"c1/empty.png": b""})).decode_image(
-        "image", size=4, on_error="skip"
-    )
+    tree(tmp_path, files | {"c1/empty.png": b""})
+    images = rf.read_images(tmp_path).decode_image("image", size=4, on_error="skip")
     plain, cached = (
         data.shuffle(buffer_bytes=4000).map(lambda row: {"id": row["path"] + row["image"].tobytes().hex()}).batch(16)
         for data in (images, images.cache())
