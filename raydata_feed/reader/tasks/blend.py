@@ -41,4 +41,4 @@ class Blend(Task[None]):
             picks = schedule(mixture.weights, self.counts, sum(rows.num_rows for rows in parts))
             order = np.empty(len(picks), np.uint32)
             order[np.argsort(picks, kind="stable")] = np.arange(len(picks))
-            return gather(parts, order, len(order)), None
+            return gather(parts, order, len(order), reader.allocate), None
