@@ -118,9 +118,7 @@ def _coordinator_cpu(settings: Settings) -> list[float]:
     ends, totals, children = _round_ends(settings), [], psutil.Process().children(recursive=True)
     found = [child for child in children if child.name().startswith(ACTORS["coordinator"])]
     if len(found) != 1:
-        raise RuntimeError(
-            f"{len(found)} coordinators were found, not one. This needs an embedded cluster"
-        )
+        raise RuntimeError(f"{len(found)} coordinators were found, not one. This needs an embedded cluster")
     for end in ends:
         time.sleep(max(end - time.monotonic(), 0))
         totals.append(sum(found[0].cpu_times()[:2]))
