@@ -8,7 +8,7 @@ from benchmarks.flat_tokens import FLAT_TOKENS
 from benchmarks.folder import FOLDER
 from benchmarks.jpeg import JPEG
 from benchmarks.mapping import MAP
-from benchmarks.measures import control_bytes, resume, scaling, shuffle_quality, trainer_cost, trainer_share
+from benchmarks.measures import control_bytes, features, resume, scaling, shuffle_quality, trainer_cost, trainer_share
 from benchmarks.png import PNG
 from benchmarks.python import PYTHON
 from benchmarks.tables import CSV, PARQUET
@@ -25,5 +25,6 @@ MEASURES = {
     "resume": resume.measure,
     "scaling": scaling.measure,
     "packing": packing.measure,
+    "features": features.measure,
     "control-bytes": control_bytes.measure,
 }

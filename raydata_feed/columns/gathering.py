@@ -9,8 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import _native
-from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype, wrap
+from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype
 from raydata_feed.columns.joining import alike
+from raydata_feed.columns.nested_gathering import gather_nested
 from raydata_feed.columns.origin import Rows
 
 CACHE_BYTES = 16 << 20  # a larger result would be gone from the processor's cache before it is read
@@ -38,8 +39,7 @@ def gather(
             )
         made = _native.gather_column(exported, place, order, chunk_rows, large, allocate)
         if made is None:
-            joined = pa.concat_arrays([rows.column(index) for rows in batches])
-            columns.append([joined.take(wrap(cut)) for cut in cuts])
+            columns.append(gather_nested([rows.column(index) for rows in batches], cuts, large, allocate))
         else:
             columns.append([_array(type, len(cut), *made[number :: len(cuts)]) for number, cut in enumerate(cuts)])
     return [pa.RecordBatch.from_arrays(list(chunk), schema=schema) for chunk in zip(*columns, strict=True)]

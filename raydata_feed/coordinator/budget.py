@@ -48,7 +48,7 @@ class Budget:
 
     def calls_a_task(self, readers: int) -> int:
         """The most calls of a stage that share a task, and so one stored object."""
-        return 1 if self.local else int(max(1, min(4, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
+        return int(max(1, min(4, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
 
     @property
     def _room(self) -> float:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, starmap
 from typing import Any
 
@@ -19,6 +20,7 @@ from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.padding import is_flat
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import FeedError
+from raydata_feed.loader.outputs.deferred import deferred, has_text
 from raydata_feed.loader.outputs.output import Format, output_of
 from raydata_feed.loader.sending import Functions
 from raydata_feed.plan.positions import bare
@@ -68,7 +70,9 @@ class Batcher:
             return _with_leases(lease, self._output.send(iter([self._output.rows(pa.concat_batches(alike(slices)))])))
         if batch.remainder == "pad":
             slices = self._filled(slices, rank_rows)
-        split = self._first.batches
+        plain = batch.padding is None and self._output.device is None and self._first.arrays
+        defers = plain and rank_rows.size > 0 and has_text(slices[0].schema)
+        split = partial(deferred, self._made) if defers else self._first.batches
         if batch.padding is None and self._private and len(slices) < rank_rows.count:
             wholes = _whole(slices, rank_rows.size)
             runs = iter([[each for rows in wholes for each in split(rows, rows.num_rows // rank_rows.size)]])
@@ -76,11 +80,15 @@ class Batcher:
             runs = iter([split(pa.concat_batches(alike(slices)), rank_rows.count)])
         else:
             runs = self._padded(slices, rank_rows.count, batch.padding)
-        if self._functions:
+        if self._functions or defers:
             return _with_leases(lease, runs)
         if self._output.device is not None:
             lease = lease._replace(at_once=1)
         return _with_leases(lease, self._output.send(runs))
+
+    def _made(self, rows: Rows, count: int) -> list[Any]:
+        batches = self._first.batches(rows, count)
+        return batches if self._functions else next(self._output.send(iter([batches])))
 
     def _padded(self, slices: list[Rows], count: int, padding: Padding) -> Iterator[list[Any]]:
         """Padding can make a lease many times larger, so it comes in runs of about a delivery's size."""

@@ -20,6 +20,7 @@ from typing import Any, Concatenate, NoReturn
 
 from raydata_feed.errors import FeedError, FeedTimeout, portable
 from raydata_feed.loader.batches import Batcher
+from raydata_feed.loader.outputs.deferred import Deferred
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.protocol.coordinator import Calls, Link, P, T
 from raydata_feed.protocol.messages import FeedSpec, Lease, Point, Progress, Reply
@@ -89,6 +90,8 @@ class Client:
             if self._stop.halted or not self._deliveries:
                 self._wait_for_data(point, timeout)
             delivery = self._deliveries[0]
+            if delivery.batches and type(delivery.batches[0]) is Deferred:
+                self._make(delivery)
             if delivery.error is not None:
                 self._stop_for(delivery.error)
             batch, rank_rows = None, delivery.lease.rank_rows
@@ -175,6 +178,17 @@ class Client:
             future = self._link.call(method, self._rank, self._progress(), *args, **kwargs)
         future.add_done_callback(_log)
         return future
+
+    def _make(self, delivery: Delivery) -> None:
+        """Makes the next batches, which were deferred. It counts as waiting."""
+        self._waiting_since = None if self._began is None else time.perf_counter()
+        try:
+            for index, batch in enumerate(delivery.batches[0].make()):
+                delivery.batches[index] = batch
+        except Exception as error:
+            delivery.error = portable(error, "The loader")
+        finally:
+            self._stop_waiting()
 
     def _finished(self, batch: Any, delivery: Delivery, point: Point) -> Any:
         """Runs the user's functions, without the lock, so that a stop is settled meanwhile. It counts as waiting."""

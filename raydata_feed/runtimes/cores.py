@@ -2,6 +2,22 @@
 
 from __future__ import annotations
 
+# The readers are the parallelism, so a library's own pool would only multiply the threads.
+ONE_THREAD = dict.fromkeys(
+    [
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "VECLIB_MAXIMUM_THREADS",
+        "NUMEXPR_NUM_THREADS",
+        "NUMBA_NUM_THREADS",
+        "OPENCV_FOR_THREADS_NUM",
+        "RAYON_NUM_THREADS",
+        "POLARS_MAX_THREADS",
+    ],
+    "1",
+)
+
 
 def local_cores() -> int:
     """Those that this process may use, by its affinity and its container's quota."""

@@ -77,6 +77,10 @@ class Storage(ABC):
     def keep(self, shards: Ints) -> None:  # noqa: B027
         """Makes these files cheap to read again and again, also for a pickled copy."""
 
+    def holding(self, shards: Ints, starts: Ints, stops: Ints) -> AbstractContextManager[None]:
+        """Makes reads within these ranges cheap for the length of a `with` block. A range may pass its file's end."""
+        return nullcontext()
+
     def confirm(self, shard: int) -> None:  # noqa: B027
         """Raises if the file has changed. It is for a store that cannot tell at every read."""
 

@@ -18,25 +18,11 @@ from typing import Any, BinaryIO, TypeAlias
 
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.protocol.reader import Host, Outcome, ReaderLost, Request
+from raydata_feed.runtimes.cores import ONE_THREAD
 from raydata_feed.runtimes.local.child import LENGTH_BYTES, Answer, framed
 from raydata_feed.runtimes.local.shared_memory import Arena
 from raydata_feed.runtimes.local.stored import Stored, View, owning_view
 
-# The readers are the parallelism, so a library's own pool would only multiply the threads.
-ONE_THREAD = dict.fromkeys(
-    [
-        "OMP_NUM_THREADS",
-        "OPENBLAS_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "VECLIB_MAXIMUM_THREADS",
-        "NUMEXPR_NUM_THREADS",
-        "NUMBA_NUM_THREADS",
-        "OPENCV_FOR_THREADS_NUM",
-        "RAYON_NUM_THREADS",
-        "POLARS_MAX_THREADS",
-    ],
-    "1",
-)
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[5:]; "
     "from raydata_feed.runtimes.local.child import main; main(*map(int, sys.argv[1:5]))"

@@ -79,8 +79,9 @@ class LocalRuntime:
 
     async def _open(self, settings: Settings) -> None:
         await self._readers.open()
+        budget = replace(settings.budget, cores=local_cores())
         self._coordinator = Coordinator(
-            replace(settings, readers=self._readers.size), self._readers, self._ask_shuffler
+            replace(settings, readers=self._readers.size, budget=budget), self._readers, self._ask_shuffler
         )
         self._readers.pool = self._coordinator.pool
 

@@ -28,6 +28,7 @@ from raydata_feed.protocol.coordinator import Call, Calls, P
 from raydata_feed.protocol.messages import Lease
 from raydata_feed.protocol.reader import Host, InputLost, Outcome, ReaderLost, Request
 from raydata_feed.reader.reader import Reader, Runs
+from raydata_feed.runtimes.cores import ONE_THREAD
 from raydata_feed.runtimes.ray.dealing import FeedDealer
 from raydata_feed.runtimes.ray.internals import owner_host_and_port, ping, preferably_on
 from raydata_feed.runtimes.ray.liveness import Process, has_died, this_process
@@ -65,6 +66,7 @@ def is_loss(error: BaseException) -> bool:
 @ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
 class FeedReader:
     def start(self, feed: str, work: list[Any]) -> Host | FeedError:
+        os.environ.update(ONE_THREAD | dict(os.environ))  # Ray's own setting follows the CPUs in `reader_resources`
         try:
             self._reader = Reader(ray.get(work[0]), partial(_tell, feed))
         except Exception as error:

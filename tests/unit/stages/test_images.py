@@ -6,6 +6,7 @@ import shutil
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -149,6 +150,28 @@ def test_order_and_crops_survive_a_move_and_a_resume(tmp_path):
     moved = pipeline(shutil.move(tmp_path / "a", tmp_path / ("long" * 30)))
     assert sequence(run(moved, epochs=2, trainers=2, readers=3)) == sequence(steps)
     assert sequence(run(moved, epochs=2, resume=steps[2][2])) == sequence(steps[3:])
+
+
+def test_a_cache_of_decoded_images_changes_no_row(tmp_path):
+    files = {f"c{i % 3}/{i}.png": saved(picture(5 + i % 7, 9)) + bytes(i * 997 % 3000) for i in range(90)}
+    tree(tmp_path, files | {"c1/empty.png": b""})
+    images = rf.read_images(tmp_path).decode_image("image", size=4, on_error="skip")
+    plain, cached = (
+        data.shuffle(buffer_bytes=4000).map(lambda row: {"id": row["path"] + row["image"].tobytes().hex()}).batch(16)
+        for data in (images, images.cache())
+    )
+    assert sequence(run(cached, epochs=3)) == sequence(run(plain, epochs=3))
+
+
+def test_opencv_has_one_thread_in_a_reader_process_and_keeps_its_own_in_the_trainer(mode):
+    def look(row):
+        return {"threads": cv2.getNumThreads()}
+
+    before, data = cv2.getNumThreads(), holding([PNG, JPEG]).decode_image("image", size=600)
+    options = {"readers_in": "processes"} if mode == "local" else {}
+    with rf.load(data.map(look).batch(2), mode=mode, readers=1, **options) as loader:
+        assert next(iter(loader))["threads"].tolist() == [1, 1]
+    assert len(list(data)) == 2 and cv2.getNumThreads() == before
 
 
 def test_png_suite(samples):
