@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 from raydata_feed.ordering import RULES
 from raydata_feed.plan.tuning import TUNING
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BYTES_A_RANK = 8 << 20
+WINDOWS_A_RANK = 2
 STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class Budget:
     asked: int | None = None  # prefetch_bytes
     store: float = float("inf")  # the bytes of the object stores that readers fill
     local: bool = False
+    cores: float = field(default_factory=_cores)  # of the machines that readers run on
 
     @property
     def prefetch(self) -> int:
@@ -38,9 +45,10 @@ class Budget:
     def windows(self, readers: int, buffers: int) -> int:
         """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.
 
-        While a window is mixed, it is in memory twice.
+        While a window is mixed, it is in memory twice. One reader mixes it, so many trainers need many windows.
         """
-        return int(max(1, min(2 + readers // 8, self._room * 0.75 / (2 * buffers))))
+        wanted = max(2 + readers // 8, min(readers, self.cores, WINDOWS_A_RANK * self.trainers))
+        return int(max(1, min(wanted, self._room * 0.75 / (2 * buffers))))
 
     def calls(self, readers: int, share: float = 1) -> int:
         """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""

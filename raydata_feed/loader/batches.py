@@ -17,6 +17,7 @@ from raydata_feed.columns.buffers import is_bytes, unsliced, wrap
 from raydata_feed.columns.joining import alike, join, runs_of
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.padding import is_flat
+from raydata_feed.columns.sizes import total_size
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import FeedError
 from raydata_feed.loader.outputs.output import Format, output_of
@@ -28,6 +29,7 @@ from raydata_feed.protocol.messages import FeedSpec, Lease, Span
 from raydata_feed.stages.padding import Padding, padded, padded_arrays
 
 VALID = "_valid"
+VIEW_BYTES = 64 << 10  # of each column in a batch, from which wrapping that batch alone is quicker than copying it
 
 
 class Batcher:
@@ -69,7 +71,7 @@ class Batcher:
         if batch.remainder == "pad":
             slices = self._filled(slices, rank_rows)
         split = self._first.batches
-        if batch.padding is None and self._private and len(slices) < rank_rows.count:
+        if batch.padding is None and self._private and _worth_viewing(slices, rank_rows):
             wholes = _whole(slices, rank_rows.size)
             runs = iter([[each for rows in wholes for each in split(rows, rows.num_rows // rank_rows.size)]])
         elif batch.padding is None:
@@ -157,6 +159,14 @@ def _taken(slices: deque[Rows], count: int) -> Iterator[Rows]:
             rows = rows.slice(0, count)
         count -= rows.num_rows
         yield rows
+
+
+def _worth_viewing(slices: list[Rows], rank_rows: RankRows) -> bool:
+    """Whether batches are quicker made from each slice than from a copy of all. With several ranks, each is a slice."""
+    if len(slices) < rank_rows.count:
+        return True
+    rows = slices[0]
+    return total_size(rows) * rank_rows.size > VIEW_BYTES * rows.num_columns * rows.num_rows
 
 
 def _whole(slices: list[Rows], size: int) -> Iterator[Rows]:

@@ -26,6 +26,7 @@ from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun
 from raydata_feed.coordinator.nodes.proving import Frontier, Scanners
 from raydata_feed.coordinator.pool.jobs import Output, Priority, ReaderSlot
 from raydata_feed.coordinator.pool.pool import Pool
+from raydata_feed.coordinator.sharing import TASKS_A_READER, ReadCost
 from raydata_feed.coordinator.waiting import Limiter, ahead, all_of, spawn
 from raydata_feed.errors import FeedError, Option, afresh
 from raydata_feed.formats.source import Proof
@@ -41,7 +42,6 @@ from raydata_feed.reader.tasks.read import Hold, Piece, Read, Release, Share
 from raydata_feed.reader.tasks.recheck import RecheckLane
 from raydata_feed.reader.tasks.scan import Boundary
 
-CALLS_A_READER = 2  # in a window, where it has that many lanes
 QUICK_SECONDS = 0.05  # a window that takes each reader less than this goes before all other work
 
 
@@ -74,6 +74,8 @@ class _Window:
     priority: Priority
     attempt: int = 0
     seconds: float = 0  # that readers have spent on it
+    cpu_seconds: float = 0
+    tasks: int = 1  # that share its lanes
     part: int = -1
     holder: ReaderSlot | None = None  # the reader that both reads and gathers its first part, if one does
     digest: int = 0  # of the rows in each part so far
@@ -118,14 +120,17 @@ class ReadRunner:
         self._holders: set[ReaderSlot] = set()
         self._begun = False
         self._oversized = not node.bare  # whether the latest window had several parts, or the first may have
-        self._seconds = float("inf")  # spent on reading the latest window
+        self._cost = ReadCost()  # of the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
         self._limiter = Limiter(self._under_way)
 
     def _under_way(self) -> int:
         if not self._node.shuffle:
             return self._budget.calls(self._pool.size, self._node.share)
-        return 1 if self._oversized else self._budget.windows(self._pool.size, self._buffers)
+        return 1 if self._oversized else self._budget.windows(self._useful_readers(), self._buffers)
+
+    def _useful_readers(self) -> int:
+        return self._cost.useful_readers(self._pool.size, self._budget.cores)
 
     async def chunks(self, run: EpochRun, restart: list[int] | None) -> Chunks:
         if restart is not None and not (isinstance(restart, list) and restart[0] < self._plan.windows):
@@ -183,7 +188,7 @@ class ReadRunner:
                 await self._scanner.scan({shard for shards in inner for shard in shards})
             size = sum(lane.size for lane in lanes)
             priority: Priority = (run.priority, number)
-            if node.shuffle and self._seconds < QUICK_SECONDS * self._pool.size and not run.background:
+            if node.shuffle and 0 < self._cost.seconds < QUICK_SECONDS * self._pool.size and not run.background:
                 # Behind the stages' calls it would be read only once they ran out, and most readers would then idle.
                 priority = (-1, *priority)
             window = _Window(number, [self._lane(lane, size, ends) for lane in lanes], priority)
@@ -241,6 +246,7 @@ class ReadRunner:
 
     async def _next_part(self, run: EpochRun, window: _Window, part: int) -> _Window:
         """Reads on to the end of `part`, and leaves its chunks in `window.chunks`, or its error in `window.error`."""
+        window.tasks = self._tasks()
         holder = window.holder = None if part else self._holder(window)
         try:
             pieces: list[_Rows] = []
@@ -265,16 +271,21 @@ class ReadRunner:
             raise
         finally:
             self._holders.discard(holder)
-        self._seconds = window.seconds
+        self._cost = ReadCost(window.seconds, window.cpu_seconds)
+        self._limiter.resized()
         return window
 
-    def _holder(self, window: _Window) -> ReaderSlot | None:
-        """Where there is a window under way for each reader, none need store its pieces for another to gather.
+    def _tasks(self) -> int:
+        """All readers share the first window, since a trainer waits for it, and any window with stages to run."""
+        begun, self._begun = self._begun, True
+        if not (begun and self._node.bare):
+            return TASKS_A_READER * self._pool.size
+        windows = min(self._limiter.size(), 2 * self._plan.windows)  # prefetching runs only two epochs ahead
+        return self._cost.tasks(self._useful_readers(), windows)
 
-        The first window is shared all the same, since a trainer waits for it; and so is any with stages to run.
-        """
-        node, begun, self._begun = self._node, self._begun, True
-        if not (begun and node.shuffle and node.bare) or self._pool.size > self._limiter.size():
+    def _holder(self, window: _Window) -> ReaderSlot | None:
+        """A reader that reads a whole window gathers it too, and so need not store its pieces."""
+        if not self._node.shuffle or window.tasks > 1:
             return None
         idle = [slot for slot in self._pool.roster.slots if slot.host and slot not in self._holders]
         if not idle or any(map(self._is_bound, window.lanes)):
@@ -348,7 +359,7 @@ class ReadRunner:
         round_, lanes = window.lanes[0].share.piece, window.lanes
         calls = self._calls(window, [lane for lane in lanes if lane.share.piece == round_ and lane.ready is None])
         # Stages may make rows of any size, so only a few calls are made before their sizes are seen.
-        at_once = asyncio.Semaphore(len(calls) if self._node.bare else CALLS_A_READER * self._pool.size)
+        at_once = asyncio.Semaphore(len(calls) if self._node.bare else window.tasks)
 
         async def read(call: list[_Lane]) -> None:
             async with at_once:
@@ -362,10 +373,10 @@ class ReadRunner:
         return self._node.cached or bool(lane.share.piece) or (lane.share.lane.streamed and self._streams_go_on)
 
     def _calls(self, window: _Window, lanes: list[_Lane]) -> list[list[_Lane]]:
-        """Lanes share a call where readers are few. The order does not change."""
+        """The lanes of each of the window's tasks. The order does not change."""
         if any(map(self._is_bound, lanes)):
             return [[lane] for lane in lanes]
-        count = 1 if window.holder else min(len(lanes), CALLS_A_READER * self._pool.size)
+        count = min(len(lanes), window.tasks)
         return [lanes[len(lanes) * call // count : len(lanes) * (call + 1) // count] for call in range(count)]
 
     async def _read_pieces(self, run: EpochRun, window: _Window, lanes: list[_Lane]) -> None:
@@ -389,6 +400,7 @@ class ReadRunner:
         window.outcomes.append(done.outcome)
         window.loose += loose
         window.seconds += sum(done.outcome.seconds.values())
+        window.cpu_seconds += done.outcome.cpu_seconds
         if holds:
             window.holder = done.reader
         row = 0

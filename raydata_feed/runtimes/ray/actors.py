@@ -21,6 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.coordinator.coordinator import Coordinator, Settings
+from raydata_feed.coordinator.pool.roster import FAILED_STARTS
 from raydata_feed.coordinator.waiting import spawn
 from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.plan.shuffler import Shuffler
@@ -83,10 +84,39 @@ def _tell(feed: str, place: DataError) -> None:
     ray.get(named_actor(feed).call.remote(Calls.hear, place))
 
 
-@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, enable_task_events=False)  # type: ignore[call-overload]
+@ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
 class FeedShuffler(Shuffler):
     def answer(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:
         return pickle.dumps(method(self, *args, **kwargs))
+
+
+class _ShufflerActor:
+    """Replaces the shuffler when it dies. Ray's own restarts would log errors in a healthy run."""
+
+    def __init__(self, shards: object):
+        self._shards, self._stopped = shards, False
+        self.actor = self._create()
+
+    async def ask(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for _ in range(FAILED_STARTS):
+            actor = self.actor
+            try:
+                return pickle.loads(await actor.answer.remote(method, *args, **kwargs))
+            except (exceptions.RayActorError, exceptions.OutOfMemoryError) as error:
+                if self._stopped:
+                    raise FeedError("the feed was closed") from None
+                cause = str(error)
+                if actor is self.actor:
+                    ray.kill(actor)
+                    self.actor = self._create()
+        raise FeedError(f"the shuffler died {FAILED_STARTS} times in one call: {cause}")
+
+    def stop(self) -> None:
+        self._stopped = True
+        ray.kill(self.actor)
+
+    def _create(self) -> Any:
+        return FeedShuffler.options(scheduling_strategy=on_this_node()).remote(self._shards)  # type: ignore[attr-defined]
 
 
 class _ReaderActor:
@@ -169,7 +199,7 @@ class FeedCoordinator:
         self._name, self._settings, self._watch = name, settings, NodeWatch()
         self._factory = _ReaderFactory(name, work, resources, self._watch)
         self._coordinator: Coordinator | None = None
-        self._shuffler: Any = None
+        self._shuffler: _ShufflerActor | None = None
         self._creator = creator
         self._trainer_nodes: set[str] = set()
         self._welcomes: dict[str, Any] = {}  # the answers to `connect`, by the trainer's lifeline
@@ -215,10 +245,12 @@ class FeedCoordinator:
 
     async def close(self) -> None:
         await self.call(Calls.close)
-        others = [actor for actor in (self._shuffler, *self._dealers.values()) if actor is not None]
-        for actor in others:
-            ray.kill(actor)
-        actors = [*(handle.actor for handle in self._factory.created), *others]
+        actors = [*(handle.actor for handle in self._factory.created), *self._dealers.values()]
+        for dealer in self._dealers.values():
+            ray.kill(dealer)
+        if self._shuffler is not None:
+            self._shuffler.stop()
+            actors.append(self._shuffler.actor)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*map(_ended, actors)), DEATH_SECONDS)
 
@@ -227,7 +259,7 @@ class FeedCoordinator:
         if self._coordinator is None:
             graph = self._settings.graph
             if graph.buffers:
-                self._shuffler = FeedShuffler.options(scheduling_strategy=on_this_node()).remote(graph.shards)  # type: ignore[attr-defined]
+                self._shuffler = _ShufflerActor(graph.shards)
             self._coordinator = Coordinator(self._settings, self._factory, self._ask_shuffler)
             spawn(self._publish(self._coordinator))
             spawn(self._end_with_creator())
@@ -241,7 +273,8 @@ class FeedCoordinator:
             metrics.publish(await coordinator.stats(exact=False))
 
     async def _ask_shuffler(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return pickle.loads(await self._shuffler.answer.remote(method, *args, **kwargs))
+        assert self._shuffler is not None
+        return await self._shuffler.ask(method, *args, **kwargs)
 
     async def _watch_over(self, rank: int, lifeline: Any, node: str) -> None:
         with contextlib.suppress(NodeLost, exceptions.RayError):

@@ -281,7 +281,8 @@ def _start(settings: Settings, work: Work, name: str, readers: int | None, resou
         raise ValueError(f"a feed named {name!r} already runs on this cluster. Close it, or choose another name")
     places = sites(ray.nodes(), resources)  # type: ignore[no-untyped-call]
     readers = reader_count(places, resources, readers)
-    budget = replace(settings.budget, store=min(site.store for site in places) * min(readers, len(places)))
+    store = min(site.store for site in places) * min(readers, len(places))
+    budget = replace(settings.budget, store=store, cores=sum(site.cpus for site in places))
     settings = replace(settings, readers=readers, budget=budget)
     options = FeedCoordinator.options(name=name, namespace=NAMESPACE, scheduling_strategy=on_this_node())  # type: ignore[attr-defined]
     # In a list, so that the coordinator gets the reference and never loads the user's code or data.

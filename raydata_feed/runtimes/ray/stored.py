@@ -8,16 +8,18 @@ import pyarrow as pa
 
 from raydata_feed.columns.origin import Rows
 
-MANY_COLUMNS = 12  # from here on, one more copy costs less than pickling each column
+MANY_COLUMNS = 12  # from here on, one more copy costs less than pickling each column,
+LARGE_COLUMN = 512 << 10  # unless they have this many bytes each
 
 
 def storable(output: Rows | list[Rows]) -> Any:
     if isinstance(output, list):
         return [storable(rows) for rows in output]
-    if output.num_columns >= MANY_COLUMNS:
+    size = output.get_total_buffer_size()
+    if output.num_columns >= MANY_COLUMNS and size < LARGE_COLUMN * output.num_columns:
         return _Message(output)
     # A slice would be stored with the whole of its parent's buffers.
-    return pa.concat_batches([output]) if output.get_total_buffer_size() > 1.1 * output.nbytes + 4096 else output
+    return pa.concat_batches([output]) if size > 1.1 * output.nbytes + 4096 else output
 
 
 class _Message:
