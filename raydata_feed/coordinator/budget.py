@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from raydata_feed.ordering import RULES
 from raydata_feed.plan.tuning import TUNING
@@ -14,17 +13,13 @@ WINDOWS_A_RANK = 2
 STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @dataclass(frozen=True)
 class Budget:
     trainers: int
     asked: int | None = None  # prefetch_bytes
     store: float = float("inf")  # the bytes of the object stores that readers fill
     local: bool = False
-    cores: float = field(default_factory=_cores)  # of the machines that readers run on
+    cores: float = float("inf")  # of the machines that readers run on
 
     @property
     def prefetch(self) -> int:
@@ -42,12 +37,13 @@ class Budget:
         """One rank's rows in a lease."""
         return min(max(TUNING.delivery_bytes, self.prefetch // (2 * self.trainers)), 4 * TUNING.delivery_bytes)
 
-    def windows(self, readers: int, buffers: int) -> int:
+    def windows(self, readers: int, buffers: int, gathers_limit: bool = False) -> int:
         """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.
 
-        While a window is mixed, it is in memory twice. One reader mixes it, so many trainers need many windows.
+        While a window is mixed, it is in memory twice. One reader mixes it, so where that limits the rate, many
+        trainers need many windows.
         """
-        wanted = max(2 + readers // 8, min(readers, self.cores, WINDOWS_A_RANK * self.trainers))
+        wanted = max(2 + readers // 8, min(readers, WINDOWS_A_RANK * self.trainers) if gathers_limit else 0)
         return int(max(1, min(wanted, self._room * 0.75 / (2 * buffers))))
 
     def calls(self, readers: int, share: float = 1) -> int:

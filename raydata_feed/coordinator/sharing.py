@@ -33,4 +33,4 @@ class ReadCost(NamedTuple):
         if readers <= windows:
             return 1
         tasks = math.ceil(TASKS_A_READER * readers / windows)
-        return max(1, min(tasks, int(self.seconds / LEAST_TASK_SECONDS))) if self.seconds else tasks
+        return max(1, min(tasks, int(self.seconds / LEAST_TASK_SECONDS)))

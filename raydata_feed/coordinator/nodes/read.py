@@ -118,7 +118,6 @@ class ReadRunner:
         # Counted from the window's start, a position stays right when an edit changes the size of rows.
         self._counts_whole = not node.shuffle and plan_sizes.rules.whole_windows
         self._holders: set[ReaderSlot] = set()
-        self._begun = False
         self._oversized = not node.bare  # whether the latest window had several parts, or the first may have
         self._cost = ReadCost()  # of the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
@@ -127,7 +126,9 @@ class ReadRunner:
     def _under_way(self) -> int:
         if not self._node.shuffle:
             return self._budget.calls(self._pool.size, self._node.share)
-        return 1 if self._oversized else self._budget.windows(self._useful_readers(), self._buffers)
+        # Not before the first window is out, which more would only hold up.
+        gathers_limit = self._node.bare and self._node.next_chain is None and self._cost.seconds > 0
+        return 1 if self._oversized else self._budget.windows(self._useful_readers(), self._buffers, gathers_limit)
 
     def _useful_readers(self) -> int:
         return self._cost.useful_readers(self._pool.size, self._budget.cores)
@@ -276,9 +277,8 @@ class ReadRunner:
         return window
 
     def _tasks(self) -> int:
-        """All readers share the first window, since a trainer waits for it, and any window with stages to run."""
-        begun, self._begun = self._begun, True
-        if not (begun and self._node.bare):
+        """All readers share the first windows, since a trainer waits for them, and any window with stages to run."""
+        if not (self._cost.seconds and self._node.bare):
             return TASKS_A_READER * self._pool.size
         windows = min(self._limiter.size(), 2 * self._plan.windows)  # prefetching runs only two epochs ahead
         return self._cost.tasks(self._useful_readers(), windows)

@@ -6,20 +6,20 @@ from typing import Any
 
 import pyarrow as pa
 
+from raydata_feed.columns.joining import trimmed
 from raydata_feed.columns.origin import Rows
 
 MANY_COLUMNS = 12  # from here on, one more copy costs less than pickling each column,
-LARGE_COLUMN = 512 << 10  # unless they have this many bytes each
+LARGE_COLUMN_BYTES = 512 << 10  # unless they are this large
 
 
 def storable(output: Rows | list[Rows]) -> Any:
     if isinstance(output, list):
         return [storable(rows) for rows in output]
-    size = output.get_total_buffer_size()
-    if output.num_columns >= MANY_COLUMNS and size < LARGE_COLUMN * output.num_columns:
+    columns = output.num_columns
+    if columns >= MANY_COLUMNS and output.get_total_buffer_size() < columns * LARGE_COLUMN_BYTES:
         return _Message(output)
-    # A slice would be stored with the whole of its parent's buffers.
-    return pa.concat_batches([output]) if size > 1.1 * output.nbytes + 4096 else output
+    return trimmed(output)
 
 
 class _Message:
