@@ -50,9 +50,11 @@ class Budget:
         """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""
         return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / RULES.call_bytes)))
 
-    def calls_a_task(self, readers: int) -> int:
-        """The most calls of a stage that share a task, and so one stored object."""
-        return 1 if self.local else int(max(1, min(4, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
+    def calls_a_task(self, readers: int, call_bytes: float) -> int:
+        """The most calls of a stage that share a task, and so one stored object, if each makes `call_bytes`."""
+        if self.local:  # no store bounds the memory, so a task makes no more than one full call does
+            return int(max(1, min(4, RULES.call_bytes / call_bytes)))
+        return int(max(1, min(4, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
 
     @property
     def _room(self) -> float:

@@ -38,7 +38,7 @@ class ChainRunner:
     def __init__(self, node: ChainNode, plan_sizes: PlanSizes, tuning: Tuning, budget: Budget, pool: Pool):
         self._node, self._tuning, self._budget, self._pool = node, tuning, budget, pool
         self._call_rows, self._least_rows = plan_sizes.chain_rows[node.chain], plan_sizes.rules.least_call_rows
-        self._row_seconds = float("inf")  # in the latest task
+        self._row_seconds = self._row_bytes = float("inf")  # for each row that the latest task was given
 
     def chunks(self, run: EpochRun, input: Chunks) -> Chunks:
         if self._node.grouped:
@@ -113,7 +113,7 @@ class ChainRunner:
         readers = self._pool.size
         # A small epoch must still have tasks enough for every reader.
         spare = self._pool.survey.records / (self._call_rows * 2 * readers)
-        most = self._tuning.calls_a_task or self._budget.calls_a_task(readers)
+        most = self._tuning.calls_a_task or self._budget.calls_a_task(readers, self._row_bytes * self._call_rows)
         return min(most, spare // 1, self._tuning.task_seconds // (self._row_seconds * self._call_rows))
 
     async def _groups(self, run: EpochRun, input: Chunks) -> _Jobs:
@@ -159,6 +159,7 @@ class ChainRunner:
                 start += rows
             if given := sum(chunk.rows for call in calls[: len(made)] for chunk in call):
                 self._row_seconds = max(sum(done.outcome.seconds.values()), 1e-6) / given
+                self._row_bytes = max(sum(done.outcome.sizes), 1) / given
             calls = calls[len(made) :]
             if split:
                 chunks.append(_Split(calls.pop(0), split))

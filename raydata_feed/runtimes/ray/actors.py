@@ -40,6 +40,7 @@ from raydata_feed.runtimes.ray.silence import join_address, probe
 from raydata_feed.runtimes.ray.stored import storable
 
 DEATH_SECONDS = 10.0  # how long closing waits for killed actors to end
+START_SECONDS = 3.0  # how long an actor that is to be killed is given to finish starting
 METRICS_SECONDS = 2.0
 SILENT_SECONDS = 4.0  # after which a trainer's process is looked for
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}  # Ray's own resources
@@ -113,7 +114,7 @@ class _ShufflerActor:
 
     def stop(self) -> None:
         self._stopped = True
-        ray.kill(self.actor)
+        spawn(_kill_once_started(self.actor, ping(self.actor)))
 
     def _create(self) -> Any:
         return FeedShuffler.options(scheduling_strategy=on_this_node()).remote(self._shards)  # type: ignore[attr-defined]
@@ -151,7 +152,7 @@ class _ReaderActor:
 
     def stop(self) -> None:
         self.stopped = True
-        ray.kill(self.actor)
+        spawn(_kill_once_started(self.actor, self._started))
 
     async def _reply(self, ref: Any) -> Any:
         try:
@@ -247,7 +248,7 @@ class FeedCoordinator:
         await self.call(Calls.close)
         actors = [*(handle.actor for handle in self._factory.created), *self._dealers.values()]
         for dealer in self._dealers.values():
-            ray.kill(dealer)
+            spawn(_kill_once_started(dealer, ping(dealer)))
         if self._shuffler is not None:
             self._shuffler.stop()
             actors.append(self._shuffler.actor)
@@ -307,6 +308,13 @@ async def _has_died(process: Process) -> bool:
 @ray.remote(num_cpus=0, memory=1)  # Ray ignores where a call that needs nothing asks to be
 def _ask_node(process: Process) -> bool:
     return has_died(process)
+
+
+async def _kill_once_started(actor: Any, started: Any) -> None:
+    """Ray logs errors if an actor is killed while it is being registered or given a process."""
+    with contextlib.suppress(exceptions.RayError, TimeoutError):
+        await asyncio.wait_for(started, START_SECONDS)
+    ray.kill(actor)
 
 
 async def _ended(actor: Any) -> None:
