@@ -17,12 +17,12 @@ class ReadCost(NamedTuple):
     """What the reading of a window took, summed over its tasks."""
 
     seconds: float = 0
-    cpu_seconds: float = 0
+    cpu_seconds: float = 0  # on a core, or in the queue for one
 
     def useful_readers(self, readers: int, cores: float) -> int:
         """One for each core, and more where they wait for storage.
 
-        Readers that wait only for each other's cores would count too. Halving makes their number fall back.
+        Threads that wait only for the GIL would count too. Halving makes their number fall back.
         """
         if not self.cpu_seconds:
             return math.ceil(min(readers, cores))

@@ -66,4 +66,3 @@ class Outcome:
     skips: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     staged: float = 0  # those of the seconds that were not spent on reading or mixing
-    cpu_seconds: float = 0  # of the reader's own thread

@@ -87,7 +87,7 @@ class Reader:
         """Never raises: a failure is returned, in a form that any process can unpickle."""
         self.report.clear()
         self._seconds.clear()
-        self._staged, began = 0.0, time.thread_time()
+        self._staged = 0.0
         try:
             with reading_for(Caller(self.check_open, self._began)):
                 outputs, value = task.run(self, inputs)
@@ -98,8 +98,7 @@ class Reader:
         sizes = [sum(map(total_size, part)) for part in parts]
         skips = [message_of(error) for error in self.report.errors[:LOGGED_SKIPS]]
         tally = self.report.records, self.report.skipped, self.report.undecoded, self.report.ignored
-        times = dict(self._seconds), self._staged, time.thread_time() - began
-        return Outcome(counts, sizes, value, *tally, skips, *times), outputs
+        return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds), self._staged), outputs
 
     def apply(
         self,

@@ -1,6 +1,5 @@
 """Memory follows the sizes that are seen while running, whatever the sample showed."""
 
-
 import numpy as np
 import pytest
 from feeding import order, run, sequence

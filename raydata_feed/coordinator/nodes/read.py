@@ -395,12 +395,12 @@ class ReadRunner:
             pinned=node.cached or (first.share.lane.streamed and self._streams_go_on),
             reader=window.holder if holds else first.reader,
         )
-        pieces, edges, loose = done.value
+        pieces, edges, loose, cpu_seconds = done.value
         _merge(window.edges, edges)
         window.outcomes.append(done.outcome)
         window.loose += loose
         window.seconds += sum(done.outcome.seconds.values())
-        window.cpu_seconds += done.outcome.cpu_seconds
+        window.cpu_seconds += cpu_seconds
         if holds:
             window.holder = done.reader
         row = 0

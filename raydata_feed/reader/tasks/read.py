@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class Pieces(NamedTuple):
     pieces: list[Piece]  # one for each share, unless the first ones came out too large
     edges: dict[int, int]  # by shard, a hash of the boundaries found; each is found twice an epoch, and so cancels
     loose: Sequence[Boundary] = ()  # the boundaries that did not meet their match within the read
+    cpu_seconds: float = 0  # for which a read for a gather had a core, or was waiting for one
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Read(Task[Pieces]):
 
     def read(self, reader: Reader) -> tuple[Runs, Pieces]:
         reader.forget(before=self.epoch.number - 1)
+        began = _cpu_seconds() if self.gathered else 0
         try:
             runs, pieces = self._shares(reader)
         except Exception as failure:
@@ -73,7 +76,7 @@ class Read(Task[Pieces]):
             error._guesses = self._loose(reader)  # a stage may have failed on a row that a wrong guess made up
             raise error from None
         edges = hash_edges(reader.report.all_edges(), reader.survey.plan_sizes.layouts[self.source])
-        return runs, Pieces(pieces, edges, self._loose(reader))
+        return runs, Pieces(pieces, edges, self._loose(reader), _cpu_seconds() - began if self.gathered else 0)
 
     def _loose(self, reader: Reader) -> list[Boundary]:
         return loose_edges(reader.report.all_edges()) if self.chained else []
@@ -175,6 +178,15 @@ class Release(Task[None]):
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], None]:
         reader.give_up(self.source, self.epoch, self.window)
         return [], None
+
+
+def _cpu_seconds() -> float:
+    """This thread's time on a core and, on Linux, in the queue for one."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return time.thread_time() + int(file.read(100).split()[1]) / 1e9
+    except (OSError, IndexError):
+        return time.thread_time()
 
 
 def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tuple[Runs, bool], None, None]:

@@ -15,7 +15,7 @@ def test_readers_beyond_the_cores_count_only_while_they_wait_for_storage():
     assert ReadCost(8.0, 0.2).useful_readers(16, cores=2) == 16
 
 
-def test_readers_that_wait_for_each_others_cores_fall_back():
+def test_readers_that_wait_only_for_each_other_fall_back():
     useful = 64
     for _ in range(5):
         useful = ReadCost(useful / 2, 1.0).useful_readers(64, cores=2)
