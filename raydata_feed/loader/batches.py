@@ -166,7 +166,7 @@ def _worth_viewing(slices: list[Rows], rank_rows: RankRows) -> bool:
     if len(slices) < rank_rows.count:
         return True
     rows = slices[0]
-    return total_size(rows) * rank_rows.size > VIEW_BYTES * rows.num_columns * rows.num_rows
+    return bool(total_size(rows) * rank_rows.size > VIEW_BYTES * rows.num_columns * rows.num_rows)
 
 
 def _whole(slices: list[Rows], size: int) -> Iterator[Rows]:
