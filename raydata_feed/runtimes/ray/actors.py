@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata_feed.columns.origin import Rows
 from raydata_feed.coordinator.coordinator import Coordinator, Settings
-from raydata_feed.coordinator.pool.roster import FAILED_STARTS
+from raydata_feed.coordinator.pool.roster import FAILED_STARTS, PING_SECONDS
 from raydata_feed.coordinator.waiting import spawn
 from raydata_feed.errors import DataError, FeedError, portable
 from raydata_feed.plan.shuffler import Shuffler
@@ -97,6 +97,7 @@ class _ShufflerActor:
     def __init__(self, shards: object):
         self._shards, self._stopped = shards, False
         self.actor = self._create()
+        spawn(self._keep_alive())
 
     async def ask(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for _ in range(FAILED_STARTS):
@@ -115,6 +116,12 @@ class _ShufflerActor:
     def stop(self) -> None:
         self._stopped = True
         spawn(_kill_once_started(self.actor, ping(self.actor)))
+
+    async def _keep_alive(self) -> None:
+        """Finds a death while nothing is asked, so that the next window waits for no new process."""
+        while not self._stopped:
+            await self.ask(bool)
+            await asyncio.sleep(PING_SECONDS)
 
     def _create(self) -> Any:
         return FeedShuffler.options(scheduling_strategy=on_this_node()).remote(self._shards)  # type: ignore[attr-defined]
