@@ -9,6 +9,7 @@ from raydata_feed.plan.tuning import TUNING
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BYTES_A_RANK = 8 << 20
+WINDOWS_A_RANK = 2
 STORE_SHARE = 0.7  # Ray starts to spill when its store is 80% full
 
 
@@ -18,6 +19,7 @@ class Budget:
     asked: int | None = None  # prefetch_bytes
     store: float = float("inf")  # the bytes of the object stores that readers fill
     local: bool = False
+    cores: float = float("inf")  # of the machines that readers run on
 
     @property
     def prefetch(self) -> int:
@@ -35,19 +37,23 @@ class Budget:
         """One rank's rows in a lease."""
         return min(max(TUNING.delivery_bytes, self.prefetch // (2 * self.trainers)), 4 * TUNING.delivery_bytes)
 
-    def windows(self, readers: int, buffers: int) -> int:
+    def windows(self, readers: int, buffers: int, gathers_limit: bool = False) -> int:
         """Windows under way at once for each source, where `buffers` is the sum of their `buffer_bytes`.
 
-        While a window is mixed, it is in memory twice.
+        While a window is mixed, it is in memory twice. One reader mixes it, so where that limits the rate, many
+        trainers need many windows.
         """
-        return int(max(1, min(2 + readers // 8, self._room * 0.75 / (2 * buffers))))
+        wanted = max(2 + readers // 8, min(readers, WINDOWS_A_RANK * self.trainers) if gathers_limit else 0)
+        return int(max(1, min(wanted, self._room * 0.75 / (2 * buffers))))
 
     def calls(self, readers: int, share: float = 1) -> int:
         """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""
         return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / RULES.call_bytes)))
 
-    def calls_a_task(self, readers: int) -> int:
-        """The most calls of a stage that share a task, and so one stored object."""
+    def calls_a_task(self, readers: int, call_bytes: float) -> int:
+        """The most calls of a stage that share a task, and so one stored object, if each makes `call_bytes`."""
+        if self.local:  # no store bounds the memory, so a task makes no more than one full call does
+            return int(max(1, min(4, RULES.call_bytes / call_bytes)))
         return int(max(1, min(4, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
 
     @property

@@ -9,13 +9,15 @@ import pyarrow as pa
 from raydata_feed.columns.joining import trimmed
 from raydata_feed.columns.origin import Rows
 
-MANY_COLUMNS = 12  # from here on, one more copy costs less than pickling each column
+MANY_COLUMNS = 12  # from here on, one more copy costs less than pickling each column,
+LARGE_COLUMN_BYTES = 512 << 10  # unless they are this large
 
 
 def storable(output: Rows | list[Rows]) -> Any:
     if isinstance(output, list):
         return [storable(rows) for rows in output]
-    if output.num_columns >= MANY_COLUMNS:
+    columns = output.num_columns
+    if columns >= MANY_COLUMNS and output.get_total_buffer_size() < columns * LARGE_COLUMN_BYTES:
         return _Message(output)
     return trimmed(output)
 
