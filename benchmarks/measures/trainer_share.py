@@ -1,4 +1,8 @@
-"""The share of its speed that a trainer keeps when it is fed, if its step is 5 ms of pure Python."""
+"""The share of its speed that a trainer keeps when it is fed, if its step is 5 ms of pure Python.
+
+A shared machine's speed drifts within seconds. So the figure is the CPU time of the trainer's steps over the time that
+passed, which leaves out waits for batches, for the GIL and for a core. A second figure compares two spans of the clock.
+"""
 
 import contextlib
 import time
@@ -28,19 +32,19 @@ def measure(settings: Settings) -> Figures:
                     settle(epochs, settings.seconds * SETTLE)
                     fed = [_fed(epochs, turns, settings.seconds) for _ in range(settings.rounds)]
                 unfed = (before + _unfed(turns, settings.seconds / 4)) / 2
-                figures[f"{name}, {mode}"] = summary([unfed / whole for whole, _ in fed], "")
-                figures[f"{name}, {mode}, without its waits"] = summary([unfed / working for _, working in fed], "")
+                figures[f"{name}, {mode}"] = summary([working / whole for whole, working in fed], "")
+                figures[f"{name}, {mode}, by the clock"] = summary([unfed / whole for whole, _ in fed], "")
     return figures
 
 
 def _train(batches: Iterable[Batch | None], turns: int) -> list[float]:
-    """The seconds that each step took."""
+    """The seconds of CPU that each step took."""
     steps = []
     for _ in batches:
-        start, total = time.perf_counter(), 0
+        start, total = time.thread_time(), 0
         for number in range(turns):
             total += number & 3
-        steps.append(time.perf_counter() - start)
+        steps.append(time.thread_time() - start)
     return steps
 
 
@@ -52,7 +56,7 @@ def _unfed(turns: int, seconds: float) -> float:
 
 
 def _fed(epochs: Epochs, turns: int, seconds: float) -> tuple[float, float]:
-    """The seconds of a step with and without its wait for the batch. Readers work in bursts, so epochs are whole."""
+    """The seconds from one step to the next, and a step's own CPU. Readers work in bursts, so epochs are whole."""
     start, steps = time.perf_counter(), []
     while not steps or time.perf_counter() - start < seconds:
         steps += _train(next(epochs), turns)

@@ -88,7 +88,7 @@ class Blocks:
         if not (self._streamed and len(runs) > 1 and isinstance(self._source, Compressible)):
             yield from batches
             return
-        with self._source.compressions.fetched(*runs.T.copy()):
+        with self._source.compressions.holding(*runs.T.copy()):
             yield from batches
 
     def _split(self, runs: list[Block]) -> list[Block]:

@@ -70,10 +70,6 @@ class Storage(ABC):
     def open(self, shard: int) -> OpenFile:
         return OpenFile(self, shard)
 
-    def fetched(self, shards: Ints, starts: Ints, stops: Ints) -> AbstractContextManager[None]:
-        """Within it, open files are about to read these ranges. A store that gains by that fetches them at once."""
-        return nullcontext()
-
     def keep(self, shards: Ints) -> None:  # noqa: B027
         """Makes these files cheap to read again and again, also for a pickled copy."""
 

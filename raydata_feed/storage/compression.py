@@ -108,10 +108,10 @@ class Compressions:
                 )
         self._presumed[shards] = False
 
-    def fetched(self, shards: Ints, starts: Ints, stops: Ints) -> AbstractContextManager[None]:
+    def holding(self, shards: Ints, starts: Ints, stops: Ints) -> AbstractContextManager[None]:
         """Makes the requests that inflating these ranges would make one after another, all at once."""
         self.check(shards)
-        return self._storage.fetched(shards, starts, stops)
+        return self._storage.holding(shards, starts, stops)
 
 
 @runtime_checkable

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from raydata_feed.runtimes.cores import spare_cores
+
 MOST_DEFAULT_READERS = 64
 
 
@@ -38,15 +40,17 @@ def sites(nodes: Iterable[Mapping[str, Any]], resources: Mapping[str, float]) ->
     return [site for site in found if site.cpus] or [site._replace(cpus=1) for site in found]
 
 
-def reader_count(places: list[Site], resources: Mapping[str, float], asked: int | None) -> int:
-    """By default, a reader for each CPU. Raises ValueError if the cluster can never hold them."""
+def reader_count(places: list[Site], resources: Mapping[str, float], asked: int | None, trainers: int = 1) -> int:
+    """By default, a reader for each spare CPU. Raises ValueError if the cluster can never hold them."""
     room = sum(site.room for site in places)
     if room < (asked or 1):
         raise ValueError(
             f"{asked or 1} reader(s) with reader_resources={dict(resources)} can never start: the cluster's nodes have "
             f"room for {room:g}. Ask for less, or add nodes with these resources; `ray status` lists what there is"
         )
-    return asked or max(1, min(int(sum(min(site.cpus, site.room) for site in places)), MOST_DEFAULT_READERS))
+    fitting = sum(min(site.cpus, site.room) for site in places)
+    spare = spare_cores(int(sum(site.cpus for site in places)), trainers)
+    return asked or max(1, int(min(fitting, spare, MOST_DEFAULT_READERS)))
 
 
 def emptiest(places: list[Site], readers: Mapping[str, int]) -> str | None:

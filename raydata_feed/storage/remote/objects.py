@@ -71,13 +71,12 @@ class RemoteStorage(Storage):
         self._most_open = _OPEN_OBJECTS if all(store.prefix == "s3://" for store in set(stores)) else _OPEN_FILES
         self._opened: OrderedDict[int, _Opened] = OrderedDict()
         self._lock = threading.Lock()
-        self.ready: dict[tuple[int, int], Bytes] = {}  # by shard and start, what `fetched` holds
         self.reading: WeakSet[OpenFile] = WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             state = self.__dict__ | {"_kept": dict(self._kept), "_opened": OrderedDict(), "_lock": None}
-        return state | {"_held": {}, "ready": {}, "reading": None}
+        return state | {"_held": {}, "reading": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.Lock(), _tags=state["_tags"].copy(), reading=WeakSet())
@@ -117,18 +116,10 @@ class RemoteStorage(Storage):
     def open(self, shard: int) -> OpenFile:
         return _ReadAhead(self, shard)
 
-    @contextmanager
-    def fetched(self, shards: Ints, starts: Ints, stops: Ints) -> Iterator[None]:
-        ends, keys = np.cumsum(stops - starts), list(zip(shards.tolist(), starts.tolist(), strict=True))
-        if ends[-1] <= self.tuning.batch_bytes:
-            data = np.empty(int(ends[-1]), np.uint8)
-            self.read_ranges(shards, starts, stops, data, ends - (stops - starts))
-            self.ready.update(zip(keys, np.split(data, ends[:-1]), strict=True))
-        try:
-            yield
-        finally:
-            for key in keys:
-                self.ready.pop(key, None)
+    def held_from(self, shard: int, start: int) -> Bytes | None:
+        """The range that an open `holding` has from exactly there."""
+        held = (entry for each in self._held.copy().values() for entry in each.get(shard, ()))
+        return next((data for first, data in held if first == start), None)
 
     def _read(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints, keep: bool) -> None:
         def fetch(request: _Request) -> None:
@@ -240,12 +231,13 @@ class _ReadAhead(OpenFile):
 
     def __init__(self, storage: RemoteStorage, shard: int):
         super().__init__(storage, shard)
-        self._ready, self._reading = storage.ready, storage.reading
+        self._held_from, self._reading = storage.held_from, storage.reading
         self._reading.add(self)
         self._ahead: Bytes = np.zeros(0, np.uint8)
 
     def read(self, size: int) -> Bytes:
-        self._ahead = self._ready.pop((self._shard, self.offset), self._ahead)
+        if (held := self._held_from(self._shard, self.offset)) is not None and len(held) > len(self._ahead):
+            self._ahead = held
         if len(self._ahead) < size:
             most = min(_MOST_AHEAD, _ALL_AHEAD // len(self._reading))
             stop = self.offset + max(size, min(max(self.offset, _FIRST_AHEAD), most))
