@@ -13,10 +13,11 @@ from typing import Any
 
 from raydata_feed import checks
 from raydata_feed.api.dataset import Dataset
-from raydata_feed.api.feed import CONNECT_TIMEOUT, Feed, check_dataset, owning_loader
+from raydata_feed.api.feed import CONNECT_TIMEOUT, Feed, check_dataset, count_data_ranks, owning_loader
 from raydata_feed.errors import FeedError
 from raydata_feed.loader import sending
-from raydata_feed.loader.loader import Loader, LoaderOptions, connected
+from raydata_feed.loader.loader import Loader, connected
+from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import differences, identify
@@ -24,6 +25,7 @@ from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes import launchers
+from raydata_feed.runtimes.meshes import place_in
 from raydata_feed.runtimes.ray.cluster import Attachment, NoCluster, attach
 from raydata_feed.runtimes.ray.runtime import find
 
@@ -35,6 +37,7 @@ def connect(
     *,
     rank: int | None = None,
     trainers: int | None = None,
+    mesh: Any = None,
     address: str | None = None,
     format: Format = "numpy",
     device: Any = None,
@@ -44,7 +47,7 @@ def connect(
     """The loader of one rank of the Ray feed called `name`, once that exists.
 
     The rank is by default that of torch.distributed, Ray Train or torchrun. Their world size, or `trainers`, must then
-    be the feed's.
+    be the feed's. `mesh` is as for `load`, and must fit the feed's replicas.
     """
     if not isinstance(name, str):
         raise TypeError(f"connect takes the name of a feed, not a {type(name).__name__}. For a dataset, use load")
@@ -57,6 +60,12 @@ def connect(
         undo.callback(link.close)
         spec: FeedSpec = link.call(Calls.spec).result()
         rank = _checked_rank(name, spec, rank, trainers)
+        if mesh is not None:
+            loader_options, replicas = _in_mesh(loader_options, mesh, spec.steps.ranks)
+            if replicas != spec.steps.replicas:
+                raise ValueError(
+                    f"by mesh=, {replicas} processes take the same batches. Start the feed with replicas={replicas}"
+                )
         loader = Loader(link, rank, loader_options, sending.requested(link, spec, wait), spec=spec)
         undo.pop_all()
     return connected(loader)
@@ -66,6 +75,7 @@ def load(
     dataset: Dataset,
     *,
     rank: int | None = None,
+    mesh: Any = None,
     format: Format = "numpy",
     device: Any = None,
     timeout: float | None = None,
@@ -74,7 +84,8 @@ def load(
     """A loader with a feed of its own, which closes with it. `options` are those of `Feed`.
 
     Under torch.distributed, Ray Train or torchrun, every rank makes the same calls in the same order. Rank 0 starts the
-    feed on Ray, and the others join it.
+    feed on Ray, and the others join it. `mesh` is the data-parallel dimension of a torch DeviceMesh: processes at one
+    place in it get the same batches.
     """
     check_dataset(dataset)
     inspect.signature(Feed).bind(dataset, **options)
@@ -89,6 +100,10 @@ def load(
     rank, options["trainers"] = rank or 0, trainers or 1
     if rank >= options["trainers"]:
         raise ValueError(f"rank is {rank}, but there are {options['trainers']} trainer(s). Pass trainers= too")
+    if mesh is not None:
+        if "replicas" in options:
+            raise ValueError("mesh= and replicas= both say which processes take the same batches. Pass only one")
+        loader_options, options["replicas"] = _in_mesh(loader_options, mesh, options["trainers"])
     if options["trainers"] == 1:
         return owning_loader(Feed(dataset, **options), loader_options)
     if options.setdefault("mode", "ray") != "ray":
@@ -118,8 +133,14 @@ def _place(rank: int | None, trainers: int | None) -> tuple[int | None, int | No
     return launch.rank, launch.world_size
 
 
+def _in_mesh(loader_options: LoaderOptions, mesh: Any, world_size: int) -> tuple[LoaderOptions, int]:
+    """The options with this process's data rank, and the number of replicas."""
+    place = place_in(mesh, world_size)
+    return replace(loader_options, data_rank=place.data_rank), place.replicas
+
+
 def _checked_rank(name: str, spec: FeedSpec, rank: int | None, trainers: int | None) -> int:
-    served = spec.steps.trainers
+    served = spec.steps.ranks
     if trainers not in (None, served):
         raise ValueError(
             f"the world size here is {trainers}, but the feed {name!r} serves {served} trainer(s). "
@@ -168,8 +189,9 @@ def _keep_cluster() -> Attachment:
 
 
 def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options: dict[str, Any]) -> Loader:
-    name, identity = options["name"], identify(dataset.pipeline, options["trainers"])
-    batching = compile_pipeline(dataset.pipeline, options["trainers"]).batching
+    data_ranks = count_data_ranks(options["trainers"], options.get("replicas", 1))
+    name, identity = options["name"], identify(dataset.pipeline, data_ranks)
+    batching = compile_pipeline(dataset.pipeline, data_ranks).batching
     wait = checks.seconds("connect_timeout", options.get("connect_timeout", CONNECT_TIMEOUT))
     with contextlib.ExitStack() as undo:
         link = find(name, options.get("address"), wait)
@@ -179,6 +201,8 @@ def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options:
         found = list(differences(spec.identity, identity))
         if batching.batch is None or batching.batch.size != spec.steps.batch:
             found.append(f"its batch size is {spec.steps.batch}")
+        if data_ranks != spec.steps.trainers:
+            found.append(f"it has replicas={spec.steps.replicas}")
         if options.get("resume") and not found and Checkpoint.from_dict(options["resume"], identity) != spec.start:
             found.append("it starts from another checkpoint")
         if found:

@@ -239,6 +239,11 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch in local mode, the next on each pass. Without `batch`, it yields rows."""
+        if any(stage.batches for stage in self.pipeline.stages):
+            launchers.refuse_on_several_ranks()
+        return self._next_epoch()
+
+    def _next_epoch(self) -> Iterator[Any]:
         epoch = next(self._passes)
         start = Checkpoint(epoch).to_dict(identify(self.pipeline)) if epoch else None
         with Feed(self, epochs=epoch + 1, resume=start) as feed:

@@ -17,7 +17,8 @@ from raydata_feed.coordinator.loans import borrow
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.client import Client
-from raydata_feed.loader.loader import Ending, Loader, LoaderOptions, dismiss, ending_of, halt
+from raydata_feed.loader.loader import Ending, Loader, dismiss, ending_of, halt
+from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
@@ -47,7 +48,8 @@ class Feed:
     `mode="local"` runs on this machine without Ray. Its readers begin on threads and move to processes in a long job,
     unless `readers_in` says where they run. `mode="ray"` runs on the Ray cluster that this process is in, else the one
     at `address` or that is configured or running on this machine, else on an embedded one. `epochs=None` sets no limit.
-    `resume` is a loader's `state_dict()`. No argument here changes the order of the rows.
+    `resume` is a loader's `state_dict()`. Each `replicas` neighbouring ranks get the same batches. No argument here
+    changes the order of the rows.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Feed:
         *,
         mode: Literal["local", "ray"] = "local",
         trainers: int = 1,
+        replicas: int = 1,
         readers: int | None = None,
         readers_in: ReadersIn | None = None,
         epochs: int | None = None,
@@ -84,6 +87,7 @@ class Feed:
         if name is not None and (not isinstance(name, str) or not name):
             raise ValueError(f"name is {name!r}; it must be a string that is not empty")
         self.trainers = checks.whole("trainers", trainers, 1)
+        data_ranks = count_data_ranks(self.trainers, replicas)
         readers = None if readers is None else checks.whole("readers", readers, 1)
         epochs = None if epochs is None else checks.whole("epochs", epochs, 0)
         prefetch = None if prefetch_bytes is None else checks.whole("prefetch_bytes", prefetch_bytes, 1)
@@ -91,21 +95,22 @@ class Feed:
         resources = checked_resources(reader_resources)
         timeout = checks.seconds("connect_timeout", connect_timeout)
 
-        program = compile_pipeline(dataset.pipeline, self.trainers)
-        identity = identify(dataset.pipeline, self.trainers)
+        program = compile_pipeline(dataset.pipeline, data_ranks)
+        identity = identify(dataset.pipeline, data_ranks)
         start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
         for part in dataset.pipeline.parts() if start.plan_sizes is None else ():
             check_fresh(part.planned)
         # A gather's result is new memory, and in local mode nothing else holds it.
-        private = mode == "local" and all(node.shuffle for node in reads(program.graph.root)) and not program.graph.live
-        steps = _steps(program, self.trainers)
+        gathered = all(node.shuffle for node in reads(program.graph.root)) and not program.graph.live
+        private = mode == "local" and gathered and replicas == 1
+        steps = replace(_steps(program, data_ranks), replicas=self.trainers // data_ranks)
         self._functions, batching = program.batching.stages, replace(program.batching, stages=())
         steady = dataset.pipeline.steady
         spec = FeedSpec(
             steps, epochs, batching, identity, start, program.graph.rows, private, steady, bool(self._functions)
         )
 
-        budget = Budget(self.trainers, prefetch, local=mode == "local")
+        budget = Budget(data_ranks, prefetch, local=mode == "local")
         self.name, self._spec = name, spec
         self._runtime: Runtime
         with contextlib.ExitStack() as undo:
@@ -261,6 +266,16 @@ def link_to(feed: Feed) -> Link:
 def check_dataset(dataset: object) -> None:
     if not hasattr(dataset, "pipeline"):
         raise TypeError(f"a feed takes a dataset, such as rf.read_tfrecord(...), not a {type(dataset).__name__}")
+
+
+def count_data_ranks(trainers: int, replicas: int) -> int:
+    """The batches in a step."""
+    if trainers % checks.whole("replicas", replicas, 1):
+        raise ValueError(
+            f"replicas is {replicas}, which does not divide the {trainers} trainer(s). trainers counts all processes, "
+            "and replicas those that take the same batches"
+        )
+    return trainers // replicas
 
 
 def _check_share(share: object) -> None:

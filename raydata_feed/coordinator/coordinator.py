@@ -49,6 +49,7 @@ class Demand:
     """What a rank has asked for, and what it has left behind."""
 
     wanted: Point  # the earliest step that it may still ask for
+    data_rank: int = 0  # known from its first lease on
     waiter: asyncio.Future[None] | None = None
     first_wait: float | None = None  # the readers' part in its wait for the first lease
     left: set[tuple[int, int, int]] = field(default_factory=set)  # after an outage, a report may come twice
@@ -59,7 +60,7 @@ class Coordinator(Calls):
         """Must be called on the event loop."""
         self._settings, spec = settings, settings.spec
         self._now = asyncio.get_running_loop().time
-        self._stop = CoordinatorSide(spec.steps.trainers, spec.start.epoch)
+        self._stop = CoordinatorSide(spec.steps.ranks, spec.start.epoch)
         self._ranks = self._stop.ranks
         self._demands = [Demand(self._stop.start) for _ in self._ranks]
         self._wanted = [(self._stop.start, rank) for rank in range(len(self._ranks))]  # a heap, with stale entries
@@ -105,10 +106,13 @@ class Coordinator(Calls):
         self._start_awaiting_ranks()
         return self._stop.state
 
-    async def lease(self, rank: int, point: Point, lost: list[tuple[int, int]]) -> Lease | None:
+    async def lease(
+        self, rank: int, point: Point, lost: list[tuple[int, int]], data_rank: int | None = None
+    ) -> Lease | None:
         demand, status = self._demands[rank], self._ranks[rank]
         if point < demand.wanted or status.closed:
             return None
+        demand.data_rank = rank if data_rank is None else data_rank
         self._want(rank, point)
         buffer = self._prefetcher.buffer(point)
         if lost and not self._stop.state.urgent:
@@ -122,7 +126,7 @@ class Coordinator(Calls):
             demand.first_wait = min(self._now() - asked, self.pool.seconds.total() / self.pool.size)
         if demand.wanted != point or status.closed or self._stop.state.urgent:
             return None
-        rank_rows, last = buffer.rank_rows(rank, point.step, self._settings.budget.lease_bytes)
+        rank_rows, last = buffer.rank_rows(demand.data_rank, point.step, self._settings.budget.lease_bytes)
         at_once = buffer.steps_in(self._settings.graph.tuning.delivery_bytes)
         lease = Lease(rank_rows, last, buffer.parts(rank_rows) if rank_rows else [], at_once)
         if point.step or (survey := self.pool.survey) is None:
@@ -156,7 +160,7 @@ class Coordinator(Calls):
     def _note(self, rank: int, progress: Progress, seen: int = 0) -> None:
         if self._history.due(self._now()):
             self._history.add(self._snapshot())
-        self._loans.note(rank, progress)
+        self._loans.note(rank, self._demands[rank].data_rank, progress)
         for left in progress.left:
             if left not in self._demands[rank].left:
                 self._demands[rank].left.add(left)
@@ -259,7 +263,7 @@ class Coordinator(Calls):
         return {
             "state": self._stop.phase(),
             "epoch": furthest.epoch,
-            "rows_delivered": sum(status.progress.rows for status in self._ranks),
+            "rows_delivered": sum(status.progress.rows for status in self._ranks) // self._settings.spec.steps.replicas,
             "rows_dropped": prefetcher.dropped,
             "rows_skipped": prefetcher.skipped + sum(tally.skipped for tally in tallies),
             "rows_ignored": prefetcher.ignored + sum(tally.ignored for tally in tallies),

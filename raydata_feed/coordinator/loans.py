@@ -63,8 +63,8 @@ class Loans:
         self._borrowing, self._steps, self._pool = borrowing, steps, pool
         self._claims: Claims | None = None  # of the epoch that has items out
         self._epoch = self._rounds = 0
-        self._rows = [0] * steps.trainers  # that each rank has been handed, in all epochs
-        self._epochs = [0] * steps.trainers  # the first that each rank has not left
+        self._rows = [0] * steps.trainers  # that each data rank has been handed, in all epochs
+        self._epochs = [0] * steps.ranks  # the first that each rank has not left
         self._returned = Signal()
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         # Not an executor, which takes no work once the interpreter is exiting.
@@ -85,13 +85,13 @@ class Loans:
         await self.sent()
         return claims
 
-    def note(self, rank: int, progress: Progress) -> None:
+    def note(self, rank: int, data_rank: int, progress: Progress) -> None:
         """Takes note of what a rank has been handed. Messages may come out of order."""
         if not self._open:
             return
         if self._claims is not None:
-            self._claims.handed(rank, progress.rows - self._rows[rank])
-        self._rows[rank] = max(self._rows[rank], progress.rows)
+            self._claims.handed(data_rank, progress.rows - self._rows[data_rank])
+        self._rows[data_rank] = max(self._rows[data_rank], progress.rows)
         self._epochs[rank] = max(self._epochs[rank], progress.point.epoch, *(left[1] + 1 for left in progress.left))
         self._settle()
 

@@ -92,7 +92,7 @@ class Prefetcher:
                 self.ignored += account.tally.ignored
                 for count in account.tally.counting:
                     count.cancel()
-                self.uncounted += account.ranks == self._spec.steps.trainers
+                self.uncounted += account.ranks == self._spec.steps.ranks
         for key in [key for key in self._buffers if key < slowest[:2]]:
             self._buffers.pop(key).abandon()
         self.buffer(slowest).release(slowest.step)
@@ -110,9 +110,9 @@ class Prefetcher:
 
     async def counted(self) -> None:
         """Waits, briefly, for the totals of the epochs that all ranks have left."""
-        trainers = self._spec.steps.trainers
+        ranks = self._spec.steps.ranks
         await self._changed.until(
-            lambda: not self._counting and all(account.ranks < trainers for account in self.accounts.values()),
+            lambda: not self._counting and all(account.ranks < ranks for account in self.accounts.values()),
             2 * COUNTING_SECONDS,
         )
 
@@ -234,8 +234,8 @@ class Prefetcher:
 
     def _settle(self, key: tuple[int, int]) -> None:
         account = self.accounts[key]
-        if account.total is not None and account.ranks == self._spec.steps.trainers:
-            self.dropped += account.total - account.taken + account.tally.left_over
+        if account.total is not None and account.ranks == self._spec.steps.ranks:
+            self.dropped += account.total - account.taken // self._spec.steps.replicas + account.tally.left_over
             self.skipped += account.tally.skipped
             self.ignored += account.tally.ignored
             if counts := account.tally.counting:

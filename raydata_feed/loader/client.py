@@ -53,9 +53,9 @@ class Delivery:
 
 
 class Client:
-    def __init__(self, link: Link, spec: FeedSpec, rank: int, batcher: Batcher, stop: RankSide):
+    def __init__(self, link: Link, spec: FeedSpec, rank: int, data_rank: int, batcher: Batcher, stop: RankSide):
         self._link, self._epochs, self._rank, self._batcher = link, spec.epochs, rank, batcher
-        self._steps, self._stop = spec.steps, stop
+        self._steps, self._stop, self._data_rank = spec.steps, stop, data_rank
         self._lock = threading.RLock()  # quicker to enter than its condition
         self._changed = threading.Condition(self._lock)
         self._telling = threading.RLock()  # progress is sent in the order in which it was taken
@@ -75,7 +75,7 @@ class Client:
     @property
     def holds_up_others(self) -> bool:
         """Whether there are other ranks, and this one has not had its last step."""
-        return self._steps.trainers > 1 and not self._stop.done
+        return self._steps.ranks > 1 and not self._stop.done
 
     def begin(self, point: Point) -> None:
         """Passes the start of an epoch, and lets go of all that is before it. Raises Stopped."""
@@ -333,7 +333,8 @@ class Client:
             self.report()  # a queue keeps its items until it hears that they were taken
         lost: list[tuple[int, int]] = []
         while wanted():
-            lease: Lease | None = self._answer(self._link.call(Calls.lease, self._rank, point, lost), wanted)
+            asked = self._link.call(Calls.lease, self._rank, point, lost, self._data_rank)
+            lease: Lease | None = self._answer(asked, wanted)
             if lease is None:
                 break
             try:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import importlib.util
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from raydata_feed import checks
 from raydata_feed.errors import EpochLimitReached, FeedError, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Batcher
 from raydata_feed.loader.client import Client, Delivery
-from raydata_feed.loader.outputs.output import Format
+from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.protocol.messages import FeedSpec, Point
@@ -36,24 +35,6 @@ class _Phase(enum.Enum):
     OPEN = enum.auto()  # begun, and the next pass goes on with it
     PASSING = enum.auto()  # a pass has it, so the next pass leaves it
     LEFT = enum.auto()
-
-
-@dataclass(frozen=True)
-class LoaderOptions:
-    """How a rank wants its batches."""
-
-    format: Format
-    timeout: float | None
-    device: Any = None
-
-    def __post_init__(self) -> None:
-        if self.format not in get_args(Format):
-            raise ValueError(f"format is {self.format!r}; it must be one of {', '.join(map(repr, get_args(Format)))}")
-        if self.device is not None and self.format != "torch":
-            raise ValueError(f"device= moves tensors, and format is {self.format!r}. Pass format='torch'")
-        if self.format == "torch" and importlib.util.find_spec("torch") is None:
-            raise ModuleNotFoundError("format='torch' needs PyTorch: pip install torch", name="torch")
-        object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
 
 
 class Ending:
@@ -129,13 +110,19 @@ class Loader:
                 raise FeedError("this loader is closed")
             spec = self._spec  # first, since it joins the cluster, whose objects the functions may hold
             functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
-            batcher = Batcher(spec, functions, self._options.format, self._options.device, self.rank)
-            self._ending.client = Client(self._link, spec, self.rank, batcher, self._ending.stop)
+            batcher = Batcher(spec, functions, self._options.format, self._options.device, self.data_rank)
+            self._ending.client = Client(self._link, spec, self.rank, self.data_rank, batcher, self._ending.stop)
         return self._ending.client
 
     @property
     def world_size(self) -> int:
-        return self._spec.steps.trainers
+        return self._spec.steps.ranks
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of each step it gets. Without replicas, that is its rank."""
+        given = self._options.data_rank
+        return self.rank // self._spec.steps.replicas if given is None else given
 
     @property
     def epoch(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_feed.ordering import RULES_OF_VERSION_1, Rules
-from raydata_feed.plan.identity import Identity, described_differences
+from raydata_feed.plan.identity import Identity, described_differences, from_state, to_state
 from raydata_feed.plan.positions import Position, is_digest
 from raydata_feed.plan.rearranging import rearranged
 from raydata_feed.plan.sizes import PlanSizes
@@ -30,7 +30,7 @@ class Checkpoint:
         state = {"version": VERSION, "epoch": self.epoch, "step": self.step, "position": self.position}
         sizes = self.plan_sizes
         saved = sizes and sizes._replace(layouts=tuple(map(_numbers, sizes.layouts)))
-        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": saved, "pipeline": identity.saved}))
+        result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": saved, "pipeline": to_state(identity.saved)}))
         return result
 
     @staticmethod
@@ -47,9 +47,10 @@ class Checkpoint:
             )
         position = state["position"]
         try:
-            earlier = [] if state["pipeline"] == identity.saved else identity.earlier
-            root = next((root for saved, root in earlier if saved == state["pipeline"]), None)
-            found = [] if root else list(described_differences(state["pipeline"], identity.saved))
+            theirs = from_state(state["pipeline"])
+            earlier = [] if theirs == identity.saved else identity.earlier
+            root = next((root for saved, root in earlier if saved == theirs), None)
+            found = [] if root else list(described_differences(theirs, identity.saved))
             plan_sizes = None if state["cuts"] is None else _plan_sizes(state["version"], *state["cuts"])
             sound = _counts([state["epoch"], state["step"], plan_sizes and plan_sizes[:2]])
             sound = sound and state["epoch"] + state["step"] >= 0
@@ -65,7 +66,7 @@ class Checkpoint:
             raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}")
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
-        if identity.saved.get("live") and (state["step"] or position is not None):
+        if identity.live and (state["step"] or position is not None):
             raise ValueError(
                 "a generator or a queue cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "
                 "write its rows to files with write_tfrecord and read those"

@@ -24,15 +24,31 @@ Description: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class Identity:
-    saved: Description  # as a checkpoint has it
+    saved: Description
     root: Node
     earlier: list[tuple[Description, Node]]  # the same for the pipeline before stages were given on_error="skip"
+    live: bool
 
 
 def identify(pipeline: Pipeline, trainers: int = 1) -> Identity:
     arrangements = [pipeline, *islice(_before_skipping(pipeline), MOST_ARRANGEMENTS)]
     found = [(_described(each, trainers), compile_pipeline(each, trainers).graph.root) for each in arrangements]
-    return Identity(*found[0], found[1:])
+    return Identity(*found[0], found[1:], pipeline.live)
+
+
+def to_state(description: Description) -> Description:
+    """As a checkpoint has it: with the same keys for any pipeline, as torch.distributed.checkpoint loads by key."""
+    state = dict(description)
+    state["files"] = [*state["files"], *state.pop("sources", ())]
+    return state
+
+
+def from_state(state: Description) -> Description:
+    """Version 1 has a key for a mixture's sources, which now follow its files."""
+    description = {key: state[key] for key in ("source", "options", "stages")} | {"files": state["files"][:3]}
+    if sources := state["files"][3:] or state.get("sources"):
+        description["sources"] = sources
+    return description
 
 
 def differences(theirs: Identity, ours: Identity) -> Iterable[str]:
@@ -75,8 +91,6 @@ def _described(pipeline: Pipeline, trainers: int = 1) -> Description:
             " ".join(_digest(json.dumps(part[key]))[:8] for key in ("files", "options", "stages")) for part in parts
         ]
         identity["options"] = _digest(identity["options"], *(str(part.get("sources")) for part in parts))
-    if pipeline.live:
-        identity["live"] = True
     return identity
 
 
@@ -89,6 +103,11 @@ def described_differences(theirs: Description, ours: Description) -> Iterable[st
         )
     elif theirs["files"][2] != ours["files"][2]:
         yield "its files have other names or sizes"
+    elif "sources" in ours and "sources" not in theirs:
+        yield (
+            "it does not name its mixture's sources. If version 0.2.0 saved it with torch.distributed.checkpoint, read "
+            "all its keys with format_utils.dcp_to_torch_save, and resume from that"
+        )
     elif "sources" in ours:
         if len(theirs["sources"]) != len(ours["sources"]):
             yield f"it mixes {len(theirs['sources'])} sources, and this mixes {len(ours['sources'])}"

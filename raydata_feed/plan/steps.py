@@ -21,9 +21,14 @@ class RankRows(NamedTuple):
 @dataclass(frozen=True)
 class Steps:
     batch: int
-    trainers: int
+    trainers: int  # the batches in a step
     remainder: Remainder
     eager: bool = False  # the next row may come only after a step is taken, so look ahead no more than is needed
+    replicas: int = 1  # the ranks that take each of those batches
+
+    @property
+    def ranks(self) -> int:
+        return self.trainers * self.replicas
 
     @property
     def stride(self) -> int:

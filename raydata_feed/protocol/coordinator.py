@@ -33,11 +33,13 @@ class Calls(Protocol):
     async def connect(self, rank: int) -> StopState:
         """A rank's first call."""
 
-    async def lease(self, rank: int, point: Point, lost: list[tuple[int, int]]) -> Lease | None:
+    async def lease(
+        self, rank: int, point: Point, lost: list[tuple[int, int]], data_rank: int | None = None
+    ) -> Lease | None:
         """The rank's steps from `point` on, or None if it has since asked for later ones.
 
         Asking says that the rank has fetched every earlier step. `lost` lists the parts, as (first, serial), of a lease
-        for this same point that it could not fetch.
+        for this same point that it could not fetch. `data_rank` says whose rows it takes, if not its own.
         """
 
     async def seek(self, rank: int, generation: int, start: Checkpoint) -> None:

@@ -50,16 +50,31 @@ def launch() -> Launch | None:
 
 def check_alone() -> None:
     """Raises if this process, which has no rank, is evidently one of several."""
+    if sign := _sign_of_others():
+        raise ValueError(
+            f"{sign} says that this is one of several processes, but its rank is not known, "
+            "and each would get all the data. Call torch.distributed.init_process_group first, or pass rank= and "
+            "trainers=. For a feed of this process alone, pass rank=0, trainers=1"
+        )
+
+
+def refuse_on_several_ranks() -> None:
+    """For a loop over a dataset's batches."""
+    if (found.world_size > 1) if (found := launch()) else _sign_of_others():
+        raise FeedError(
+            "this is one of several ranks, and a loop over the dataset would give each of them all the rows. Loop over "
+            "rf.load(data), which shares them out. For all the rows in this process, use "
+            "rf.load(data, rank=0, trainers=1)"
+        )
+
+
+def _sign_of_others() -> str | None:
+    """A variable which says that this is one of several processes."""
     counts = [name for name in _COUNTS if _number(name) is not None]
     if "SLURM_STEP_NUM_TASKS" in counts:  # `srun -n 1` within a larger allocation
         counts = [name for name in counts if name not in ("SLURM_NTASKS", "SLURM_NPROCS")]
     signs = [name for name in counts if _number(name) != 1] + [name for name in _RANKS if _number(name)]
-    if signs:
-        raise ValueError(
-            f"{signs[0]}={os.environ[signs[0]]} says that this is one of several processes, but its rank is not known, "
-            "and each would get all the data. Call torch.distributed.init_process_group first, or pass rank= and "
-            "trainers=. For a feed of this process alone, pass rank=0, trainers=1"
-        )
+    return f"{signs[0]}={os.environ[signs[0]]}" if signs else None
 
 
 def job_key() -> str:

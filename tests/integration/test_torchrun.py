@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torchrun_ranks
 from feeding import on_every_rank
-from launching import EXAMPLES, run_python
+from launching import EXAMPLES, run_python, torchrun
 from torchrun_ranks import KILLED_AT, SAVE_EVERY
 
 import raydata_feed as rf
@@ -23,13 +23,6 @@ needs_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reas
 RANKS = Path(torchrun_ranks.__file__)
 TRAIN_ROWS, TEST_ROWS, EPOCHS, EPOCH_STEPS = 1437, 360, 8, 23
 SAVED_AT = KILLED_AT // SAVE_EVERY * SAVE_EVERY
-
-
-def torchrun(*arguments, **options):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    place = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    return run_python("-m", "torch.distributed.run", "--nproc-per-node=2", *place, *arguments, **options)
 
 
 def notes(folder, name):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,13 @@ def run_python(*arguments, timeout=170, **variables):
     assert code == 0, f"the job ended with {code}:\n{output}"
     assert not left
     return output
+
+
+def torchrun(*arguments, ranks=2, **options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    place = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    return run_python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place, *arguments, **options)
 
 
 def _marked(mark):

@@ -32,9 +32,7 @@ class LocalRuntime:
 
     def __init__(self, settings: Settings, work: Work, readers: int | None, readers_in: ReadersIn | None):
         """Without `readers`, their number suits the machine."""
-        self._readers = LocalReaders(
-            work, readers_in, readers, spare_cores(local_cores(), settings.spec.steps.trainers)
-        )
+        self._readers = LocalReaders(work, readers_in, readers, spare_cores(local_cores(), settings.spec.steps.ranks))
         self._shuffler = Shuffler(settings.graph.shards)
         self._coordinator: Coordinator | None = None
         self._loop = asyncio.new_event_loop()

@@ -280,7 +280,7 @@ def _start(settings: Settings, work: Work, name: str, readers: int | None, resou
     if not _poll(lambda: named_actor(name) is None, NAME_SECONDS):
         raise ValueError(f"a feed named {name!r} already runs on this cluster. Close it, or choose another name")
     places = sites(ray.nodes(), resources)  # type: ignore[no-untyped-call]
-    readers = reader_count(places, resources, readers, settings.spec.steps.trainers)
+    readers = reader_count(places, resources, readers, settings.spec.steps.ranks)
     store = min(site.store for site in places) * min(readers, len(places))
     budget = replace(settings.budget, store=store, cores=sum(site.cpus for site in places))
     settings = replace(settings, readers=readers, budget=budget)
