@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -144,12 +145,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches. The first pass after a resume goes on from the checkpoint."""
-        self._check_open()
-        if self._beyond_limit(self.epoch + (self._phase in (_Phase.PASSING, _Phase.LEFT))):
-            raise EpochLimitReached(
-                f"the feed has had its {self._spec.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
-            )
-        return self._pass()
+        if "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
+            from raydata_feed.loader.lightning.attaching import intercept
+
+            if (instead := intercept(self, self)) is not None:
+                return instead
+        return next_pass(self)
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
@@ -254,11 +255,7 @@ class Loader:
         return self._spec.epochs is not None and epoch >= self._spec.epochs
 
     def _checkpoint(self, leave: bool) -> Checkpoint:
-        (taken, delivery), start = self._taken, self._start
-        if delivery is not None:
-            index = taken - delivery.point.step - 1
-            position = EPOCH_END if self.epoch_complete else delivery.lease.position(index)
-            start = Checkpoint(start.epoch, start.step + taken, position, start.plan_sizes)
+        start = checkpoint_after(self._start, *self._taken)
         return replace(start, epoch=start.epoch + 1, position=None) if leave else start
 
     def _enter(self, leave: bool) -> bool:
@@ -343,6 +340,29 @@ def connected(loader: Loader) -> Loader:
         loader._closer()
         raise
     return loader
+
+
+def next_pass(loader: Loader) -> Iterator[Any]:
+    loader._check_open()
+    if loader._beyond_limit(loader.epoch + (loader._phase in (_Phase.PASSING, _Phase.LEFT))):
+        raise EpochLimitReached(
+            f"the feed has had its {loader._spec.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
+        )
+    return loader._pass()
+
+
+def next_start(loader: Loader) -> Checkpoint:
+    """Where the next pass would begin."""
+    return loader._checkpoint(leave=loader._phase in (_Phase.PASSING, _Phase.LEFT))
+
+
+def checkpoint_after(start: Checkpoint, taken: int, delivery: Delivery | None) -> Checkpoint:
+    """The place `taken` steps into the epoch that began at `start`. `delivery` holds the latest of them."""
+    if delivery is None:
+        return start
+    complete = delivery.lease.last and taken == delivery.end
+    position = EPOCH_END if complete else delivery.lease.position(taken - delivery.point.step - 1)
+    return Checkpoint(start.epoch, start.step + taken, position, start.plan_sizes)
 
 
 def ending_of(loader: Loader) -> Ending:
