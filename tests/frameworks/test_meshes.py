@@ -49,7 +49,7 @@ def test_what_the_first_release_saved_this_way_resumes(tmp_path, name):
     state = next(each["checkpoint"] for key, each in recorded.items() if key.startswith(f"{name}@"))
     dcp.save({"feed": state}, checkpoint_id=tmp_path / "saved")
     write_small(tmp_path)
-    data = CASES[name].build(tmp_path).batch(4)
+    data = CASES[name].rows(tmp_path).batch(4)
     with rf.load(data, resume=state) as expected, rf.load(data) as loader:
         if name.startswith("mix"):
             with pytest.raises(BaseException, match="dcp_to_torch_save"):
