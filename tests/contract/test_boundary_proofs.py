@@ -89,6 +89,7 @@ def test_every_way_of_reading_gives_the_real_rows(tmp_path, format, buffer):
     assert sorted(order(shuffled(source.map(to_id).skip(len(ids) - 20)))) == ids[-20:]
 
 
+@pytest.mark.slow
 def test_readers_on_ray_share_the_scan(tmp_path, ray_cluster):
     source, to_id, _, ids = trapped(tmp_path, "tfrecord")
     for data in (source.map(to_id), source.shuffle(buffer_bytes=100_000).map(to_id)):

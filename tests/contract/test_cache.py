@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from feeding import FEATURES, order, run, sequence, write_shards
+from feeding import FEATURES, order, run, seeds, sequence, write_shards
 
 import raydata_feed as rf
 
@@ -19,7 +19,7 @@ def cut_dependent(batch):
     return {"id": batch["id"] * 1000 + len(batch["id"]) % 1000}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=2))
 def test_the_order_is_the_same_with_and_without(tmp_path, seed):
     draw, seen = random.Random(seed), []
     folder = write_shards(tmp_path / "data", [130, 0, 90, 200], draw.choice([None, "gzip"]))

@@ -35,6 +35,7 @@ def widened(width):
     return lambda row: {"id": row["id"], "blob": b"x" * width}
 
 
+@pytest.mark.slow
 def test_larger_rows_before_a_shuffle_are_refused(mode):
     def data(width):
         return rf.range(20_000).map(widened(width)).shuffle(buffer_bytes=400_000).batch(100)

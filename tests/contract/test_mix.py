@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from feeding import FEATURES, order, run, sequence, write_shards
+from feeding import FEATURES, order, run, seeds, sequence, write_shards
 
 import raydata_feed as rf
 from raydata_feed.ordering import WEIGHT_SUM
@@ -36,7 +36,7 @@ def test_every_prefix_is_within_one_row_of_its_share(seed):
     assert (schedule(scaled, np.bincount(picks[:777], minlength=len(weights)), 99) == picks[777:876]).all()
 
 
-@pytest.mark.parametrize(("mode", "seed"), [("local", seed) for seed in range(11)] + [("ray", 1)], indirect=["mode"])
+@pytest.mark.parametrize(("mode", "seed"), seeds(11, quick=4, on_ray=1), indirect=["mode"])
 def test_a_mixture_keeps_the_promises(mode, seed):
     draw = random.Random(seed)
     sizes = [draw.choice([3, 17, 60, 150]) for _ in range(draw.randint(1, 4))]

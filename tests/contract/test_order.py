@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from feeding import FEATURES, on_every_rank, order, run, sequence, write_shards
+from feeding import FEATURES, on_every_rank, order, run, seeds, sequence, write_shards
 
 import raydata_feed as rf
 
@@ -47,7 +47,7 @@ def pipeline(folder, draw, counts):
     return data, ids
 
 
-@pytest.mark.parametrize(("mode", "seed"), [("local", seed) for seed in range(35)] + [("ray", 2)], indirect=["mode"])
+@pytest.mark.parametrize(("mode", "seed"), seeds(35, quick=12, on_ray=2), indirect=["mode"])
 def test_any_feed_gives_the_one_order(tmp_path, mode, seed):
     draw = random.Random(seed)
     data, ids = pipeline(tmp_path, draw, FILES[seed % len(FILES)])

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from feeding import order, run, sequence, with_settings
+from feeding import order, run, seeds, sequence, with_settings
 
 import raydata_feed as rf
 
@@ -24,7 +24,7 @@ def segments(batches):
                 yield tokens[ids == id].tolist()
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", seeds(16, quick=6))
 def test_no_token_is_lost_or_repeated(seed):
     draw = random.Random(seed)
     length, eos, mode = draw.choice([1, 8, 30]), draw.choice([None, -1]), ("whole", "concat")[seed % 2]
@@ -91,6 +91,7 @@ def test_buckets_waste_little_and_come_in_random_order(tokens):
     assert abs(np.corrcoef(longest[1:, 0], longest[:-1, 0])[0, 1]) < 0.25
 
 
+@pytest.mark.slow
 def test_buckets_depend_on_the_global_batch_size_alone(tokens, mode):
     data = tokens.take(9001).shuffle(buffer_bytes=1 << 20)
     steps = run(data.bucket_by_length("t", 30), epochs=2, trainers=2)

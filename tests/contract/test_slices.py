@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
-from feeding import FEATURES, order, run, sequence, write_shards
+from feeding import FEATURES, order, run, seeds, sequence, write_shards
 
 import raydata_feed as rf
 
@@ -14,7 +14,7 @@ def split(batch):
     return {"id": np.stack([2 * batch["id"], 2 * batch["id"] + 1], axis=1).ravel()}
 
 
-@pytest.mark.parametrize(("mode", "seed"), [("local", seed) for seed in range(25)] + [("ray", 3)], indirect=["mode"])
+@pytest.mark.parametrize(("mode", "seed"), seeds(25, quick=10, on_ray=3), indirect=["mode"])
 def test_cuts_before_a_shuffle_are_in_file_order(tmp_path, mode, seed):
     draw = random.Random(seed)
     data = rf.read_tfrecord(write_shards(tmp_path, [150, 0, 90, 200], draw.choice([None, "gzip"])), FEATURES)

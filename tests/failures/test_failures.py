@@ -178,6 +178,7 @@ def test_readers_killed_while_they_start_are_replaced(ray_cluster, tmp_path):
         assert [batch["id"][0] for batch in loader.steps(50)] == list(range(0, 100, 10)) * 4
 
 
+@pytest.mark.slow
 def test_an_idle_feed_replaces_a_dead_reader(ray_cluster):
     with rf.Feed(rf.range(100).batch(10), mode="ray", readers=1, epochs=1) as feed:
         assert len(list(feed.loader())) == 10
@@ -251,6 +252,7 @@ def test_a_rank_that_never_connects_is_named(mode, seconds):
         assert caught.value.rank == 1
 
 
+@pytest.mark.slow
 def test_a_killed_coordinator_is_an_error_and_the_checkpoint_resumes(earlier, folder, name):
     with rf.Feed(pipeline(folder), mode="ray", name=name, readers=1) as feed, feed.loader() as loader:
         taken, started = list(steps(loader, 30)), processes(earlier)

@@ -67,6 +67,7 @@ def test_marked_blocks_are_compiled_and_the_others_joined():
 
 
 @each([page for page in PAGES if "```python" in read(page)])
+@pytest.mark.slow
 def test_code_runs(page, tmp_path):
     assert len(list(python_blocks(read(page)))) == read(page).count("```python"), "a block is not fenced properly"
     path, folder = tmp_path / f"{page.name}.py", tmp_path / "work"

@@ -167,6 +167,7 @@ def test_load_files(s3):
         list(rf.from_items(["absent"]).load_files("item", root="data/loose", filesystem=system(s3)))
 
 
+@pytest.mark.slow
 def test_ray_mode(s3, tmp_path, ray_cluster):
     write_blobs(tmp_path, "tfrecord", 4, 100, 5000)
     total = s3.upload(tmp_path, "ray")

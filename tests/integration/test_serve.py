@@ -62,6 +62,7 @@ def ended(process):
     return process.returncode, process.stderr.read().splitlines()
 
 
+@pytest.mark.slow
 def test_a_served_module_feeds_its_ranks_and_shows_in_status(command, ray_cluster, capsys):
     flags = "--readers 1 --epochs 1 --prefetch-bytes 1048576 --reader-resources CPU=0.1"
     serve = serving(command(f"serve pipeline:make --name train --trainers 2 {flags} --address {ray_cluster}"))
@@ -80,6 +81,7 @@ def test_a_served_module_feeds_its_ranks_and_shows_in_status(command, ray_cluste
     assert ended(serve) == (0, ["raydata-feed: 'train' has ended, after 8 rows"])
 
 
+@pytest.mark.slow
 def test_sigterm_stops_a_resumed_feed_that_only_one_rank_has_joined(command, ray_cluster, tmp_path):
     with rf.load(rf.range(10**6).batch(2)) as loader:
         list(loader.steps(5))

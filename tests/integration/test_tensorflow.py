@@ -87,6 +87,7 @@ def parsed(record, *features):
 
 @pytest.mark.parametrize("dtype", VALUES)
 @pytest.mark.parametrize(("shape", "has_default"), [(None, False), *product([(), (1,), (2, 2)], [False, True])])
+@pytest.mark.slow
 def test_examples(theirs, dtype, shape, has_default):
     values = VALUES[dtype]
     default = np.array(values[::-1][: prod(shape)], object).reshape(shape).tolist() if has_default else None

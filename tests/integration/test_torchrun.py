@@ -108,6 +108,7 @@ def test_ranks_leave_an_all_reduce_loop_together_50_times(tmp_path):
 
 
 @pytest.mark.parametrize("trainers", [2, 4])
+@pytest.mark.slow
 def test_threads_leave_a_barrier_loop_together_50_times(trainers):
     for number in range(50):
         barrier = threading.Barrier(trainers, timeout=30)

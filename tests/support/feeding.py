@@ -4,6 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import pytest
+
 import raydata_feed as rf
 from raydata_feed.ordering import Rules
 
@@ -68,3 +70,10 @@ def sequence(steps):
 def order(data, epochs=1, column="id", **options):
     """The values of a dataset that has no batch stage."""
     return [value for _, value in sequence(run(data.batch(1000), column, epochs=epochs, **options))]
+
+
+def seeds(count, quick, on_ray=None):
+    """Parameters for a property test, of which `make test` runs the first few. With `on_ray`, each has a mode too."""
+    modes = [] if on_ray is None else ["local"]
+    local = [pytest.param(*modes, seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(count)]
+    return local if on_ray is None else [*local, ("ray", on_ray)]

@@ -163,6 +163,7 @@ def test_a_cache_of_decoded_images_changes_no_row(tmp_path):
     assert sequence(run(cached, epochs=3)) == sequence(run(plain, epochs=3))
 
 
+@pytest.mark.slow
 def test_opencv_has_one_thread_in_a_reader_process_and_keeps_its_own_in_the_trainer(mode):
     def look(row):
         return {"threads": cv2.getNumThreads()}
