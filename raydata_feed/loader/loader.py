@@ -351,7 +351,7 @@ def next_pass(loader: Loader) -> Iterator[Any]:
     return loader._pass()
 
 
-def next_start(loader: Loader) -> Checkpoint:
+def next_pass_start(loader: Loader) -> Checkpoint:
     """Where the next pass would begin."""
     return loader._checkpoint(leave=loader._phase in (_Phase.PASSING, _Phase.LEFT))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from raydata_feed.errors import EpochLimitReached, FeedError
 from raydata_feed.loader.client import Delivery
-from raydata_feed.loader.loader import Loader, checkpoint_after, next_pass, next_start
+from raydata_feed.loader.loader import Loader, checkpoint_after, next_pass, next_pass_start
 from raydata_feed.plan.checkpoint import Checkpoint
 
 _Mark = tuple[Checkpoint, int, Delivery | None]  # the arguments of checkpoint_after
@@ -58,7 +58,7 @@ class TrainingBatches:
             self._rows_before = 0
         if not taken:
             self._marks.clear()
-        self._marks.setdefault(taken, (next_start(self.loader), 0, None))
+        self._marks.setdefault(taken, (next_pass_start(self.loader), 0, None))
         self._epoch, self._ended = loop.epoch_progress.current.processed, False
         self._one_a_step = hasattr(loop._data_fetcher, "batches")  # false if training_step takes a dataloader_iter
         self.idle = self.idle and loop.is_resuming
@@ -86,7 +86,7 @@ class TrainingBatches:
         if not self._marks:  # the fit failed as it set up its data
             return self.loader.state_dict()
         if self._epoch_is_over():
-            start = next_start(self.loader)
+            start = next_pass_start(self.loader)
             place = {"epoch": self._epoch + 1, "batches": 0, "rows": 0}
         else:
             batches = self._batches_in_weights()
