@@ -65,13 +65,15 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return "\n".join(f"{name}: {dataset!r}" for name, dataset in self._datasets.items())
 
     def _loader(self, name: str) -> Loader:
+        dataset, options = self._datasets[name], self._options
+        if dataset is None:
+            raise ValueError(f"this DataModule was given no {name}= dataset")
+        if self.trainer is None or self.trainer.state.status != "running":
+            return load(dataset, **options)  # the caller's own, so that a look at a batch takes nothing from a fit
         if name not in self._loaders:
-            dataset, options = self._datasets[name], self._options
-            if dataset is None:
-                raise ValueError(f"this DataModule was given no {name}= dataset")
-            mesh = getattr(self.trainer and self.trainer.strategy, "device_mesh", None)
+            mesh: Any = getattr(self.trainer.strategy, "device_mesh", None)
             if "data_parallel" in (getattr(mesh, "mesh_dim_names", None) or ()) and "replicas" not in options:
-                options = {"mesh": mesh["data_parallel"], **options}  # type: ignore[index]
+                options = {"mesh": mesh["data_parallel"], **options}
             self._loaders[name] = load(dataset, **options)
         return self._loaders[name]
 

@@ -145,12 +145,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches. The first pass after a resume goes on from the checkpoint."""
-        if "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
-            from raydata_feed.loader.lightning.attaching import intercept
-
-            if (instead := intercept(self, self)) is not None:
-                return instead
-        return next_pass(self)
+        return _for_lightning(self) or next_pass(self)
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
@@ -292,6 +287,7 @@ class Loader:
             yield from self._batches(None)
 
     def _steps(self, n: int) -> Iterator[Any]:
+        yield from _for_lightning(self) or ()  # raises if a Trainer is training on these steps
         while self.step < n and self._enter(leave=False):
             self._phase, generation, whole = _Phase.OPEN, self._generation, self._start.position is None
             if not (yield from self._batches(n)) and generation == self._generation:
@@ -327,6 +323,15 @@ class Loader:
                 yield batch
                 del batch
         return False
+
+
+def _for_lightning(loader: Loader) -> Iterator[Any] | None:
+    """What stands in for a pass, if it is Lightning's Trainer that asks for one."""
+    if "lightning.pytorch" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return None
+    from raydata_feed.loader.lightning.attaching import intercept
+
+    return intercept(loader, loader)
 
 
 # For the package's own use. As methods, these would be part of the public API.

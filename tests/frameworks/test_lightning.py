@@ -179,7 +179,7 @@ def test_checkpoints_that_hold_only_the_loaders_own_state(tmp_path):
 def test_what_could_not_resume_is_refused_before_the_first_step():
     model = Model()
     with rf.load(data(False), format="torch") as loader, rf.load(data()) as other:
-        for given in (data(), torch.utils.data.DataLoader(loader, batch_size=None)):
+        for given in (data(), torch.utils.data.DataLoader(loader, batch_size=None), loader.steps(3)):
             with pytest.raises(rf.FeedError, match=r"trainer.fit\(model, rf.load\(data"):
                 trainer().fit(model, given)
         with pytest.raises(rf.FeedError, match="CombinedLoader"):
@@ -207,11 +207,34 @@ def test_a_loop_inside_a_hook_is_left_alone():
     assert counts == [5, 5]
 
 
+@lengths
+def test_a_hook_that_takes_over_the_training_loader_in_mid_epoch_is_an_error(known):
+    with pytest.raises(rf.FeedError, match="second loader"):
+        fit(data(known), model=Model(lambda model: next(iter(model.trainer.train_dataloader))))
+
+
+@lengths
+def test_a_hook_may_pass_over_the_training_loader_between_epochs(tmp_path, known):
+    peek = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda trainer, _: next(iter(trainer.train_dataloader)))
+    saver = SaveEverywhere(tmp_path, ["epoch_end"])
+    whole = fit(data(known), callbacks=[peek, saver], max_epochs=2)
+    assert sorted(row for _, _, rows in whole.seen for row in rows) == sorted([*range(19)] * 2)
+    assert fit(data(known), saver.saved[0][0], max_epochs=2).seen == whole.seen[5:]
+
+
+@lengths
+def test_predict_sees_each_row_once(known):
+    with rf.load(data(known), format="torch") as loader:
+        assert trainer().predict(Model(), loader) == [rows for *_, rows in plain(data(known), 1)]
+
+
 def test_the_data_module_serves_each_stage_and_closes_its_feeds():
     fit(data(), max_steps=1)
     before = set(threading.enumerate())
     module, model = DataModule(data(), data(rows=10), data(rows=7)), Model()
     assert "range" in str(module)
+    with module.train_dataloader() as own:
+        assert ids(next(iter(own))) == plain(data())[0][2]
     trainer().fit(model, module)
     assert model.seen == plain(data())
     assert trainer().validate(model, module, verbose=False) == [{"mean": pytest.approx(4.5)}]

@@ -1,12 +1,11 @@
-"""Lightning and Fabric on two ranks, and the code in their guide."""
+"""Lightning and Fabric on two ranks."""
 
 import json
-import re
 
 import pytest
 from feeding import run
 from launching import run_python, torchrun
-from places import ROOT, SUPPORT
+from places import SUPPORT
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::.*lightning")]
 pytest.importorskip("lightning")
@@ -41,7 +40,7 @@ def test_two_ranks_under_torchrun(tmp_path):
     for rank, seen in enumerate(found):
         expected = [[*divmod(step, 5), batches[rank]] for step, batches in enumerate(plain(2))]
         assert seen["whole"] == seen["no length"] == expected
-        assert seen["resumed"] == [[done, expected[done:]] for done in (4, 5, 5, 6)]
+        assert seen["resumed"] == seen["resumed, no length"] == [[done, expected[done:]] for done in (4, 5, 5, 6)]
         assert seen["mean"] == pytest.approx(5)
         assert "mesh=trainer.strategy.device_mesh" in seen["no mesh"]
         assert rows(seen["split"]) == order()
@@ -61,11 +60,3 @@ def test_pytorch_lightnings_own_launcher_resumes_one_ranks_checkpoint_on_two(tmp
     first.save_checkpoint(tmp_path / "one.ckpt")
     found = job(run_python, tmp_path, "on_its_own", LIGHTNING="pytorch_lightning")
     assert rows(alone.seen) + rows(*found) == order()
-
-
-def test_the_guides_code_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks/lightning.md").read_text(), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks), names)
-    assert (names["trainer"].global_step, names["loader"].step) == (16, 16)

@@ -30,12 +30,14 @@ def under_torchrun(folder):
     whole = fit(DataModule(data(rows=ROWS), data(rows=11), readers=1), callbacks=[saver])
     found["whole"], found["validations"] = whole.seen, whole.validations[1:]
     found["mean"] = whole.trainer.callback_metrics["mean"].item()
+    module = DataModule(data(rows=ROWS), data(rows=11), readers=1)
+    found["resumed"] = [(done, fit(module, path).seen) for path, done in saver.saved[3:7]]
 
     with rf.load(data(False, ROWS), format="torch", readers=1) as loader:
         (folder / "unknown").mkdir(exist_ok=True)
         saver = SaveEverywhere(folder / "unknown", ["batch_end", "epoch_end"])
         found["no length"] = fit(loader, callbacks=[saver]).seen
-        found["resumed"] = [(done, fit(loader, path).seen) for path, done in saver.saved[3:7]]
+        found["resumed, no length"] = [(done, fit(loader, path).seen) for path, done in saver.saved[3:7]]
 
         try:
             fit(loader, model=Split(), strategy=tensor_parallel())

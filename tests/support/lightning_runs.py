@@ -6,6 +6,7 @@ import os
 import warnings
 
 import torch
+import torchmetrics
 
 import raydata_feed as rf
 
@@ -30,12 +31,14 @@ class Model(pl.LightningModule):
     def __init__(self, act=None, estimate=False):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
+        self.mean = torchmetrics.MeanMetric()
         self.seen, self.validations, self.act, self.estimate = [], [], act, estimate
 
     def configure_optimizers(self):
         if self.estimate:
             assert self.trainer.estimated_stepping_batches
-        return torch.optim.SGD(self.parameters(), lr=0.01)
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)]  # once an epoch
 
     def training_step(self, batch, index):
         if self.act:
@@ -48,7 +51,11 @@ class Model(pl.LightningModule):
 
     def validation_step(self, batch, index):
         self.validations[-1] += ids(batch)
-        self.log("mean", batch["id"].float().mean(), batch_size=len(batch["id"]), sync_dist=True)
+        self.mean.update(batch["id"])
+        self.log("mean", self.mean)
+
+    def predict_step(self, batch):
+        return ids(batch)
 
     on_test_start, test_step = on_validation_start, validation_step
 

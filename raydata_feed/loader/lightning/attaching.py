@@ -10,7 +10,7 @@ from typing import Any
 from raydata_feed.errors import FeedError
 from raydata_feed.loader.lightning.batches import TrainingBatches, batches_in
 from raydata_feed.loader.lightning.resuming import resume
-from raydata_feed.loader.loader import Loader
+from raydata_feed.loader.loader import Loader, next_pass
 
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 _LOOPS = ("loops.fit_loop", "loops.evaluation_loop", "loops.prediction_loop")
@@ -19,26 +19,29 @@ _LOOPS = ("loops.fit_loop", "loops.evaluation_loop", "loops.prediction_loop")
 def intercept(loader: Loader, given: object) -> Iterator[Any] | None:
     """What `iter(given)` must return in place of a pass, if anything. `given` is the loader or stands for it."""
     frames = _lightning_frames()
+    module, caller = frames[0] if frames else ("", None)
+    checking = caller is not None and caller.f_code.co_name == "_check_dataloader_iterable"
+    if not checking and module != "utilities.combined_loader":
+        return next_pass(loader) if given is not loader else None  # a loop of the user's, perhaps in a hook
     loops = [(module, frame) for module, frame in frames if module in _LOOPS]
     if not loops:
         return None
-    (module, caller), (loop_module, loop_frame) = frames[0], loops[0]
-    loop, training = loop_frame.f_locals["self"], loop_module == "loops.fit_loop"
-    checking = caller.f_code.co_name == "_check_dataloader_iterable"
-    if not checking and module != "utilities.combined_loader":
-        return None  # a hook of the user's has a loop of its own
+    loop, training = loops[0][1].f_locals["self"], loops[0][0] == "loops.fit_loop"
+    if training and not hasattr(loop, "is_resuming"):
+        return _raising("this Lightning is too old to resume a loader exactly. Run: pip install 'lightning>=2.5.3'")
     if misfit := _misfit(loader, loop.trainer):
         return _raising(misfit)
-    if checking and caller.f_locals["dataloader"] is given:
+    if checking and caller is not None and caller.f_locals["dataloader"] is given:
         if training:
             loop._load_combined_loader_states = partial(_set_up, loop)
             loop.load_state_dict = partial(_load_state_dict, loop)
         return iter(())
     if training and given is loader:
         return _raising(
-            "Lightning is training on a dataset, or on something that wraps a loader, such as a DataLoader. A resume "
-            "would lose or repeat rows. Give it the loader itself: trainer.fit(model, rf.load(data, format='torch')). "
-            "To change the batches, use data.batch(size).map(function)"
+            "Lightning is training on a dataset, on loader.steps(), or on something that wraps a loader, such as a "
+            "DataLoader. A resume would lose or repeat rows. Give it the loader itself: "
+            "trainer.fit(model, rf.load(data, format='torch')). To change the batches, use "
+            "data.batch(size).map(function)"
         )
     return None
 

@@ -78,6 +78,11 @@ class TrainingBatches:
             marks[taken] = (loader._start, *loader._taken)
             marks.pop(taken - trainer.accumulate_grad_batches - 2, None)
             yield batch
+        if loader._passes > passes + 1:
+            raise FeedError(
+                "another pass over the training loader began while Lightning was in an epoch, which would lose the "
+                "rest of that epoch. To look at batches in a hook, make a second loader with rf.load"
+            )
         self._ended = True
         if loader._passes == passes or not loader.epoch_complete:
             self.stopped = trainer.should_stop = True

@@ -27,6 +27,8 @@ def resume(loop: Any) -> None:
     if place is None:  # saved by release 0.2
         over, done = progress.is_last_batch, progress.current.processed
         place = {"epoch": max(epochs.started - (not over and done > 0), 0), "batches": 0 if over else done}
+        if place["batches"] and ours[0][0].length is None:
+            warnings.warn("this checkpoint is one batch ahead of its model, so that batch is skipped", stacklevel=1)
     epoch, batches = place["epoch"], place["batches"]
     index = batches and _batch_index(loop, ours, batches)
     if index is None:
