@@ -1,4 +1,4 @@
-"""What exact resumes cost in Lightning: a Trainer's rate on a DataModule, over its rate on a loader's plain passes.
+"""What exact resumes cost in Lightning: a Trainer's rate on our loader and DataModule, over that on plain passes.
 
 The model is one weight, so that the step hides none of the cost. Run `python -m benchmarks.lightning_cost`.
 """
@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 import raydata_feed as rf
 from raydata_feed.integrations.lightning import DataModule
 from raydata_feed.loader.loader import next_pass
 
-BATCH, STEPS, ROUNDS = 256, 400, 11
+BATCH, STEPS, ROUNDS = 256, 300, 15
 
 
 class Model(LightningModule):  # type: ignore[misc]
@@ -47,27 +47,42 @@ class Plain:
         return len(self.loader)
 
 
-def steps_per_second(given: object) -> float:
+class PlainModule(LightningDataModule):  # type: ignore[misc]
+    """Lightning looks up three hooks on any DataModule at each step, so ours is compared with another."""
+
+    def __init__(self, loader: rf.Loader):
+        super().__init__()
+        self.loader = loader
+
+    def train_dataloader(self) -> Plain:
+        return Plain(self.loader)
+
+
+def seconds_a_step(given: object) -> float:
     model = Model()
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     Trainer(accelerator="cpu", max_epochs=1, enable_checkpointing=False, **quiet).fit(model, given)
-    return (len(model.times) - 1) / (model.times[-1] - model.times[0])
+    return (model.times[-1] - model.times[0]) / (len(model.times) - 1)
+
+
+def one_round(data: rf.Dataset) -> dict[str, float]:
+    seconds = {}
+    for name, wrap in {"plain": Plain, "loader": lambda loader: loader, "plain module": PlainModule}.items():
+        with rf.load(data, format="torch") as loader:
+            seconds[name] = seconds_a_step(wrap(loader))
+    return {**seconds, "DataModule": seconds_a_step(DataModule(data))}
 
 
 def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    rows = rf.range(BATCH * STEPS).shuffle(seed=0)
-    for name, data in (("known", rows), ("unknown", rows.map_batches(lambda batch: batch))):
-        plain, ours = [], []
-        for _ in range(ROUNDS):
-            with rf.load(data.batch(BATCH), format="torch") as loader:
-                plain.append(steps_per_second(Plain(loader)))
-            ours.append(steps_per_second(DataModule(data.batch(BATCH))))
-        ratios = sorted(a / b for a, b in zip(ours, plain, strict=True))
+    rounds = [one_round(rf.range(BATCH * STEPS).shuffle(seed=0).batch(BATCH)) for _ in range(ROUNDS)]
+    for ours, plain in (("loader", "plain"), ("DataModule", "plain module"), ("DataModule", "plain")):
+        ratios = sorted(each[plain] / each[ours] for each in rounds)
+        step = statistics.median(each[ours] for each in rounds) * 1e6
         print(
-            f"length {name}: plain {statistics.median(plain):.0f} steps/s, DataModule {statistics.median(ours):.0f}, "
-            f"median ratio {statistics.median(ratios):.3f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            f"{ours} over {plain}: {statistics.median(ratios):.3f} of the rate ({ratios[0]:.2f} to {ratios[-1]:.2f}), "
+            f"at {step:.0f} microseconds a step"
         )
 
 

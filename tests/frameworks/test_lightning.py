@@ -104,7 +104,15 @@ def test_a_checkpoint_of_a_run_that_was_cut_off(tmp_path, known, step, how):
     with pytest.raises(ZeroDivisionError) if how == "exception" else contextlib.nullcontext():
         fit(data(known), model=model, max_epochs=-1)
     model.trainer.save_checkpoint(tmp_path / "cut.ckpt")
-    assert model.seen + fit(data(known), tmp_path / "cut.ckpt").seen == plain(data(known))
+    resumed = fit(data(known), tmp_path / "cut.ckpt")
+    assert model.seen + resumed.seen == plain(data(known))
+    assert resumed.weight == fit(data(known)).weight
+
+
+@lengths
+def test_a_stopped_feed_that_must_go_on_is_an_error(known):
+    with pytest.raises(rf.FeedError, match="min_epochs"):
+        fit(data(known), model=Model(lambda model: model.trainer.train_dataloader.request_stop()), min_epochs=2)
 
 
 @lengths

@@ -12,6 +12,7 @@ from raydata_feed.loader.loader import Loader, checkpoint_after, next_pass, next
 from raydata_feed.plan.checkpoint import Checkpoint
 
 _Mark = tuple[Checkpoint, int, Delivery | None]  # the arguments of checkpoint_after
+_STOPPED = "the feed has stopped, and the Trainer goes on because of min_epochs or min_steps"
 
 
 class TrainingBatches:
@@ -52,7 +53,7 @@ class TrainingBatches:
             return instead
         loop = self._loop
         if self.stopped:
-            raise FeedError("the feed has stopped, and the Trainer goes on because of min_epochs or min_steps")
+            raise FeedError(_STOPPED)
         taken = loop.epoch_loop.batch_progress.current.ready  # not 0 after a resume, or if a short loader is repeated
         if self._marks:
             self._rows_before = 0
@@ -86,6 +87,11 @@ class TrainingBatches:
         self._ended = True
         if loader._passes == passes or not loader.epoch_complete:
             self.stopped = trainer.should_stop = True
+            if self._one_a_step and self._loop._data_fetcher.length is None:
+                # Lightning is fetching ahead, and would take an end here for the epoch's: it would step the epoch's
+                # schedulers. This filler is never trained on, since the Trainer stops or fetches once more first.
+                yield None
+                raise FeedError(_STOPPED)
 
     def state_dict(self) -> dict[str, Any]:
         if not self._marks:  # the fit failed as it set up its data
