@@ -13,7 +13,7 @@ from typing import Any
 
 from raydata_feed import checks
 from raydata_feed.api.dataset import Dataset
-from raydata_feed.api.feed import CONNECT_TIMEOUT, Feed, check_dataset, count_data_ranks, owning_loader
+from raydata_feed.api.feed import CONNECT_TIMEOUT, Feed, check_dataset, count_data_ranks, owning_loader, steps_of
 from raydata_feed.errors import FeedError
 from raydata_feed.loader import sending
 from raydata_feed.loader.loader import Loader, connected
@@ -25,7 +25,6 @@ from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes import launchers
-from raydata_feed.runtimes.meshes import place_in
 from raydata_feed.runtimes.ray.cluster import Attachment, NoCluster, attach
 from raydata_feed.runtimes.ray.runtime import find
 
@@ -41,17 +40,19 @@ def connect(
     address: str | None = None,
     format: Format = "numpy",
     device: Any = None,
+    sharding: Any = None,
     timeout: float | None = None,
     connect_timeout: float | None = CONNECT_TIMEOUT,
 ) -> Loader:
     """The loader of one rank of the Ray feed called `name`, once that exists.
 
-    The rank is by default that of torch.distributed, Ray Train or torchrun. Their world size, or `trainers`, must then
-    be the feed's. `mesh` is as for `load`, and must fit the feed's replicas.
+    The rank is by default that of torch.distributed, JAX, Ray Train or torchrun. Their world size, or `trainers`, must
+    then be the feed's. `mesh` and `sharding` are as for `load`, and must fit the feed's replicas.
     """
     if not isinstance(name, str):
         raise TypeError(f"connect takes the name of a feed, not a {type(name).__name__}. For a dataset, use load")
-    loader_options, wait = LoaderOptions(format, timeout, device), checks.seconds("connect_timeout", connect_timeout)
+    loader_options = LoaderOptions(format, timeout, device, sharding)
+    wait = checks.seconds("connect_timeout", connect_timeout)
     rank, trainers = _place(rank, trainers)
     with contextlib.ExitStack() as undo:
         link = find(
@@ -60,12 +61,7 @@ def connect(
         undo.callback(link.close)
         spec: FeedSpec = link.call(Calls.spec).result()
         rank = _checked_rank(name, spec, rank, trainers)
-        if mesh is not None:
-            loader_options, replicas = _in_mesh(loader_options, mesh, spec.steps.ranks)
-            if replicas != spec.steps.replicas:
-                raise ValueError(
-                    f"by mesh=, {replicas} processes take the same batches. Start the feed with replicas={replicas}"
-                )
+        loader_options = loader_options.fitted(mesh, spec)
         loader = Loader(link, rank, loader_options, sending.requested(link, spec, wait), spec=spec)
         undo.pop_all()
     return connected(loader)
@@ -78,18 +74,20 @@ def load(
     mesh: Any = None,
     format: Format = "numpy",
     device: Any = None,
+    sharding: Any = None,
     timeout: float | None = None,
     **options: Any,
 ) -> Loader:
     """A loader with a feed of its own, which closes with it. `options` are those of `Feed`.
 
-    Under torch.distributed, Ray Train or torchrun, every rank makes the same calls in the same order. Rank 0 starts the
-    feed on Ray, and the others join it. `mesh` is the data-parallel dimension of a torch DeviceMesh: processes at one
-    place in it get the same batches.
+    Under torch.distributed, JAX, Ray Train or torchrun, every rank makes the same calls in the same order. Rank 0
+    starts the feed on Ray, and the others join it. `mesh` is the data-parallel dimension of a torch DeviceMesh, or the
+    JAX sharding that the batches will be given: processes at one place in it get the same batches. With `format="jax"`,
+    `sharding` does that too, and makes each step's batches into one global array.
     """
     check_dataset(dataset)
     inspect.signature(Feed).bind(dataset, **options)
-    loader_options = LoaderOptions(format, timeout, device)
+    loader_options = LoaderOptions(format, timeout, device, sharding)
     rank, trainers = _place(rank, options.get("trainers"))
     if trainers is None and rank is not None and (launch := launchers.launch()):
         trainers = launch.world_size
@@ -100,10 +98,17 @@ def load(
     rank, options["trainers"] = rank or 0, trainers or 1
     if rank >= options["trainers"]:
         raise ValueError(f"rank is {rank}, but there are {options['trainers']} trainer(s). Pass trainers= too")
-    if mesh is not None:
+    loader_options, replicas = loader_options.placed(mesh, options["trainers"])
+    if replicas is not None:
         if "replicas" in options:
-            raise ValueError("mesh= and replicas= both say which processes take the same batches. Pass only one")
-        loader_options, options["replicas"] = _in_mesh(loader_options, mesh, options["trainers"])
+            given = "sharding" if mesh is None else "mesh"
+            raise ValueError(f"{given}= and replicas= both say which processes take the same batches. Pass only one")
+        options["replicas"] = replicas
+    if loader_options.shards is not None:  # on every rank, before any waits for another
+        data_ranks = count_data_ranks(options["trainers"], options.get("replicas", 1))
+        program = compile_pipeline(dataset.pipeline, data_ranks)
+        steps = steps_of(program, data_ranks) if program.batching.batch else None
+        loader_options.check_steps(steps, program.graph.rows)
     if options["trainers"] == 1:
         return owning_loader(Feed(dataset, **options), loader_options)
     if options.setdefault("mode", "ray") != "ray":
@@ -131,12 +136,6 @@ def _place(rank: int | None, trainers: int | None) -> tuple[int | None, int | No
             "or pass rank= too if the feed is for only some of the processes"
         )
     return launch.rank, launch.world_size
-
-
-def _in_mesh(loader_options: LoaderOptions, mesh: Any, world_size: int) -> tuple[LoaderOptions, int]:
-    """The options with this process's data rank, and the number of replicas."""
-    place = place_in(mesh, world_size)
-    return replace(loader_options, data_rank=place.data_rank), place.replicas
 
 
 def _checked_rank(name: str, spec: FeedSpec, rank: int | None, trainers: int | None) -> int:

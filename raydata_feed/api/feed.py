@@ -103,7 +103,7 @@ class Feed:
         # A gather's result is new memory, and in local mode nothing else holds it.
         gathered = all(node.shuffle for node in reads(program.graph.root)) and not program.graph.live
         private = mode == "local" and gathered and replicas == 1
-        steps = replace(_steps(program, data_ranks), replicas=self.trainers // data_ranks)
+        steps = replace(steps_of(program, data_ranks), replicas=self.trainers // data_ranks)
         self._functions, batching = program.batching.stages, replace(program.batching, stages=())
         steady = dataset.pipeline.steady
         spec = FeedSpec(
@@ -134,13 +134,20 @@ class Feed:
         self._stop_requested = False
 
     def loader(
-        self, rank: int = 0, format: Format = "numpy", timeout: float | None = None, *, device: Any = None
+        self,
+        rank: int = 0,
+        format: Format = "numpy",
+        timeout: float | None = None,
+        *,
+        device: Any = None,
+        sharding: Any = None,
     ) -> Loader:
         """The loader of one rank. In Ray mode it can be pickled to another process, before its first use.
 
-        With `timeout`, a wait of more than that many seconds for a batch raises FeedTimeout.
+        With `timeout`, a wait of more than that many seconds for a batch raises FeedTimeout. A loader with a
+        `sharding` cannot be pickled, since its devices cannot: use `connect` there.
         """
-        return self._loader(rank, LoaderOptions(format, timeout, device), None)
+        return self._loader(rank, LoaderOptions(format, timeout, device, sharding).fitted(None, self._spec), None)
 
     def request_stop(self, error: BaseException | None = None) -> None:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
@@ -283,7 +290,7 @@ def _check_share(share: object) -> None:
         raise ValueError(f"max_skipped_share is {share!r}; it must be a number from 0 to 1")
 
 
-def _steps(program: Program, trainers: int) -> Steps:
+def steps_of(program: Program, trainers: int) -> Steps:
     batch = program.batching.batch
     if batch is None:
         if trainers > 1:

@@ -21,8 +21,9 @@ from raydata_feed.columns.padding import is_flat
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import FeedError
+from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.deferred import deferred, has_text
-from raydata_feed.loader.outputs.output import Format, output_of
+from raydata_feed.loader.outputs.output import map_leaves, output_of
 from raydata_feed.loader.sending import Functions
 from raydata_feed.plan.positions import bare
 from raydata_feed.plan.steps import RankRows
@@ -37,14 +38,17 @@ VIEW_BYTES = 64 << 10  # of each column in a batch, from which wrapping that bat
 class Batcher:
     """`deliver` runs ahead, on the fetcher's thread. `finish` runs on the trainer's, as it takes each batch."""
 
-    def __init__(self, spec: FeedSpec, functions: Functions, format: Format, device: Any, rank: int):
+    def __init__(self, spec: FeedSpec, functions: Functions, options: LoaderOptions, rank: int):
         self._batch, self._steps, self._rank = spec.batching.batch, spec.steps, rank
         self._private, self._functions = spec.private, functions
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in functions]
         self.seconds: dict[str, float] = {}  # by stage
-        self.needs_finish = bool(functions) or device is not None
-        self._output = output_of(format, device)
+        self._output = output_of(options.format, options.device if options.sharding is None else options.sharding)
+        self.needs_finish = bool(functions) or options.device is not None or self._output.receives
+        # The ranks' batches are joined into one array, and JAX does not check that their shapes agree.
+        self._one_shape = options.shards is not None and options.shards.shares > 1
+        self._shapes: list[tuple[int, ...]] | None = None
         self._inputs = [output_of(stage.format) for stage, _ in functions]  # what each function takes
         self._first = self._inputs[0] if functions else self._output
 
@@ -95,6 +99,8 @@ class Batcher:
     def _padded(self, slices: list[Rows], count: int, padding: Padding) -> Iterator[list[Any]]:
         """Padding can make a lease many times larger, so it comes in runs of about a delivery's size."""
         plan, batch_rows = padding.plan(slices[0].schema), sum(each.num_rows for each in slices) // count
+        if self._one_shape and not self._functions:
+            _check_fixed({name: sizes for name, (sizes, _) in plan.items() if None in sizes})
         run, size = [], 0
         for rows in _whole(slices, batch_rows) if batch_rows else slices[:1]:
             if batch_rows and self._first.arrays and all(is_flat(rows.column(name)) for name in plan):
@@ -146,7 +152,30 @@ class Batcher:
             self.seconds[label] = self.seconds.get(label, 0) + time.perf_counter() - began
             if batch is None:
                 raise TypeError(f"{stage.label} returned None. End the function with `return batch`")
-        return self._output.owned(self._output.adopted(batch))
+        batch = self._output.owned(self._output.adopted(batch))
+        if self._one_shape:
+            self._check_shapes(batch)
+        return batch
+
+    def _check_shapes(self, batch: Any) -> None:
+        """Shapes that depend on the rows differ between ranks too."""
+        shapes: list[tuple[int, ...]] = []
+        map_leaves(batch, lambda leaf: shapes.append(tuple(leaf.shape[1:])) if hasattr(leaf, "shape") else None)
+        if self._shapes not in (None, shapes):
+            raise FeedError(
+                f"the function after batch gave rows of the shapes {self._shapes} and then {shapes}, but the batches "
+                "of several processes make one array only if they have one shape. Pad to a fixed length"
+            )
+        self._shapes = shapes
+
+
+def _check_fixed(unfixed: dict[str, list[int | None]]) -> None:
+    if unfixed:
+        example = {name: [size or 128 for size in sizes] for name, sizes in unfixed.items()}
+        raise FeedError(
+            f"each process would pad {', '.join(map(repr, unfixed))} to its own longest row, but their batches make "
+            f"one array only if they have one shape. Give fixed sizes, such as padded_shapes={example}"
+        )
 
 
 def _portions(lease: Lease, rank_rows: RankRows, own: deque[Rows]) -> Iterator[tuple[Lease, RankRows, list[Rows]]]:

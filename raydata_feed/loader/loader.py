@@ -110,7 +110,7 @@ class Loader:
                 raise FeedError("this loader is closed")
             spec = self._spec  # first, since it joins the cluster, whose objects the functions may hold
             functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
-            batcher = Batcher(spec, functions, self._options.format, self._options.device, self.data_rank)
+            batcher = Batcher(spec, functions, self._options, self.data_rank)
             self._ending.client = Client(self._link, spec, self.rank, self.data_rank, batcher, self._ending.stop)
         return self._ending.client
 

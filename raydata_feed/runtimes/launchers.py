@@ -1,7 +1,8 @@
-"""Which rank of which job this process is, according to what launched it. Imports neither torch nor Ray."""
+"""Which rank of which job this process is, according to what launched it. It imports no framework, nor Ray."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import sys
@@ -30,6 +31,7 @@ _JOB = (
     "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
 )
+_STORE_MILLISECONDS = 60_000
 
 
 class Launch(NamedTuple):
@@ -42,6 +44,8 @@ def launch() -> Launch | None:
     """None if no launcher that is known here gave this process a rank."""
     if (distributed := _distributed()) is not None:
         return Launch("torch.distributed", distributed.get_rank(), distributed.get_world_size())
+    if (jax := _jax()) is not None:
+        return Launch("JAX", jax.process_index(), jax.process_count())
     if (worker := train_worker_rank()) is not None:
         return Launch("Ray Train", *worker)
     rank, size = _number("RANK"), _number("WORLD_SIZE")
@@ -53,8 +57,9 @@ def check_alone() -> None:
     if sign := _sign_of_others():
         raise ValueError(
             f"{sign} says that this is one of several processes, but its rank is not known, "
-            "and each would get all the data. Call torch.distributed.init_process_group first, or pass rank= and "
-            "trainers=. For a feed of this process alone, pass rank=0, trainers=1"
+            "and each would get all the data. Call torch.distributed.init_process_group or "
+            "jax.distributed.initialize first, or pass rank= and trainers=. For a feed of this process alone, pass "
+            "rank=0, trainers=1"
         )
 
 
@@ -82,8 +87,8 @@ def job_key() -> str:
     # torchrun's store and address outlast a restart. It counts restarts for each machine apart.
     one_machine = _number("LOCAL_WORLD_SIZE") is not None and not on_several_machines()
     attempt = [os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")] if one_machine else []
-    if (distributed := _distributed()) is not None:
-        return " ".join([_agreed(distributed, "job", uuid.uuid4().hex), *attempt])
+    if (agreed := _agreed("job", uuid.uuid4().hex)) is not None:
+        return " ".join([agreed, *attempt])
     if (found := launch()) is not None and found.by == "Ray Train":
         return str(sys.modules["ray"].get_runtime_context().get_placement_group_id())
     job = [os.environ[name] for name in _JOB if name in os.environ]
@@ -95,8 +100,8 @@ def on_several_machines() -> bool:
     here, everywhere = _number("LOCAL_WORLD_SIZE"), _number("WORLD_SIZE")
     if here is not None and everywhere is not None:
         return here < everywhere
-    if (distributed := _distributed()) is not None:
-        return _agreed(distributed, "host", socket.gethostname()) != socket.gethostname()
+    if (host := _agreed("host", socket.gethostname())) is not None:
+        return host != socket.gethostname()
     return (_number("SLURM_STEP_NUM_NODES") or 1) > 1
 
 
@@ -120,9 +125,25 @@ def _distributed() -> Any:
     return module if module is not None and module.is_available() and module.is_initialized() else None
 
 
-def _agreed(distributed: Any, key: str, offer: str) -> str:
-    """The offer of the first rank to ask. It is no collective call, so it waits for no one."""
-    return str(distributed.distributed_c10d._get_default_store().compare_set(f"raydata_feed/{key}", "", offer).decode())
+def _jax() -> Any:
+    """JAX, if it runs on several processes. On a TPU pod it may do so without `jax.distributed`."""
+    jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
+    if jax is None or bridge is None or not (jax.distributed.is_initialized() or bridge.backends_are_initialized()):
+        return None  # to count the processes now would start JAX, too early for `jax.distributed.initialize`
+    return jax if jax.process_count() > 1 else None
+
+
+def _agreed(key: str, offer: str) -> str | None:
+    """The offer of the first rank to ask, if the ranks have a store. It is no collective, so it waits for no one."""
+    key = f"raydata_feed/{key}"
+    if (distributed := _distributed()) is not None:
+        return str(distributed.distributed_c10d._get_default_store().compare_set(key, "", offer).decode())
+    if (jax := _jax()) is None or not jax.distributed.is_initialized():
+        return None
+    store = sys.modules["jax._src.distributed"].global_state.client
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # another rank was first
+        store.key_value_set(key, offer)
+    return str(store.blocking_key_value_get(key, _STORE_MILLISECONDS))
 
 
 def _number(name: str) -> int | None:

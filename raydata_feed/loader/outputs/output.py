@@ -11,13 +11,14 @@ from typing import Any, Literal
 
 from raydata_feed.columns.origin import Rows
 
-Format = Literal["numpy", "arrow", "torch"]  # each is a module here, with a subclass of Output called FORMAT
+Format = Literal["numpy", "arrow", "torch", "jax"]  # each is a module here, with a subclass of Output called FORMAT
 
 
 class Output(ABC):
     """Makes rows into the batches of one format. It is built on the trainer's thread, and the fetcher uses it too."""
 
     arrays = True  # whether batches start out as dicts of numpy arrays
+    receives = False  # whether `receive` has work to do without a device
 
     def __init__(self, device: Any = None):
         self.device = device
@@ -47,9 +48,9 @@ class Output(ABC):
         return sent
 
 
-def output_of(format: str, device: Any = None) -> Output:
-    """Imports only that format's module, and so only its library."""
-    output: Output = importlib.import_module(f"{__package__}.{format}").FORMAT(device)
+def output_of(format: str, place: Any = None) -> Output:
+    """Imports only that format's module, and so only its library. `place` is a device, or for JAX a sharding."""
+    output: Output = importlib.import_module(f"{__package__}.{format}").FORMAT(place)
     return output
 
 

@@ -10,6 +10,7 @@ import torch
 
 from raydata_feed.columns.buffers import NUMBER_DTYPES
 from raydata_feed.errors import FeedError
+from raydata_feed.loader.outputs.numbers import complete
 from raydata_feed.loader.outputs.numpy import Arrays
 from raydata_feed.loader.outputs.output import map_leaves
 
@@ -55,13 +56,9 @@ def _tensor(value: Any, name: str) -> Any:
         return torch.from_numpy(value)
     if not isinstance(value, np.ndarray):
         return map_leaves(value, lambda leaf: _tensor(leaf, name) if isinstance(leaf, np.ndarray) else leaf)
-    if type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise FeedError(
-            f"column {name!r} has a missing value, which a tensor of {value.dtype} cannot hold. Give it a default: "
-            f"defaults={{{name!r}: 0}} in the reader or FixedLen(..., default=0), or cast it to a float to get NaN"
-        )
+    value = complete(value, name)
     if value.dtype.kind in "biuf":
-        return torch.from_numpy(np.asarray(value))
+        return torch.from_numpy(value)
     if value.dtype.kind != "O":
         return value
     items = value.tolist()
