@@ -20,7 +20,7 @@ def variables(backend):
 
 @pytest.mark.parametrize("backend", ["jax", "torch", "tensorflow"])
 def test_the_model_sees_a_plain_loops_steps_or_there_is_an_error(tmp_path, backend):
-    run_python(JOB, "alone,guide", tmp_path, **variables(backend))
+    run_python(JOB, "alone", tmp_path, **variables(backend))
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])

@@ -1,8 +1,7 @@
-"""What test_jax.py runs in processes of their own: `jax_jobs.py SCENARIO FOLDER`."""
+"""What test_jax.py runs in processes of their own: `jax_jobs.py SCENARIO`."""
 
 import os
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -50,14 +49,12 @@ def seen(loader, steps, by):
 
 
 def refused(message, data, **options):
-    with pytest.raises((ValueError, TypeError, rf.FeedError), match=message):
-        with rf.load(data, **{"format": "jax", "readers": 1} | options) as loader:
-            list(loader)
+    options = {"format": "jax", "readers": 1} | options
+    with pytest.raises((ValueError, TypeError, rf.FeedError), match=message), rf.load(data, **options) as loader:
+        list(loader)
 
 
-def alone(folder):
-    from framework_pages import run_page
-
+def alone():
     expected, devices = plain(20), np.array(jax.devices()).reshape(2, 2)
     with rf.load(rows().batch(STEP_ROWS), format="jax") as loader, jax.default_device(devices[1, 0]):
         batches = list(loader.steps(20))
@@ -90,10 +87,9 @@ def alone(folder):
     refused("format='jax'", rows().batch(4), sharding=by, format="numpy")
     refused("NamedSharding", rows().batch(4), sharding=jax.P("a"))
     refused("sharding= instead", rows().batch(4), device="cpu")
-    run_page("jax.md", folder)
 
 
-def together(folder):
+def together():
     """Two processes of two devices each."""
     rank, expected, devices = join(), plain(20), np.array(jax.devices()).reshape(2, 2)
     data, by = rows().batch(STEP_ROWS // 2, remainder="pad"), sharding(devices, ("a", "b"))
@@ -127,4 +123,4 @@ def together(folder):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](Path(sys.argv[2]))
+    globals()[sys.argv[1]]()

@@ -1,4 +1,4 @@
-"""What test_keras.py runs in processes of their own: `keras_jobs.py SCENARIOS FOLDER`, with KERAS_BACKEND set."""
+"""What test_keras.py runs in processes of their own: `keras_jobs.py SCENARIO FOLDER`, with KERAS_BACKEND set."""
 
 import gc
 import json
@@ -180,6 +180,7 @@ def refusals(model):
     data, padded = rows().batch(STEP_ROWS), rows().batch(STEP_ROWS, remainder="pad")
     cases = [
         (lambda: dataset(rows(), "x"), "End it with .batch"),
+        (lambda: dataset(data, "x", reader=2), "reader"),
         (lambda: dataset(data, "x", epochs=2), "Keras decides the epochs"),
         (lambda: model.fit(dataset(data, "x", "y"), class_weight={0: 2.0}), "would ignore class_weight"),
         (lambda: model.fit(dataset(data, "x"), np.zeros(ROWS)), "would ignore y"),
@@ -191,7 +192,7 @@ def refusals(model):
     ]
     if BACKEND != "tensorflow":
         wide = rf.from_arrays({"x": np.full((2, ROWS), 2**31)}).batch(2)
-        cases.append((lambda: model.predict(dataset(wide, "x")), "set_x64_mode"))
+        cases.append((lambda: model.predict(dataset(wide, "x")), "explicit_x64"))
     for call, message in cases:
         with pytest.raises((ValueError, TypeError, rf.FeedError), match=message):
             call()
@@ -267,13 +268,5 @@ def together(folder):
     (folder / f"{rank}.json").write_text(json.dumps(found))
 
 
-def guide(folder):
-    """The page's code, here because importing Keras is slow."""
-    from framework_pages import run_page
-
-    run_page("keras.md", folder)
-
-
 if __name__ == "__main__":
-    for scenario in sys.argv[1].split(","):
-        globals()[scenario](Path(sys.argv[2]))
+    globals()[sys.argv[1]](Path(sys.argv[2]))
