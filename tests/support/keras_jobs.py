@@ -238,12 +238,16 @@ def together(folder):
         from jax_jobs import join
 
         rank = join()
+        with pytest.raises(ValueError, match="set_distribution first"):
+            dataset(rows().batch(2), "x", "y").state_dict()
         keras.distribution.set_distribution(keras.distribution.DataParallel())
         with pytest.raises(ValueError, match="remainder='pad'"):
             dataset(rows(known=False).batch(2), "x", "y").state_dict()
     else:
         import torch.distributed as dist
 
+        with pytest.raises(ValueError, match="init_process_group first"):
+            dataset(rows().batch(2), "x", "y").state_dict()
         dist.init_process_group("gloo")
         rank = dist.get_rank()
     model, found = new_model(weighted_metrics=["mae"]), {}
@@ -254,15 +258,13 @@ def together(folder):
         for done in (7, STEPS):
             train.load_state_dict(trace.states[done - 1])
             found[done] = fit(model, train, epochs=2, initial_epoch=train.initial_epoch()).steps
-    if BACKEND == "jax":  # one model on both processes
-        mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], keras.distribution.list_devices())
-        layouts = keras.distribution.LayoutMap(mesh)
-        keras.distribution.set_distribution(
-            keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
-        )
-        with dataset(rows().batch(STEP_ROWS), "x", "y", readers=1) as train:
-            found["replicas"] = fit(new_model(), train, epochs=2).steps
-    else:
+    # One model on both processes.
+    mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], keras.distribution.list_devices())
+    layouts = keras.distribution.LayoutMap(mesh)
+    keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"))
+    with dataset(rows().batch(STEP_ROWS), "x", "y", readers=1) as train:
+        found["replicas"] = fit(new_model(), train, epochs=2).steps
+    if BACKEND == "torch":
         dist.destroy_process_group()
     found["plain"], found["plain states"] = plain(rows().batch(STEP_ROWS), epochs=2)
     (folder / f"{rank}.json").write_text(json.dumps(found))

@@ -22,6 +22,7 @@ from raydata_feed.integrations.keras.calls import Call, DataAdapter
 from raydata_feed.integrations.keras.columns import Columns
 from raydata_feed.integrations.keras.stream import Stream
 from raydata_feed.plan.program import compile_pipeline
+from raydata_feed.runtimes import launchers
 
 __all__ = ["KerasDataset", "dataset"]
 
@@ -90,9 +91,30 @@ class KerasDataset(DataAdapter):  # type: ignore[misc]
         if training not in self._streams:
             if self._closed:
                 raise FeedError("this dataset is closed")
+            if "rank" not in self._options:
+                _check_one_model()
             options = _place() | self._options | ({} if training else {"resume": None})
             self._streams[training] = Stream(load(self._data, **options), options.get("resume") is not None)
         return self._streams[training]
+
+
+def _check_one_model() -> None:
+    """Ranks that Keras does not join would each train a model of their own, on a share of the rows."""
+    if (launch := launchers.launch()) is None or launch.world_size == 1:
+        return
+    backend = keras.backend.backend()
+    if backend == "torch" and launch.by == "torch.distributed":
+        return
+    if backend == "jax" and launch.by == "JAX" and keras.distribution.distribution() is not None:
+        return
+    fix = {
+        "torch": "Call torch.distributed.init_process_group first",
+        "jax": "Call jax.distributed.initialize and keras.distribution.set_distribution first",
+    }.get(backend, "Use Keras's jax or torch backend")
+    raise ValueError(
+        f"this is one of {launch.world_size} ranks, but Keras has not joined their models, so each would see only a "
+        f"share of the rows. {fix}. For a model of this process alone, pass rank=0, trainers=1"
+    )
 
 
 def _place() -> dict[str, Any]:

@@ -49,6 +49,8 @@ class Call(DataAdapter):  # type: ignore[misc]
         if not self._training:
             self._rewind()
         self._stream.open_epoch()
+        # A wrong column must raise now: with JAX, an error within the first step leaves the model without its weights.
+        columns.arrays(next(self._stream.batches(1, across_epochs=False)))
 
     @property
     def num_batches(self) -> int | None:
