@@ -1,4 +1,4 @@
-"""What the Keras adapter and format="jax" cost: `KERAS_BACKEND=jax python benchmarks/keras_and_jax.py`.
+"""What the Keras adapter and format="jax" cost: `KERAS_BACKEND=jax python -m benchmarks.keras_and_jax`.
 
 Each trains a small perceptron, in turns with a plain loop over numpy batches, and prints the median ratio of the rates.
 """
@@ -13,7 +13,7 @@ import numpy as np
 import raydata_feed as rf
 from raydata_feed.integrations.keras import dataset
 
-STEPS, BATCH, FEATURES, TURNS = 100, 256, 128, 21
+STEPS, BATCH, FEATURES, TURNS = 100, 256, 128, 15
 
 
 def seconds(epoch):
@@ -70,7 +70,7 @@ def main():
     x = np.random.default_rng(0).random((STEPS * BATCH, FEATURES), dtype=np.float32)
     data = rf.from_arrays({"x": x, "y": x.mean(axis=1)}).shuffle(seed=0).batch(BATCH)
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("data",)), jax.P("data"))
-    for width in (64, 384):
+    for width in (64, 640):
         compare_keras(data, width)
         compare_jax(data, width)
         compare_jax(data, width, sharding=sharding)

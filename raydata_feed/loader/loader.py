@@ -8,7 +8,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -347,6 +347,11 @@ def connected(loader: Loader) -> Loader:
 
 def ending_of(loader: Loader) -> Ending:
     return loader._ending
+
+
+def lazy_state(loader: Loader) -> Callable[[], dict[str, Any]]:
+    """What `state_dict` gives now, made when it is called. It is cheap enough to take at every step."""
+    return partial(loader._checkpoint(leave=loader._phase is _Phase.LEFT).to_dict, loader._spec.identity)
 
 
 def halt(loader: Loader) -> None:

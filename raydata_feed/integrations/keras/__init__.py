@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import json
 import os
@@ -55,7 +54,7 @@ class KerasDataset(DataAdapter):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint of the steps that `fit` has trained on. It is a loader's, and the same on every rank."""
-        return copy.deepcopy(self._stream(training=True).state)
+        return self._stream(training=True).state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Has the next `fit` go on from a checkpoint. Every rank must call it, with the same one."""

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from raydata_feed.errors import FeedError
-from raydata_feed.loader.loader import Loader
+from raydata_feed.loader.loader import Loader, lazy_state
 from raydata_feed.plan.checkpoint import EPOCH_END
 
 
 class _Read(NamedTuple):
     batch: Any  # None marks the end of an epoch
-    state: dict[str, Any]  # the checkpoint after it
+    state: Callable[[], dict[str, Any]]  # the checkpoint after it
 
 
 class Stream:
@@ -22,12 +22,17 @@ class Stream:
 
     def __init__(self, loader: Loader, resumed: bool):
         self.loader, self.resumed = loader, resumed
-        self.first = self.state = loader.state_dict()  # `state` follows what is consumed
+        self.first, self._state = loader.state_dict(), lazy_state(loader)
         self._interrupted = False
         self._lock = threading.RLock()
         self._ahead: deque[_Read] = deque()
         self._consumed = 0
         self._pass: Iterator[Any] | None = None
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The checkpoint after what has been consumed."""
+        return self._state()
 
     def next_epoch(self, steps_per_epoch: int | None) -> int:
         """The epoch of the next step, as Keras counts them."""
@@ -73,11 +78,11 @@ class Stream:
             self.loader.load_state_dict(state)
             self._consumed += len(self._ahead) + 1
             self._ahead.clear()
-            self.state, self._pass, self._interrupted = self.loader.state_dict(), None, False
+            self._state, self._pass, self._interrupted = lazy_state(self.loader), None, False
 
     def _pop(self) -> _Read:
         read = self._ahead.popleft()
-        self._consumed, self.state = self._consumed + 1, read.state
+        self._consumed, self._state = self._consumed + 1, read.state
         return read
 
     def _read(self, index: int) -> _Read:
@@ -88,6 +93,6 @@ class Stream:
             self._pass = self._pass or iter(self.loader)
             if (batch := next(self._pass, None)) is None:
                 self._pass = None
-            self._ahead.append(_Read(batch, self.loader.state_dict()))
+            self._ahead.append(_Read(batch, lazy_state(self.loader)))
             self._interrupted = False
         return self._ahead[index]

@@ -47,6 +47,8 @@ class JaxArrays(Arrays):
         if (sharding := self._by_ndim.get(value.ndim)) is None:  # labels may have fewer dimensions than inputs
             spec = jax.P(*self._sharding.spec[: value.ndim])
             sharding = self._by_ndim[value.ndim] = self._sharding.update(spec=spec)
+        if sharding.is_fully_addressable:  # a third quicker than the call below
+            return jax.device_put(value, sharding)
         shape = (len(value) * self._shares, *value.shape[1:])
         return jax.make_array_from_process_local_data(sharding, value, shape)
 
