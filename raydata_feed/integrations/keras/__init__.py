@@ -92,7 +92,7 @@ class KerasDataset(DataAdapter):  # type: ignore[misc]
                 raise FeedError("this dataset is closed")
             if "rank" not in self._options:
                 _check_one_model()
-            options = _place() | self._options | ({} if training else {"resume": None})
+            options: dict[str, Any] = _place() | self._options | ({} if training else {"resume": None})
             self._streams[training] = Stream(load(self._data, **options), options.get("resume") is not None)
         return self._streams[training]
 
