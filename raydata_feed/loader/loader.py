@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -111,7 +111,7 @@ class Loader:
                 raise FeedError("this loader is closed")
             spec = self._spec  # first, since it joins the cluster, whose objects the functions may hold
             functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
-            batcher = Batcher(spec, functions, self._options.format, self._options.device, self.data_rank)
+            batcher = Batcher(spec, functions, self._options, self.data_rank)
             self._ending.client = Client(self._link, spec, self.rank, self.data_rank, batcher, self._ending.stop)
         return self._ending.client
 
@@ -372,6 +372,11 @@ def checkpoint_after(start: Checkpoint, taken: int, delivery: Delivery | None) -
 
 def ending_of(loader: Loader) -> Ending:
     return loader._ending
+
+
+def lazy_state(loader: Loader) -> Callable[[], dict[str, Any]]:
+    """What `state_dict` gives now, made when it is called. It is cheap enough to take at every step."""
+    return partial(loader._checkpoint(leave=loader._phase is _Phase.LEFT).to_dict, loader._spec.identity)
 
 
 def halt(loader: Loader) -> None:
