@@ -3,11 +3,11 @@
 A target makes and checks one case from a `Case`, which depends on the target's name and a seed alone.
 """
 
-from fuzz import archives, copies, examples, images, mixtures, texts
+from fuzz import archives, copies, examples, images, mixtures, texts, values
 
 # Each target's share of the time, in percent.
 TARGETS = {
-    "example": (examples.check_examples, 33),
+    "example": (examples.check_examples, 30),
     "tfrecord": (examples.check_tfrecord, 22),
     "csv": (texts.check_csv, 11),
     "jsonl": (texts.check_jsonl, 10),
@@ -16,4 +16,5 @@ TARGETS = {
     "copies": (copies.check_copies, 7),
     "mixtures": (mixtures.check_mixtures, 2),
     "png": (images.check_pngs, 3),
+    "values": (values.check_values, 3),
 }

@@ -1,13 +1,11 @@
 """Parquet files of very many columns: large footers, and row groups that go through a temporary file."""
 
 import gc
-import json
 import os
 import random
-import subprocess
-import sys
 import tempfile
 
+import memory
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,13 +22,14 @@ from raydata_feed.formats.source import Block, Report
 
 PEAK = """
 import json, sys
-import raydata_feed as rf
+import memory, raydata_feed as rf
 
-data, rows = rf.read_parquet(sys.argv[1]), 0
-with rf.load((data.shuffle() if sys.argv[2] == "True" else data).batch(256), epochs=1, readers=2) as loader:
+folder, shuffled = json.loads(sys.argv[1])
+peak, data, rows = memory.Peak(), rf.read_parquet(folder), 0
+with rf.load((data.shuffle() if shuffled else data).batch(256), epochs=1, readers=2) as loader:
     for batch in loader:
         rows += len(batch["c4999"])
-print(json.dumps([rows, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10]))
+print(json.dumps([rows, peak.mebibytes()]))
 """
 
 
@@ -126,7 +125,6 @@ def test_5000_columns_take_under_1_gib(tmp_path, files, groups, rows, shuffled):
     del table
     for index in range(1, files):
         os.link(tmp_path / "0.parquet", tmp_path / f"{index}.parquet")
-    output = subprocess.run([sys.executable, "-c", PEAK, tmp_path, str(shuffled)], stdout=subprocess.PIPE, check=True)
-    count, peak = json.loads(output.stdout.splitlines()[-1])
+    count, peak = memory.measured(PEAK, str(tmp_path), shuffled)
     print(peak, "MiB")
     assert count == files * groups * rows and peak < 1024

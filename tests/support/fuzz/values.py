@@ -1,0 +1,85 @@
+"""A target for the loops between columns and Python's values, against plain Python that does the same."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from fuzz.cases import exact
+from raydata_feed import _native
+from raydata_feed.columns.collecting import RowCollector
+from raydata_feed.columns.types import SchemaError
+
+NUMBERS = [0, -1, -(1 << 63), (1 << 63) - 1, 1 << 63, 1 << 200, True, None, 0.5, -math.inf, np.float64(2)]
+OTHERS = [*NUMBERS, "", "é", b"\0", [1], {"a": 1}, np.int8(3)]
+
+
+def check_values(case):
+    check_strings(case)
+    check_numbers(case)
+    check_rows(case)
+
+
+def check_strings(case):
+    texts = ["".join(case.choices("ab\0é😀", k=case.choice([0, 1, 2, 3, 16, 17]))) for _ in range(case.randrange(30))]
+    data, offsets = "".join(texts).encode(), np.cumsum([0, *(len(text.encode()) for text in texts)])
+    assert _native.make_strings(exact(data), offsets) == texts
+    case.counts.update(strings=len(texts))
+    if case.one_in(2):
+        data = case.mutate(data)
+    else:
+        offsets[case.randrange(len(offsets))] = case.choice([-1, 0, 1, len(data) + 1, -(1 << 63), (1 << 63) - 1])
+    try:
+        found = _native.make_strings(exact(data), offsets)
+    except ValueError:
+        case.counts.update(refused=1)
+    else:
+        assert [text.encode() for text in found] == [data[start:stop] for start, stop in pairwise(offsets)]
+
+
+def check_numbers(case):
+    values, floats = case.choices(case.sample(NUMBERS, 2), k=case.randint(1, 4)), case.one_in(2)
+    out = np.empty(len(values) + case.choice([0, 0, 0, 1, -1]), float if floats else np.int64)
+    fit = [type(each) is float if floats else type(each) is int and each < 1 << 63 for each in values]
+    assert _native.pack_numbers(values, floats, out) == (packed := all(fit) and len(out) == len(values))
+    assert not packed or out.tolist() == values
+
+
+def check_rows(case):
+    count = case.randint(1, 9)
+    columns = {f"c{index}": column(case, count) for index in range(case.choice([1, 2, 16, 17]))}
+    rows = _native.make_dicts(columns, count)
+    collector = RowCollector(case.choice([0, 1, count, 1000]), case.choice([None, lambda value: (value, 1)]))
+    for row in rows:
+        collector.add(dict(case.sample(list(row.items()), len(row))))
+        if case.one_in(4):
+            try:
+                collector.add({name.replace("c0", "other"): value for name, value in row.items()})
+            except SchemaError:
+                case.counts.update(refused=1)
+    found = collector.columns()
+    assert {name: list(map(described, found[name])) for name in found} == {
+        name: list(map(described, values)) for name, values in columns.items()
+    }
+    case.counts.update(values=count * len(columns))
+
+
+def column(case, count):
+    """Mostly arrays of one dtype and rank, which are copied side by side until another value comes."""
+
+    def array(dtype, rank):
+        shape = [case.choice([0, 1, 2, 5]) for _ in range(rank)]
+        return (np.arange(math.prod(shape)) + case.randrange(99)).astype(dtype).reshape(shape)
+
+    def kind():
+        return case.choice(["u1", "i2", "f4", "i8", ">i4", "?", "O"]), case.randrange(4)
+
+    def odd():
+        return case.choice([case.choice(OTHERS), array(*kind()), array(*usual).T, array(usual[0], 1)[::-2]])
+
+    usual = kind()
+    return [odd() if case.one_in(8) else array(*usual) for _ in range(count)]
+
+
+def described(value):
+    return (value.dtype, value.shape, value.tolist()) if isinstance(value, np.ndarray) else repr(value)
