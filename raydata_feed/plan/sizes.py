@@ -31,4 +31,4 @@ class Survey:
     schema: pa.Schema | None  # of the pipeline's rows
     inlets: dict[int, pa.Schema | None]  # of the rows that come into each live source or mixture
     records: float  # an estimate of those in an epoch
-    digest: str = ""  # of what the pipeline made of the sample, if it runs a user's code
+    digests: tuple[str, ...] = ()  # of each column made of the sample, if it runs a user's code

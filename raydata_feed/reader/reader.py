@@ -243,6 +243,7 @@ class Reader:
 
     def close(self) -> None:
         self.forget()
+        self._states.clear()
         self._watchdog.close()
         for tap in self.taps.values():
             tap.close()

@@ -143,13 +143,24 @@ def reading_a_setting():
     return lambda row: {**row, "limit": sys.getrecursionlimit()}
 
 
+def reading_a_setting_and_drawing():
+    return lambda row: {**row, "limit": sys.getrecursionlimit(), "noise": np.random.rand()}
+
+
+def holding_a_huge_array():
+    array = np.broadcast_to(np.uint8(1), 1 << 50)  # pickling would write it out
+    return lambda row: {**row, "x": array[row["id"]]}
+
+
 @pytest.mark.parametrize(
     ("make", "readers_in", "cause"),
     [
         (locked, None, "cannot be pickled"),
         (locked, "processes", "cannot be pickled"),
         pytest.param(counting, None, "gives other rows in another process", marks=pytest.mark.slow),
-        (reading_a_setting, None, "gives other rows in another process"),
+        pytest.param(reading_a_setting, None, "gives other rows in another process", marks=pytest.mark.slow),
+        (reading_a_setting_and_drawing, None, "gives other rows in another process"),
+        (holding_a_huge_array, None, "would take 1073741824 MiB or more"),
     ],
 )
 def test_a_function_that_cannot_move_runs_on_threads_and_the_feed_says_so(caplog, request, make, readers_in, cause):
@@ -168,6 +179,71 @@ def test_a_function_that_draws_fresh_random_numbers_moves(caplog):
     with rf.Feed(hasty(rf.range(100).map(lambda row: {"x": np.random.rand()}).batch(10)), readers=1) as feed:
         assert len(wait_for_processes(feed)) == 1
     assert not caplog.text
+
+
+def test_the_move_loses_and_repeats_no_row_where_a_function_makes_rows_of_random_sizes():
+    def grown(batch):  # the sample's rows stay small, so each lane comes in many pieces
+        sizes = np.random.randint(1, 4000 if len(batch["id"]) and batch["id"].max() > 5000 else 2, len(batch["id"]))
+        return {"id": batch["id"], "text": ["x" * size for size in sizes]}
+
+    data = with_settings(rf.range(10_000).map_batches(grown), stage_sample=1).shuffle(buffer_bytes=200_000)
+    with rf.Feed(hasty(data.batch(10)), epochs=1, readers=1, prefetch_bytes=1) as feed:
+        wait_for_processes(feed)
+        assert sorted(id for batch in feed.loader() for id in batch["id"]) == list(range(10_000))
+        wait_for(lambda: "raydata-feed-reader" not in {thread.name for thread in threading.enumerate()})
+
+
+def test_readers_map_the_file_of_a_memmap_and_copy_nothing(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(200).reshape(50, 4))
+    view = np.load(tmp_path / "a.npy", mmap_mode="r")[:9:-2, 1:]
+    huge = np.memmap(tmp_path / "sparse", np.uint8, "w+", shape=1 << 38)
+    huge[5] = 7
+    data = rf.range(20).map(lambda row: {"x": view[row["id"]], "y": huge[row["id"]]}).batch(20)
+    with rf.load(data, readers_in="processes", readers=1) as loader:
+        batch = next(iter(loader))
+        assert loader.stats()["readers_in"] == "processes"
+    assert np.array_equal(batch["x"], view) and np.array_equal(batch["y"], huge[:20])
+
+
+TRAINING_MODULE = """
+import functools, raydata_feed as rf, settings
+print("it runs")
+
+def scaled(row):
+    return {"x": settings.scaled(row["id"])}
+
+@functools.cache
+def three():
+    return 3
+
+for function in scaled, lambda row: {"x": row["id"] * three()}:
+    with rf.load(rf.range(3).map(function).batch(3), readers_in="processes", readers=1) as loader:
+        print(next(iter(loader))["x"].tolist(), loader.stats()["readers_in"])
+"""
+
+
+def test_a_module_may_train_or_parse_arguments_as_it_is_imported(tmp_path):
+    (tmp_path / "training.py").write_text(TRAINING_MODULE)
+    (tmp_path / "settings.py").write_text("import sys\nscale = int(sys.argv[1])\ndef scaled(x): return x * scale")
+    (tmp_path / "main.py").write_text("import training")
+    output = subprocess.check_output([sys.executable, tmp_path / "main.py", "3"], text=True, timeout=60)
+    assert output.splitlines() == ["it runs", "[0, 3, 6] processes", "[0, 3, 6] threads"]
+
+
+def test_a_replacement_starts_as_the_first_reader_did_even_if_the_system_refuses_at_first(tmp_path, monkeypatch):
+    def where(row):
+        return {"where": f"{os.getcwd()} {os.environ.get('FEED_TEST')}", "pid": os.getpid()}
+
+    with rf.Feed(rf.range(100).map(where).batch(100), readers_in="processes", readers=1, prefetch_bytes=1) as feed:
+        [reader], steps = wait_for_processes(feed), feed.loader().steps(10**6)
+        expected = set(next(steps)["where"])
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("FEED_TEST", "changed")
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", str(tmp_path / "missing"))
+            reader.kill()
+            wait_for(lambda: feed.stats()["readers_lost"] > 1)
+        assert set(next(batch for batch in steps if reader.pid not in batch["pid"])["where"]) == expected
 
 
 def test_a_small_job_and_one_that_asks_for_threads_start_no_process():

@@ -383,6 +383,8 @@ class ReadRunner:
         node, first = self._node, lanes[0]
         if first.after is not None:
             first.reader, first.after = await asyncio.shield(first.after), None
+        if not first.share.piece and first.reader in self._pool.roster.reserved:
+            first.reader = None  # it stays only to finish the lanes that it has begun
         holds = window.holder is not None and not first.share.piece
         shares = [lane.share for lane in lanes]
         proved = self._scanner.proved(share.lane for share in shares)

@@ -69,16 +69,18 @@ class Roster:
             spawn(self._dismiss(slot))
         await self.started()
 
-    def renew(self, size: int, keep_surveyor: bool) -> None:
-        """Replaces all readers at once, and has the new ones run their unfinished tasks."""
+    def renew(self, size: int) -> None:
+        """Replaces all readers at once. The old ones are reserved until they are let go."""
         old, self.slots = self.slots, [self._create(late=False) for _ in range(size)]
+        self.reserved += old
         for slot in old:
-            if keep_surveyor and slot is self.surveyor:
-                self.reserved.append(slot)
-            else:
-                slot.gone = True
-                slot.handle.stop()
-                release(slot.queue)
+            release(slot.queue)
+
+    def let_go(self, slot: ReaderSlot) -> None:
+        """Of a reserved reader that has been stopped. Others run its unfinished tasks."""
+        self.reserved.remove(slot)
+        slot.gone = True
+        release(slot.queue)
 
     async def _dismiss(self, slot: ReaderSlot) -> None:
         await self.changed.until(lambda: not slot.running)

@@ -67,7 +67,8 @@ def survey(reader: Reader) -> Survey:
             surveyor = _Surveyor(reader, reader.work.rules.stage_sample, obey_slices=False)
     reader.report.clear()  # the sample's damage is counted when it is read for an epoch
     sizes = PlanSizes(_in_order(surveyor.layouts), _in_order(surveyor.chain_rows), reader.work.rules)
-    made = digest(surveyor.result.rows) if reader.work.runs_user_code else ""
+    rows = surveyor.result.rows
+    made = tuple(digest(rows.select([index])) for index in range(rows.num_columns) if reader.work.runs_user_code)
     return Survey(sizes, _in_order(surveyor.schemas), surveyor.result.schema, surveyor.inlets, surveyor.records, made)
 
 

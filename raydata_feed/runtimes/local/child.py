@@ -57,7 +57,7 @@ class _Server(logging.Handler):
     def serve(self, work_file: int) -> None:
         try:
             reader = Reader(pickling.load(work_file), self._send, self._allocate)
-        except Exception as error:
+        except BaseException as error:  # a module may exit as it is imported
             self._send(Answer(FeedError(f"a reader process cannot load the pipeline ({error!r})"), [], []))
             return
         self._send(Answer(Outcome(), [], []))

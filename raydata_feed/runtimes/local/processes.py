@@ -14,7 +14,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, NoReturn, TypeAlias
 
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.protocol.reader import Host, Outcome, ReaderLost, Request
@@ -23,28 +23,65 @@ from raydata_feed.runtimes.local.child import LENGTH_BYTES, Answer, framed
 from raydata_feed.runtimes.local.shared_memory import Arena
 from raydata_feed.runtimes.local.stored import Stored, View, owning_view
 
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[5:]; "
-    "from raydata_feed.runtimes.local.child import main; main(*map(int, sys.argv[1:5]))"
-)
+_PROGRAM = """import sys
+*arguments, paths = map(int, sys.argv[1:6])
+sys.path[:], sys.argv[:] = sys.argv[6 : 6 + paths], sys.argv[6 + paths :]
+from raydata_feed.runtimes.local.child import main
+main(*arguments)"""
+RETRY_SECONDS = 0.1
 _Reply: TypeAlias = "asyncio.Future[tuple[Outcome | FeedError, Sequence[Stored]]]"
 
 
+class Surroundings(NamedTuple):
+    """The trainer's, at one moment, so that a reader that starts later is like the others."""
+
+    folder: str
+    environment: dict[str, str]
+    path: list[str]
+    argv: list[str]  # a module may parse them as it is imported
+
+    @classmethod
+    def now(cls) -> Surroundings:
+        return cls(os.getcwd(), os.environ | ONE_THREAD, list(sys.path), list(sys.argv))
+
+
+class Unstarted:
+    """Stands for a process that the system refused, so that the pool tries again as it does after a death."""
+
+    def __init__(self, error: OSError):
+        self._cause = str(error)
+
+    async def start(self) -> Host:
+        await asyncio.sleep(RETRY_SECONDS)
+        raise ReaderLost(self._cause)
+
+    def run(self, task: Request[Any], inputs: Sequence[Stored]) -> NoReturn:
+        raise ReaderLost(self._cause)
+
+    def stop(self) -> None:
+        pass
+
+
 class ReaderProcess(asyncio.Protocol):
-    def __init__(self, arena: Arena, work: BinaryIO, hear: Callable[[DataError], None]):
+    def __init__(self, arena: Arena, work: BinaryIO, surroundings: Surroundings, hear: Callable[[DataError], None]):
         """`hear` is told each place that the reader traces."""
         self._arena, self._hear = arena, hear
         self._socket, theirs = socket.socketpair()
         files = theirs.fileno(), arena.file.fileno(), work.fileno()
-        with theirs:
+        folder, environment, path, argv = surroundings
+        python = [sys.executable, "-u", *["-O"] * sys.flags.optimize]
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._socket.close)
             # In a group of its own, so that Ctrl-C reaches only the trainer, and stopping it stops what it has started.
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, *map(str, [os.getpid(), *files, *sys.path])],
+                [*python, "-c", _PROGRAM, *map(str, [os.getpid(), *files, len(path), *path, *argv])],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | ONE_THREAD,
+                cwd=folder if os.path.isdir(folder) else None,
+                env=environment,
                 pass_fds=files,
                 process_group=0,
             )
+            on_failure.pop_all()
         self._transport: Any = None
         self._received = bytearray()
         self._waiting: deque[tuple[_Reply, dict[int, View]]] = deque()  # each with its inputs, by number

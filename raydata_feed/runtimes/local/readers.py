@@ -18,7 +18,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import BinaryIO, Literal, TypeAlias
+from types import ModuleType
+from typing import BinaryIO, Literal, TypeAlias, cast
 
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import spawn
@@ -31,7 +32,7 @@ from raydata_feed.protocol.reader import Outcome, ReaderLost
 from raydata_feed.reader.allocators import release_free_memory
 from raydata_feed.reader.tasks.survey import MakeSurvey
 from raydata_feed.runtimes.local import pickling
-from raydata_feed.runtimes.local.processes import ReaderProcess
+from raydata_feed.runtimes.local.processes import ReaderProcess, Surroundings, Unstarted
 from raydata_feed.runtimes.local.shared_memory import Arena
 from raydata_feed.runtimes.local.stored import FORKS
 from raydata_feed.runtimes.local.threads import ReaderThread
@@ -41,6 +42,7 @@ ReadersIn: TypeAlias = Literal["threads", "processes"]
 MOST_DEFAULT_THREADS = 8  # more mostly wait for each other's turn with the GIL
 MOST_DEFAULT_PROCESSES = 32  # a window has as many lanes
 RELEASE_BYTES = 32 << 20
+RETIRING_SECONDS = 0.1  # how often a thread that is finishing a lane is looked at
 
 
 class LocalReaders:
@@ -57,6 +59,7 @@ class LocalReaders:
         self._shared: tuple[Arena, BinaryIO] | None = None
         self._survey: Survey | None = None
         self._moving: asyncio.Task[None] | None = None
+        self._importing = pickling.modules_being_imported()
         self._may_move, self._seconds = readers_in != "threads", 0.0
 
     @property
@@ -68,9 +71,12 @@ class LocalReaders:
         if self._asked == "processes" and not any(isinstance(each, QueueSource) for each in self._work.sources):
             await self._start_processes(self._work, None)
 
-    def create(self) -> ReaderThread | ReaderProcess:
+    def create(self) -> ReaderThread | ReaderProcess | Unstarted:
         if self._start_process:
-            return self._ready.pop() if self._ready else self._start_process()
+            try:
+                return self._ready.pop() if self._ready else self._start_process()
+            except OSError as error:
+                return Unstarted(error)
         self.threads.append(ReaderThread(self._work, self._worked))
         return self.threads[-1]
 
@@ -121,11 +127,21 @@ class LocalReaders:
         ]
         compared = self._survey if self._work.runs_user_code and self._asked is None else None
         if await self._start_processes(replace(self._work, sources=tuple(sources)), compared):
-            self.pool.roster.renew(self.size, keep_surveyor=bool(samples))
+            self.pool.roster.renew(self.size)
             for process in self._ready:  # left over, if the feed was resized meanwhile
                 process.stop()
             self._ready = []
+            self._retire_threads(keep_surveyor=bool(samples))
             await self._release_threads_memory()
+
+    def _retire_threads(self, keep_surveyor: bool) -> None:
+        roster = self.pool.roster
+        leaving = [slot for slot in roster.reserved if not (slot.gone or (keep_surveyor and slot is roster.surveyor))]
+        for slot in leaving:
+            if cast(ReaderThread, slot.handle).stop_unless_mid_lane():
+                roster.let_go(slot)
+        if not all(slot.gone for slot in leaving):
+            asyncio.get_running_loop().call_later(RETIRING_SECONDS, self._retire_threads, keep_surveyor)
 
     async def _release_threads_memory(self) -> None:
         """Moves their rows to the shared memory. Left here, they would add to all that the processes make."""
@@ -147,8 +163,8 @@ class LocalReaders:
         try:
             with self._threads_paused():
                 release_free_memory()
-                self._shared = Arena.create(), await _pickled(work, count)
-                start = partial(self._new_process, *self._shared)
+                self._shared = Arena.create(), await _pickled(work, count, self._importing)
+                start = partial(self._new_process, *self._shared, Surroundings.now())
                 started = [start() for _ in range(count)]
             await asyncio.gather(*(process.start() for process in started))
             if compared is not None:
@@ -178,9 +194,9 @@ class LocalReaders:
                 each.reader.pause = None
             pause.set()
 
-    def _new_process(self, arena: Arena, work: BinaryIO) -> ReaderProcess:
+    def _new_process(self, arena: Arena, work: BinaryIO, surroundings: Surroundings) -> ReaderProcess:
         self._processes = [process for process in self._processes if not process.ended.done()]
-        self._processes.append(ReaderProcess(arena, work, self._hear))
+        self._processes.append(ReaderProcess(arena, work, surroundings, self._hear))
         return self._processes[-1]
 
     def _hear(self, place: DataError) -> None:
@@ -195,9 +211,9 @@ class _Sample(GeneratorSource):
         vars(self)["kind"] = source.kind
 
 
-async def _pickled(work: Work, readers: int) -> BinaryIO:
+async def _pickled(work: Work, readers: int, importing: list[ModuleType]) -> BinaryIO:
     try:
-        return await asyncio.to_thread(pickling.save, work, readers)
+        return await asyncio.to_thread(pickling.save, work, readers, importing)
     except Exception as error:
         raise FeedError(f"the pipeline cannot be pickled for other processes ({error})") from None
 
@@ -205,17 +221,19 @@ async def _pickled(work: Work, readers: int) -> BinaryIO:
 async def _compare(survey: Survey, started: list[ReaderProcess], start: Callable[[], ReaderProcess]) -> None:
     """Raises FeedError if the user's code gives other rows in a process because of state that it does not have there.
 
-    Code that draws fresh random numbers gives other rows too, but no two processes agree on those.
+    Code that draws fresh random numbers gives other rows too, but no two processes agree on those. Each column is
+    judged alone, so that a random image does not hide a wrong label.
     """
     first = await _survey_on(started[0])
-    if first.digest == survey.digest:
+    if first.digests == survey.digests:
         return
-    other = started[1] if len(started) > 1 else start()
-    await other.start()
-    second = await _survey_on(other)
-    if other not in started:
-        other.stop()
-    if first.digest == second.digest or first.schemas != survey.schemas:
+    process = started[1] if len(started) > 1 else start()
+    await process.start()
+    second = await _survey_on(process)
+    if process not in started:
+        process.stop()
+    columns = zip(survey.digests, first.digests, second.digests, strict=False)  # none, if no row came out
+    if first.schemas != survey.schemas or any(here != one == other for here, one, other in columns):
         raise FeedError(
             "the pipeline gives other rows in another process, so a function rests on something that changes in this "
             "one, such as a counter, a shared random generator or a setting in another module"

@@ -83,7 +83,8 @@ class Arena:
         if os.getpid() == self._pid:  # a forked child's copies of the rows are not its own
             for extent in extents:
                 self._owners[extent.pages] = 0
-                self._used[extent.pages] = 0
+                # Through a slice, memset would write some bytes twice, and another process may take a page in between.
+                self._used[np.arange(extent.pages.start, extent.pages.stop)] = 0
                 if self._closed:
                     self._advise("MADV_REMOVE", extent.pages)
 

@@ -7,6 +7,7 @@ import contextlib
 import os
 import queue
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -25,6 +26,7 @@ class ReaderThread:
         """`worked` is given each task's outcome and seconds of CPU, on the event loop."""
         self.reader, self._worked, self._loop = Reader(work), worked, asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[tuple[Any, Sequence[Stored], Future[Any]] | None] = queue.SimpleQueue()
+        self._began_mid_lane, self._stopping = False, threading.Lock()
         self.thread = start_thread("reader", self._serve)
 
     async def start(self) -> Host:
@@ -42,6 +44,18 @@ class ReaderThread:
         self.reader.interrupted = True
         self._inbox.put(None)
 
+    def stop_unless_mid_lane(self) -> bool:
+        """Stops, and returns True, unless it has given some pieces of a lane and still owes others.
+
+        Another reader would make the lane again. If a function draws fresh random numbers, the pieces would then be cut
+        elsewhere, and rows lost or repeated.
+        """
+        with self._stopping:
+            if self._began_mid_lane or self.reader.unfinished:
+                return False
+            self.stop()
+            return True
+
     def _serve(self) -> None:
         while job := self._inbox.get():
             if job[2].set_running_or_notify_cancel():
@@ -51,8 +65,12 @@ class ReaderThread:
 
     def _answer(self, task: Any, inputs: Sequence[Stored], answer: Future[Any]) -> None:
         began = time.thread_time()
+        with self._stopping:
+            self._began_mid_lane = bool(self.reader.unfinished)
         result = None if self.reader.interrupted else self.reader.run(task, [each.rows() for each in inputs])
-        if result is None or self.reader.interrupted:
+        with self._stopping:
+            self._began_mid_lane, stopped = False, self.reader.interrupted
+        if result is None or stopped:
             answer.set_exception(ReaderLost())
             return
         outcome, outputs = result
