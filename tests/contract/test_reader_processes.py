@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import numpy as np
 import psutil
@@ -127,6 +128,16 @@ def test_a_queue_feeds_processes():
         batches = list(feed.loader())
     assert [id for batch in batches for id in batch["id"]] == list(range(100))
     assert batches[-1]["pid"][-1] == reader.pid
+
+
+def test_a_mixture_moves_though_its_generator_cannot_be_pickled():
+    def rows(lock=threading.Lock()):  # noqa: B008
+        yield from ({"id": id} for id in range(50))
+
+    data = rf.mix([rf.from_generator(rows), rf.range(50)], [1, 1], until="all").map(lambda row: row).batch(10)
+    with rf.Feed(hasty(data), epochs=1, readers=1) as feed:
+        wait_for_processes(feed)
+        assert sorted(id for batch in feed.loader() for id in batch["id"]) == sorted([*range(50)] * 2)
 
 
 def locked():
@@ -253,14 +264,16 @@ def test_a_small_job_and_one_that_asks_for_threads_start_no_process():
         assert {pid for batch in loader.steps(500) for pid in batch["pid"]} == {os.getpid()}
 
 
-def test_a_reader_process_has_one_thread_a_library_and_logs_through_the_feed(caplog):
+def test_a_reader_process_has_one_thread_a_library_and_logs_through_the_feed(caplog, capfd):
     def look(row):
         logging.getLogger("raydata_feed").warning("from a reader")
+        warnings.warn("unwanted", stacklevel=1)
         return {"threads": pa.cpu_count()}
 
+    warnings.filterwarnings("ignore", "unwanted")
     with rf.load(rf.range(4).map(look).batch(4), readers_in="processes", readers=1) as loader:
         assert next(iter(loader))["threads"].tolist() == [1] * 4
-    assert "from a reader" in caplog.text
+    assert "from a reader" in caplog.text and "unwanted" not in capfd.readouterr().err
 
 
 @pytest.mark.slow

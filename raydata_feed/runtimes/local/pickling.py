@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
@@ -83,7 +84,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _is_only_a_name(self, value: Any) -> bool:
         """As a function under functools.cache is, which cloudpickle cannot send by value."""
-        if isinstance(value, type) or not callable(value) or type(value).__reduce__ is object.__reduce__:
+        kind: Any = type(value)
+        if isinstance(value, type) or not callable(value) or kind.__reduce__ is object.__reduce__:
             return False
         return getattr(value, "__module__", None) in self._unimportable and isinstance(value.__reduce__(), str)
 
@@ -110,12 +112,14 @@ def save(work: Work, readers: int, importing: list[ModuleType]) -> BinaryIO:
     objects, unimportable = _Pickle(readers), [module.__name__ for module in importing]
     with _by_value(importing):
         _Pickler(objects, unimportable).dump(work)
+    # Another category would make every reader import its library.
+    filters = [each for each in warnings.filters if each[2].__module__ == "builtins"]
     file, places = unnamed_file(), []
     with open(file.fileno(), "wb", closefd=False) as writer:
         for array in objects.arrays:
             places.append((writer.seek(-writer.tell() % 64, io.SEEK_CUR), writer.write(array.raw())))
         start = writer.tell()
-        pickle.dump((objects.getvalue(), places, unimportable), writer)
+        pickle.dump((objects.getvalue(), places, unimportable, filters), writer)
         writer.write(start.to_bytes(8))
     return file
 
@@ -123,7 +127,8 @@ def save(work: Work, readers: int, importing: list[ModuleType]) -> BinaryIO:
 def load(file: int) -> Work:
     """The arrays are mapped copy-on-write, so a function that changes one changes only its own."""
     memory = memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_COPY))
-    objects, places, unimportable = pickle.loads(memory[int.from_bytes(memory[-8:]) :])
-    sys.modules.update(dict.fromkeys(unimportable))  # type: ignore[arg-type]  # None makes an import fail
+    objects, places, unimportable, filters = pickle.loads(memory[int.from_bytes(memory[-8:]) :])
+    sys.modules.update(dict.fromkeys(unimportable))  # None makes an import fail
     work: Work = pickle.loads(objects, buffers=[memory[start : start + size] for start, size in places])
+    warnings.filters[:0] = filters  # type: ignore[index]
     return work

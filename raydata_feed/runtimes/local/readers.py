@@ -10,6 +10,7 @@ They stay on threads, and say why, if the pipeline cannot be pickled or gives ot
 from __future__ import annotations
 
 import asyncio
+import copy
 import logging
 import math
 import socket
@@ -24,8 +25,9 @@ from typing import BinaryIO, Literal, TypeAlias, cast
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import spawn
 from raydata_feed.errors import DataError, FeedError
-from raydata_feed.formats.live import GeneratorSource, QueueSource
+from raydata_feed.formats.live import GeneratorSource, LiveSource, QueueSource
 from raydata_feed.formats.source import Source
+from raydata_feed.plan.pipeline import Mixture
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.sizes import Survey
 from raydata_feed.protocol.reader import Outcome, ReaderLost
@@ -122,7 +124,7 @@ class LocalReaders:
         # A generator or a queue is read on, by the thread that has opened it. Processes get the sample in its place.
         samples = {source: rows for each in self.threads for source, rows in each.reader.live_samples.items()}
         sources = [
-            _Sample(source, samples[index]) if index in samples else source
+            _Sample(source, samples[index]) if index in samples else _without_live_parts(source)
             for index, source in enumerate(self._work.sources)
         ]
         compared = self._survey if self._work.runs_user_code and self._asked is None else None
@@ -209,6 +211,16 @@ class _Sample(GeneratorSource):
     def __init__(self, source: Source, rows: list[dict[str, object]]):
         super().__init__(partial(iter, rows))
         vars(self)["kind"] = source.kind
+
+
+def _without_live_parts(source: Source) -> Source:
+    """A mixture refers to its sources too, though only to name them in errors."""
+    if isinstance(source, LiveSource):
+        return _Sample(source, [])
+    if isinstance(source, Mixture):
+        source = copy.copy(source)
+        source.pipelines = tuple(replace(each, source=_without_live_parts(each.source)) for each in source.pipelines)
+    return source
 
 
 async def _pickled(work: Work, readers: int, importing: list[ModuleType]) -> BinaryIO:
