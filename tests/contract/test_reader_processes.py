@@ -145,6 +145,11 @@ def locked():
     return lambda row: {**row, "locked": lock.locked()}
 
 
+def holding_a_queue():
+    queue = rf.FIFOQueue(1)  # pickling it would start Ray
+    return lambda row: {**row, "queued": queue is not None}
+
+
 def counting():
     numbers = itertools.count()
     return lambda row: {**row, "number": next(numbers)}
@@ -167,6 +172,7 @@ def holding_a_huge_array():
     ("make", "readers_in", "cause"),
     [
         (locked, None, "cannot be pickled"),
+        (holding_a_queue, None, "refers to a queue"),
         (locked, "processes", "cannot be pickled"),
         pytest.param(counting, None, "gives other rows in another process", marks=pytest.mark.slow),
         pytest.param(reading_a_setting, None, "gives other rows in another process", marks=pytest.mark.slow),

@@ -75,6 +75,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if hasattr(type(value), "is_cuda") and value.is_cuda:
             raise pickle.PicklingError("it holds a tensor on a GPU, which every reader would copy")
+        if hasattr(type(value), "_open_loan"):
+            raise pickle.PicklingError("a function refers to a queue, which other processes reach only through Ray")
         if isinstance(value, np.ndarray) and (reduced := by_file_name(value)):
             return reduced
         self._output.check_room(_array_bytes(value))  # some kinds of array copy themselves to be pickled
