@@ -26,6 +26,7 @@ from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.reader.reader import Reader
 from raydata_feed.reader.tasks.survey import survey
 from raydata_feed.runtimes import launchers
+from raydata_feed.runtimes.prepared_loaders import refuse_if_prepared
 from raydata_feed.stages.cast import Cast
 from raydata_feed.stages.column_stage import ColumnStage
 from raydata_feed.stages.custom import Apply
@@ -239,6 +240,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch in local mode, the next on each pass. Without `batch`, it yields rows."""
+        refuse_if_prepared()
         if any(stage.batches for stage in self.pipeline.stages):
             launchers.refuse_on_several_ranks()
         return self._next_epoch()

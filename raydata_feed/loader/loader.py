@@ -19,11 +19,13 @@ from raydata_feed.loader.batches import Batcher
 from raydata_feed.loader.client import Client, Delivery
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
+from raydata_feed.plan.steps import RankRows
 from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.protocol.messages import FeedSpec, Point
 from raydata_feed.protocol.stopping import RankSide, Stopped, is_urgent
 from raydata_feed.runtimes import launchers
 from raydata_feed.runtimes.cleanup import Closer, fatal_error
+from raydata_feed.runtimes.prepared_loaders import refuse_if_prepared
 
 UNWINDING_SECONDS = 0.5  # for an exception that has dropped a loader to end the script
 
@@ -247,6 +249,7 @@ class Loader:
 
     def _check_open(self) -> None:
         launchers.refuse_in_data_loader()
+        refuse_if_prepared()
         if self._closer.closed:
             raise FeedError("this loader is closed")
 
@@ -347,6 +350,22 @@ def connected(loader: Loader) -> Loader:
 
 def ending_of(loader: Loader) -> Ending:
     return loader._ending
+
+
+def spec_of(loader: Loader) -> FeedSpec:
+    return loader._spec
+
+
+def next_start(loader: Loader) -> Checkpoint:
+    """Where its next batch lies. After an epoch's last step, that is the start of the next epoch."""
+    return loader._checkpoint(leave=loader.epoch_complete or loader._phase is _Phase.LEFT)
+
+
+def latest_rows(loader: Loader) -> RankRows:
+    """Of the step just taken: `size` counts the rows of this rank, and `stride` those of all data ranks."""
+    _, delivery = loader._taken
+    assert delivery is not None and delivery.lease.rank_rows is not None
+    return delivery.lease.rank_rows
 
 
 def halt(loader: Loader) -> None:

@@ -1,0 +1,289 @@
+"""Jobs for Hugging Face's Trainer and Accelerate: `FOLDER JOB...` writes each job's findings for each rank."""
+
+import json
+import sys
+from pathlib import Path
+
+import accelerate
+import numpy as np
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import raydata_feed as rf
+from raydata_feed.integrations.accelerate import load
+from raydata_feed.integrations.transformers import FeedMixin, Trainer
+
+ROWS = 27  # in steps of 4 rows, an epoch has 7, and an accumulation of 2 does not divide it
+
+
+def numbers(rows=ROWS):
+    return rf.range(rows).shuffle(seed=3)
+
+
+def sentence(row):
+    """Its first token is the row's number."""
+    tokens = np.array([row["id"], *range(1, 2 + row["id"] % 4)], np.int32)
+    return {"input_ids": tokens, "labels": tokens, "unused": "text"}
+
+
+def sentences(rows=ROWS):
+    return numbers(rows).map(sentence)
+
+
+def filtered():
+    return sentences(ROWS + 3).filter(lambda row: row["input_ids"][0] < ROWS)
+
+
+def collate(rows):
+    assert all(set(row) == {"input_ids", "labels"} for row in rows)
+    torch.rand(1)  # as a collator that masks tokens does
+    return {
+        name: torch.nn.utils.rnn.pad_sequence([torch.tensor(row[name]) for row in rows], True, padding)
+        for name, padding in [("input_ids", 0), ("labels", -100)]
+    }
+
+
+def padded(data, size):
+    return data.cast(input_ids="int64", labels="int64").padded_batch(size, padding_values={"labels": -100})
+
+
+def model(dropout=0.0):
+    """A language model that notes the rows that it trains on."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    made = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=40, attention_dropout=dropout, **sizes))
+    made.seen = []
+
+    def note(module, args):
+        if module.training:
+            made.seen.append(args[0][:, 0].tolist())
+
+    made.model.embed_tokens.register_forward_pre_hook(note)
+    return made
+
+
+def settings(name, size, **changes):
+    return {
+        "output_dir": str(FOLDER / name),
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        "per_device_train_batch_size": size,
+        "per_device_eval_batch_size": size,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "learning_rate": 0.1,
+        "optim": "sgd",
+        "save_strategy": "no",
+    } | changes
+
+
+def trainer(name, data=None, size=None, *, dropout=0.0, kind=Trainer, extra=None, **changes):
+    args = transformers.TrainingArguments(**settings(name, size or 4 // WORLD, **changes))
+    return kind(model(dropout), args, train_dataset=data, **{"data_collator": collate} | (extra or {}))
+
+
+def weights(module):
+    return torch.cat([each.flatten() for each in module.parameters()]).tolist()
+
+
+def train(name, data, resume=None, **options):
+    made = trainer(name, data, **options)
+    made.train(resume_from_checkpoint=resume and str(FOLDER / resume))
+    made.accelerator.wait_for_everyone()
+    closed = error_of(made.callback_handler.train_dataloader.loader.stats)
+    state = made.state
+    found = {"seen": made.model.seen, "updates": state.global_step, "epoch": state.epoch, "closed": closed}
+    return found | {"weights": weights(made.model), "rate": made.lr_scheduler.get_last_lr()[0]}
+
+
+def error_of(call):
+    try:
+        call()
+    except (rf.FeedError, ValueError, TypeError, ZeroDivisionError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+
+
+def resumed(name, data, saves, **options):
+    name = f"{name}{WORLD}"
+    found = {"unbroken": train(name, data, dropout=0.5, **SAVING | options)}
+    return found | {str(save): train("again", data, f"{name}/checkpoint-{save}", dropout=0.5, **options) for save in saves}
+
+
+def known():
+    return resumed("known", sentences(), [4, 6] if WORLD > 1 else [1, 4, 6, 8])
+
+
+def unknown():
+    return resumed("unknown", filtered(), [3, 4, 5, 10], max_steps=10)
+
+
+def counted():
+    return resumed("counted", filtered(), [2, 4])
+
+
+def batched():
+    return resumed("batched", padded(sentences(), 4), [2], size=9, extra={"data_collator": None})
+
+
+def other_layout():
+    return {
+        "same step": train("again", sentences(), "known2/checkpoint-2"),
+        "smaller step": train("again", sentences(), "known2/checkpoint-2", size=3),
+        "nothing left": train("again", sentences(), "known2/checkpoint-3", size=5, dataloader_drop_last=True),
+        "restart": train("again", sentences(), "known2/checkpoint-6", ignore_data_skip=True),
+    }
+
+
+def single_rows():
+    """On two ranks, the last step has no row for one of them."""
+    return train("single", sentences(5), size=2 // WORLD, num_train_epochs=1)
+
+
+def interrupted():
+    class SaveEarly(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **others):
+            if state.global_step == 2:
+                made._save_checkpoint(made.model, trial=None)  # what enable_jit_checkpoint does on SIGTERM
+                raise ZeroDivisionError
+
+    made = trainer("interrupted", sentences(), extra={"callbacks": [SaveEarly()]})
+    error, closed = error_of(made.train), error_of(made.callback_handler.train_dataloader.loader.stats)
+    return {"error": error, "closed": closed, "resumed": train("again", sentences(), "interrupted/checkpoint-2")}
+
+
+def first_tokens(prediction):
+    return {"rows": prediction.label_ids[:, 0].tolist(), "losses": len(prediction.losses)}
+
+
+def evaluated():
+    datasets = {"uneven": sentences(11), "one row": padded(sentences(1), 2)}
+    extra = {"eval_dataset": datasets, "compute_metrics": first_tokens}
+    made = trainer("evaluated", extra=extra, include_for_metrics=["loss"])
+    found = made.evaluate()
+    with torch.no_grad():
+        for name, rows in [("uneven", 11), ("one row", 1)]:
+            inputs = collate([{k: sentence({"id": i})[k].tolist() for k in ("input_ids", "labels")} for i in range(rows)])
+            found[f"whole {name}"] = made.model(**inputs).loss.item()
+    return found
+
+
+def replicated():
+    """Two processes that hold one model between them."""
+    extra = {"feed_options": {"replicas": WORLD}}
+    made = trainer("replicated", sentences(), 4, extra=extra, num_train_epochs=1)
+    made.train()
+    output = made.predict(filtered())
+    return {"seen": made.model.seen, "rows": output.label_ids[:, 0].tolist(), "logits": len(output.predictions)}
+
+
+def evaluated_in_training():
+    rows = []
+
+    def metrics(prediction, compute_result):
+        rows.extend(prediction.label_ids[:, 0].tolist())
+        return {"rows": len(rows)} if compute_result else {}
+
+    extra = {"eval_dataset": sentences(11), "compute_metrics": metrics}
+    made = trainer("both", sentences(), extra=extra, eval_strategy="steps", eval_steps=4, batch_eval_metrics=True)
+    made.train()
+    return {"seen": made.model.seen, "rows": [log["eval_rows"] for log in made.state.log_history if "eval_rows" in log]}
+
+
+def refused():
+    accelerator, stock = accelerate.Accelerator(cpu=True), {"kind": transformers.Trainer, "max_steps": 2}
+    with rf.load(numbers().batch(4 // WORLD), format="torch") as loader:
+        return {
+            "loader": error_of(lambda: trainer("refused", loader, **stock).train()),
+            "dataset": error_of(lambda: trainer("refused", sentences(), **stock).train()),
+            "batched": error_of(lambda: trainer("refused", padded(sentences(), 2), **stock).train()),
+            "evaluation": error_of(lambda: trainer("refused", **stock).evaluate(sentences())),
+            "prepared": error_of(lambda: list(accelerator.prepare(DataLoader(loader, batch_size=None)))),
+            "adapter": error_of(lambda: trainer("refused", loader)),
+            "plain": [batch["id"].tolist() for batch in DataLoader(loader, batch_size=None)],
+        }
+
+
+def misused():
+    listed = [{"input_ids": [1, 2], "labels": [1, 2]}] * 4
+    trainer("listed", listed, max_steps=1, **SAVING).train()
+    varying = sentences().random_map(lambda row, rng: row).filter(lambda row: True)
+    bare = {"extra": {"data_collator": None}}
+    return {
+        "no position": error_of(lambda: train("again", sentences(), "listed/checkpoint-1")),
+        "other data": error_of(lambda: train("again", sentences(12), "known1/checkpoint-1")),
+        "varying": error_of(lambda: train("again", varying)),
+        "empty": error_of(lambda: train("again", sentences(3), dataloader_drop_last=True)),
+        "pad": error_of(lambda: train("again", sentences().batch(4, remainder="pad"), **bare)),
+        "collator": error_of(lambda: train("again", sentences().batch(4))),
+        "option": error_of(lambda: train("again", sentences(), extra={"feed_options": {"epochs": 1}})),
+    }
+
+
+def fine_tuned():
+    import tokenizers
+    import trl
+
+    class SFTTrainer(FeedMixin, trl.SFTTrainer):
+        pass
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(each): each for each in range(40)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="39", pad_token="38")
+
+    def made(name, skip=True, **changes):
+        options = settings(name, 4 // WORLD, bf16=False, activation_checkpointing=False, **changes)
+        args = trl.SFTConfig(dataset_kwargs={"skip_prepare_dataset": skip}, **options)
+        return SFTTrainer(model(), args, train_dataset=sentences(), processing_class=tokenizer)
+
+    unbroken, again = made("sft", **SAVING), made("again")
+    unbroken.train()
+    again.train(resume_from_checkpoint=str(FOLDER / "sft/checkpoint-3"))
+    losses = [each.evaluate(sentences(11))["eval_loss"] for each in (unbroken, again)]
+    unprepared = error_of(lambda: made("again", skip=False))
+    return {"seen": unbroken.model.seen, "resumed": again.model.seen, "losses": losses, "unprepared": unprepared}
+
+
+def accelerated():
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    line = torch.nn.Linear(1, 1)
+    line, optimizer = accelerator.prepare(line, torch.optim.SGD(line.parameters(), 1e-4))
+
+    def loop(saves):
+        seen, updates = [], []
+        for epoch in batches.epochs():
+            for batch in batches:
+                with accelerator.accumulate(line):
+                    accelerator.backward(line(batch["id"][:, None].float()).square().mean())
+                    optimizer.step()
+                    optimizer.zero_grad()
+                seen.append(batch["id"].tolist())
+                if accelerator.sync_gradients:
+                    updates.append([epoch, batches.loader.step])
+                if batches.loader.step in saves:
+                    accelerator.save_state(FOLDER / f"accelerated{WORLD}-{batches.loader.step}")
+        accelerator.wait_for_everyone()
+        return {"seen": seen, "updates": updates, "weights": weights(line)}
+
+    with load(accelerator, numbers().batch(4 // WORLD)) as batches:
+        accelerator.register_for_checkpointing(batches)
+        batches.epochs = lambda: range(batches.state_dict()["epoch"], 2)  # a feed at its limit cannot be moved back
+        found = {"unbroken": loop([4, 7])}
+        for step in (4, 7):
+            accelerator.load_state(FOLDER / f"accelerated{WORLD}-{step}")
+            found[str(step)] = loop([])
+    with load(accelerator, numbers(9).batch(4 // WORLD, remainder="pad")) as batches:
+        found["padded"] = [row for batch in batches for row in accelerator.gather_for_metrics(batch["id"]).tolist()]
+        found["gathered"] = [row for batch in batches for row in batches.gather(batch)["id"].tolist()]
+    return found
+
+
+if __name__ == "__main__":
+    FOLDER, state = Path(sys.argv[1]), accelerate.PartialState(cpu=True)
+    WORLD = state.num_processes
+    transformers.logging.disable_progress_bar()
+    findings = {job: globals()[job]() for job in sys.argv[2:]}
+    (FOLDER / f"{WORLD}-{state.process_index}.json").write_text(json.dumps(findings))
