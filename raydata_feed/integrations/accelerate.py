@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -18,12 +18,29 @@ from raydata_feed.loader.loader import Loader, latest_rows, next_start, spec_of
 def load(accelerator: Accelerator, dataset: Dataset, **options: Any) -> Batches:
     """This process's batches, as tensors on the accelerator's device. `options` are those of `rf.load`.
 
-    The tensor and context peers of the accelerator's `parallelism_config` get the same batches.
+    The tensor and context peers of the accelerator's `parallelism_config` get the same batches. The accelerator's
+    `gather_for_metrics` learns to join batches of different sizes, as an epoch's last ones are.
     """
+    accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
     options = with_replicas(options, accelerator)
     if options.setdefault("format", "torch") == "torch" and accelerator.device.type != "cpu":
         options.setdefault("device", accelerator.device)
     return Batches(accelerator, connecting.load(dataset, **options))
+
+
+def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Accelerate's own needs one shape on all ranks, and would hang or fail in an uneven step."""
+    batches = accelerator.gradient_state.active_dataloader
+    if isinstance(batches, Batches) and not use_gather_object and _only_tensors(input_data):
+        return batches.gather(input_data)
+    return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+
+
+def _only_tensors(data: Any) -> bool:
+    if isinstance(data, Mapping):
+        data = list(data.values())
+    # An empty list is one rank's share of a list of objects.
+    return bool(data) and all(map(_only_tensors, data)) if isinstance(data, list | tuple) else torch.is_tensor(data)
 
 
 def with_replicas(options: Mapping[str, Any], accelerator: Accelerator, tp_size: int | None = None) -> dict[str, Any]:
@@ -70,7 +87,7 @@ class Batches:
 
     @property
     def remainder(self) -> int:
-        """`gather_for_metrics` keeps this many rows of the last step, or all of them if it is 0."""
+        """`gather_for_metrics` keeps this many objects of the last step, or all of them if it is 0."""
         return latest_rows(self.loader).stride if self._pads else 0
 
     def gather(self, tensors: Any) -> Any:

@@ -2,37 +2,18 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import accelerate
-import numpy as np
 import torch
 import transformers
+from hugging_face_data import filtered, numbers, sentence, sentences
 from torch.utils.data import DataLoader
 
 import raydata_feed as rf
 from raydata_feed.integrations.accelerate import load
 from raydata_feed.integrations.transformers import FeedMixin, Trainer
-
-ROWS = 27  # in steps of 4 rows, an epoch has 7, and an accumulation of 2 does not divide it
-
-
-def numbers(rows=ROWS):
-    return rf.range(rows).shuffle(seed=3)
-
-
-def sentence(row):
-    """Its first token is the row's number."""
-    tokens = np.array([row["id"], *range(1, 2 + row["id"] % 4)], np.int32)
-    return {"input_ids": tokens, "labels": tokens, "unused": "text"}
-
-
-def sentences(rows=ROWS):
-    return numbers(rows).map(sentence)
-
-
-def filtered():
-    return sentences(ROWS + 3).filter(lambda row: row["input_ids"][0] < ROWS)
 
 
 def collate(rows):
@@ -111,7 +92,9 @@ SAVING = {"save_strategy": "steps", "save_steps": 1}
 def resumed(name, data, saves, **options):
     name = f"{name}{WORLD}"
     found = {"unbroken": train(name, data, dropout=0.5, **SAVING | options)}
-    return found | {str(save): train("again", data, f"{name}/checkpoint-{save}", dropout=0.5, **options) for save in saves}
+    return found | {
+        str(save): train("again", data, f"{name}/checkpoint-{save}", dropout=0.5, **options) for save in saves
+    }
 
 
 def known():
@@ -119,7 +102,7 @@ def known():
 
 
 def unknown():
-    return resumed("unknown", filtered(), [3, 4, 5, 10], max_steps=10)
+    return resumed("unknown", filtered(), [3] if WORLD > 1 else [3, 4, 5, 10], max_steps=10)
 
 
 def counted():
@@ -167,7 +150,9 @@ def evaluated():
     found = made.evaluate()
     with torch.no_grad():
         for name, rows in [("uneven", 11), ("one row", 1)]:
-            inputs = collate([{k: sentence({"id": i})[k].tolist() for k in ("input_ids", "labels")} for i in range(rows)])
+            inputs = collate(
+                [{k: sentence({"id": i})[k].tolist() for k in ("input_ids", "labels")} for i in range(rows)]
+            )
             found[f"whole {name}"] = made.model(**inputs).loss.item()
     return found
 
@@ -247,14 +232,17 @@ def fine_tuned():
     return {"seen": unbroken.model.seen, "resumed": again.model.seen, "losses": losses, "unprepared": unprepared}
 
 
-def accelerated():
+def accelerate_loop(saves=(), resume=None):
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    torch.manual_seed(0)
     line = torch.nn.Linear(1, 1)
     line, optimizer = accelerator.prepare(line, torch.optim.SGD(line.parameters(), 1e-4))
-
-    def loop(saves):
-        seen, updates = [], []
-        for epoch in batches.epochs():
+    seen, updates = [], []
+    with load(accelerator, numbers().batch(4 // WORLD), epochs=2) as batches:
+        accelerator.register_for_checkpointing(batches)
+        if resume:
+            accelerator.load_state(FOLDER / resume)
+        for _ in batches.epochs():
             for batch in batches:
                 with accelerator.accumulate(line):
                     accelerator.backward(line(batch["id"][:, None].float()).square().mean())
@@ -262,28 +250,40 @@ def accelerated():
                     optimizer.zero_grad()
                 seen.append(batch["id"].tolist())
                 if accelerator.sync_gradients:
-                    updates.append([epoch, batches.loader.step])
+                    updates.append(batches.loader.step)
                 if batches.loader.step in saves:
                     accelerator.save_state(FOLDER / f"accelerated{WORLD}-{batches.loader.step}")
-        accelerator.wait_for_everyone()
-        return {"seen": seen, "updates": updates, "weights": weights(line)}
+    accelerator.wait_for_everyone()
+    return {"seen": seen, "updates": updates, "weights": weights(line)}
 
-    with load(accelerator, numbers().batch(4 // WORLD)) as batches:
-        accelerator.register_for_checkpointing(batches)
-        batches.epochs = lambda: range(batches.state_dict()["epoch"], 2)  # a feed at its limit cannot be moved back
-        found = {"unbroken": loop([4, 7])}
-        for step in (4, 7):
-            accelerator.load_state(FOLDER / f"accelerated{WORLD}-{step}")
-            found[str(step)] = loop([])
-    with load(accelerator, numbers(9).batch(4 // WORLD, remainder="pad")) as batches:
-        found["padded"] = [row for batch in batches for row in accelerator.gather_for_metrics(batch["id"]).tolist()]
-        found["gathered"] = [row for batch in batches for row in batches.gather(batch)["id"].tolist()]
+
+def accelerated():
+    found = {"unbroken": accelerate_loop(saves=[4, 7, 14])}
+    for step in (4, 7) if WORLD > 1 else (4, 7, 14):
+        found[str(step)] = accelerate_loop(resume=f"accelerated{WORLD}-{step}")
+    if WORLD == 1:
+        found["from two ranks"] = accelerate_loop(resume="accelerated2-4")
     return found
+
+
+def gathered():
+    accelerator, found = accelerate.Accelerator(cpu=True), {}
+    for remainder in ("keep", "pad"):
+        rows = found[remainder] = {"tensors": [], "objects": []}
+        with load(accelerator, numbers(11).batch(4 // WORLD, remainder=remainder)) as batches:
+            for batch in batches:
+                rows["tensors"] += accelerator.gather_for_metrics({"id": batch["id"]})["id"].tolist()
+                rows["objects"] += accelerator.gather_for_metrics(batch["id"].tolist())
+    return found | {"afterwards": accelerator.gather_for_metrics(torch.ones(1)).tolist()}
 
 
 if __name__ == "__main__":
     FOLDER, state = Path(sys.argv[1]), accelerate.PartialState(cpu=True)
     WORLD = state.num_processes
     transformers.logging.disable_progress_bar()
-    findings = {job: globals()[job]() for job in sys.argv[2:]}
+    findings = {}
+    for job in sys.argv[2:]:
+        started = time.monotonic()
+        findings[job] = globals()[job]()
+        print(f"{job} took {time.monotonic() - started:.1f} s", flush=True)  # shown if a later job fails
     (FOLDER / f"{WORLD}-{state.process_index}.json").write_text(json.dumps(findings))

@@ -43,7 +43,9 @@ def schedule(inputs: Inputs, args: Any, epoch_rows: int | None, updates_done: in
         raise ValueError(f"train_dataset has {epoch_rows} rows, which make no step")
     updates, updates_left = math.ceil(steps / accumulation), math.ceil(steps_left / accumulation)
     reached = (start.epoch + 1) * updates - updates_left  # the global step, had the whole run had this layout
-    to_go = args.max_steps - updates_done if args.max_steps > 0 else math.ceil(args.num_train_epochs * updates) - reached
+    to_go = (
+        args.max_steps - updates_done if args.max_steps > 0 else math.ceil(args.num_train_epochs * updates) - reached
+    )
     done = max(updates - updates_left, least_done) * accumulation
     epochs = math.ceil((reached + to_go) / updates)
     return Schedule(epochs, updates_done + to_go, steps, start.epoch, done, done + max(steps_left, 1))

@@ -29,8 +29,9 @@ class FeedMixin(Training, Evaluation):
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         given = dict(zip(call.arguments, args, strict=False)) | kwargs
         datasets = {name: given.get(name) for name in ("train_dataset", "eval_dataset")}
-        fed = [each for value in datasets.values() for each in _values(value) if self._is_fed(each)]
-        if fed and given.get("data_collator") is not None and all(map(batching_of, fed)):
+        every = [each for value in datasets.values() for each in _values(value) if each is not None]
+        fed = [each for each in every if self._is_fed(each)]
+        if len(fed) == len(every) > 0 and given.get("data_collator") is not None and all(map(batching_of, fed)):
             raise ValueError(
                 "a batched dataset goes straight to the model, so data_collator would not run. Leave out one of them"
             )
