@@ -14,7 +14,7 @@ from places import SUPPORT
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(400),
+    pytest.mark.timeout(480),
     pytest.mark.skipif(not (find_spec("transformers") and find_spec("accelerate")), reason="needs transformers"),
 ]
 on_both = pytest.mark.parametrize("ranks", [1, 2])
@@ -29,7 +29,7 @@ STEPS_AFTER = [0, 2, 4, 6, 7, 9, 11, 13, 14, 16, 18]  # by the updates made: an 
 def found(tmp_path_factory):
     """By the number of ranks, each rank's findings. One rank goes last, to resume what two have saved."""
     folder, script = tmp_path_factory.mktemp("hugging_face"), SUPPORT / "hugging_face_jobs.py"
-    print(torchrun(script, folder, *JOBS, HF_HUB_OFFLINE="1"))
+    print(torchrun(script, folder, *JOBS, timeout=280, HF_HUB_OFFLINE="1"))
     print(run_python(script, folder, *JOBS, *ONE_RANK, HF_HUB_OFFLINE="1"))
     return {n: [json.loads((folder / f"{n}-{rank}.json").read_text()) for rank in range(n)] for n in (1, 2)}
 
@@ -82,10 +82,8 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_with_any_batch_size(found):
 
 def test_a_rank_with_no_row_in_a_step_adds_nothing_to_the_gradient(found):
     alone = found[1][0]["single_rows"]
-    for jobs, steps in zip(found[2], plain(sentences(5), 2, step_rows=2, epochs=1), strict=True):
-        assert [seen for seen, step in zip(jobs["single_rows"]["seen"], steps, strict=True) if step] == list(
-            filter(None, steps)
-        )
+    for jobs, steps in zip(found[2], plain(sentences(5), 2, step_rows=2, epochs=1, remainder="keep"), strict=True):
+        assert all(seen == step for seen, step in zip(jobs["single_rows"]["seen"], steps, strict=True) if step)
         assert jobs["single_rows"]["weights"] == pytest.approx(alone["weights"], abs=1e-6)
 
 

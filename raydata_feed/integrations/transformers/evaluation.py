@@ -16,7 +16,7 @@ from raydata_feed.loader.loader import latest_rows
 
 
 class Evaluation(Base):
-    _feed_pass: _Pass | None = None
+    _evaluating_feed = False
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -40,9 +40,9 @@ class Evaluation(Base):
         across = self.args.average_tokens_across_devices and self.args.world_size == 1
         with (
             dataloader,
-            replaced(self, "_feed_pass", tally),
+            replaced(self, "_evaluating_feed", True),
             replaced(self, "gather_function", tally.gather),
-            replaced(self, "prediction_step", tally.counting(self.prediction_step)),
+            replaced(self, "prediction_step", tally.counting(self.prediction_step, self._get_num_items_in_batch)),
             replaced(self.args, "average_tokens_across_devices", across),
         ):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
@@ -53,9 +53,8 @@ class Evaluation(Base):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         items = super()._get_num_items_in_batch(batch_samples, device)
-        if self._feed_pass is not None and items is not None:
+        if self._evaluating_feed and items is not None:
             items = items * self.get_tp_size()  # Trainer divides by it, as if it had summed over the ranks
-            self._feed_pass.items = items.float().mean()
         return items
 
 
@@ -65,17 +64,16 @@ class _Pass:
     def __init__(self, inputs: Inputs, device: Any):
         self._inputs = inputs
         self.sums = torch.zeros(2, device=device, dtype=torch.float32 if device.type == "mps" else torch.float64)
-        self.items: torch.Tensor | None = None  # the labels that the step's loss is a mean of, if Trainer counts them
         self._loss_comes = False
 
-    def counting(self, prediction_step: Any) -> Any:
-        """`prediction_step`, adding each loss and its weight to `sums`."""
+    def counting(self, prediction_step: Any, count_labels: Any) -> Any:
+        """`prediction_step`, adding to `sums` each loss and its weight: its labels, or else its rows."""
 
-        def step(*args: Any, **kwargs: Any) -> Any:
-            self.items = None
-            loss, logits, labels = prediction_step(*args, **kwargs)
+        def step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            items = count_labels([inputs], self.sums.device)  # a subclass's own step, as TRL's, may not count them
+            loss, logits, labels = prediction_step(model, inputs, *args, **kwargs)
             self._loss_comes, rows = loss is not None, latest_rows(self._inputs.loader).size
-            if loss is not None and rows and (weight := rows if self.items is None else self.items):
+            if loss is not None and rows and (weight := rows if items is None else items.float().mean()):
                 self.sums[0] += loss * weight
                 self.sums[1] += weight
             return loss, logits, labels
