@@ -115,7 +115,7 @@ class Batches:
         self.loader.__exit__(*exception)
 
     def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor, rows = torch.atleast_1d(tensor), latest_rows(self.loader).size
+        tensor, rows = tensor if tensor.ndim else tensor[None], latest_rows(self.loader).size
         if not rows or (self._pads and self.end_of_dataloader):
             tensor = tensor[:rows]
         if self._accelerator.num_processes == 1:

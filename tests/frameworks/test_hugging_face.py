@@ -129,6 +129,7 @@ def test_with_no_adapter_every_rank_is_told_the_line_to_write(found, ranks):
     [
         ("no position", "set ignore_data_skip=True"),
         ("other data", "belongs to another dataset"),
+        ("wider filter", "more than the 27 rows that were counted"),
         ("varying", "Set max_steps"),
         ("empty", "3 rows, which make no step"),
         ("pad", "Use 'keep' or 'drop'"),

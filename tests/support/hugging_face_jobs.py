@@ -8,7 +8,7 @@ from pathlib import Path
 import accelerate
 import torch
 import transformers
-from hugging_face_data import filtered, numbers, sentence, sentences
+from hugging_face_data import ROWS, filtered, numbers, sentence, sentences
 from torch.utils.data import DataLoader
 
 import raydata_feed as rf
@@ -197,10 +197,12 @@ def misused():
     listed = [{"input_ids": [1, 2], "labels": [1, 2]}] * 4
     trainer("listed", listed, max_steps=1, **SAVING).train()
     varying = sentences().random_map(lambda row, rng: row).filter(lambda row: True)
+    wider = sentences(ROWS + 3).filter(lambda row: True)
     bare = {"extra": {"data_collator": None}}
     return {
         "no position": error_of(lambda: train("again", sentences(), "listed/checkpoint-1")),
         "other data": error_of(lambda: train("again", sentences(12), "known1/checkpoint-1")),
+        "wider filter": error_of(lambda: train("again", wider, "counted1/checkpoint-4")),
         "varying": error_of(lambda: train("again", varying)),
         "empty": error_of(lambda: train("again", sentences(3), dataloader_drop_last=True)),
         "pad": error_of(lambda: train("again", sentences().batch(4, remainder="pad"), **bare)),

@@ -13,6 +13,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import TrainerState
 
 from raydata_feed.api.dataset import Dataset
+from raydata_feed.errors import FeedError
 from raydata_feed.integrations.transformers.base import Base, replaced
 from raydata_feed.integrations.transformers.inputs import Filler, Inputs
 from raydata_feed.integrations.transformers.progress import Schedule, rows_in_epoch, schedule
@@ -43,6 +44,17 @@ class _Run:
     def place(self) -> _Place:
         start = next_start(self.inputs.loader)
         return _Place(start, 0 if start.position is None else self.inputs.rows)
+
+    def check_count(self) -> None:
+        """Trainer ends an epoch by the count of its rows, which may date from before an edit to a filter."""
+        spec = spec_of(self.inputs.loader)
+        if self.epoch_rows is None or spec.epoch_rows is not None or self.inputs.loader.epoch_complete:
+            return
+        if not spec.steps.count(max(0, self.epoch_rows - self.inputs.rows)):
+            raise FeedError(
+                f"this epoch has more than the {self.epoch_rows} rows that were counted, so Trainer would leave some "
+                "out. If a function has changed since the checkpoint, set max_steps or ignore_data_skip=True"
+            )
 
 
 class Training(Base):
@@ -117,6 +129,8 @@ class Training(Base):
         elif run is not None:
             run.inputs.rows = 0
         super()._run_epoch(**epoch)
+        if run is not None:
+            run.check_count()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._feed_run is None or not self._feed_run.rng_loaded:
