@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import enum
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -112,7 +113,7 @@ class Loader:
                 raise FeedError("this loader is closed")
             spec = self._spec  # first, since it joins the cluster, whose objects the functions may hold
             functions = sending.unpickled(self._functions) if isinstance(self._functions, bytes) else self._functions
-            batcher = Batcher(spec, functions, self._options.format, self._options.device, self.data_rank)
+            batcher = Batcher(spec, functions, self._options, self.data_rank)
             self._ending.client = Client(self._link, spec, self.rank, self.data_rank, batcher, self._ending.stop)
         return self._ending.client
 
@@ -146,12 +147,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches. The first pass after a resume goes on from the checkpoint."""
-        self._check_open()
-        if self._beyond_limit(self.epoch + (self._phase in (_Phase.PASSING, _Phase.LEFT))):
-            raise EpochLimitReached(
-                f"the feed has had its {self._spec.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
-            )
-        return self._pass()
+        return _for_lightning(self) or next_pass(self)
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
@@ -257,11 +253,7 @@ class Loader:
         return self._spec.epochs is not None and epoch >= self._spec.epochs
 
     def _checkpoint(self, leave: bool) -> Checkpoint:
-        (taken, delivery), start = self._taken, self._start
-        if delivery is not None:
-            index = taken - delivery.point.step - 1
-            position = EPOCH_END if self.epoch_complete else delivery.lease.position(index)
-            start = Checkpoint(start.epoch, start.step + taken, position, start.plan_sizes)
+        start = checkpoint_after(self._start, *self._taken)
         return replace(start, epoch=start.epoch + 1, position=None) if leave else start
 
     def _enter(self, leave: bool) -> bool:
@@ -298,6 +290,7 @@ class Loader:
             yield from self._batches(None)
 
     def _steps(self, n: int) -> Iterator[Any]:
+        yield from _for_lightning(self) or ()  # raises if a Trainer is training on these steps
         while self.step < n and self._enter(leave=False):
             self._phase, generation, whole = _Phase.OPEN, self._generation, self._start.position is None
             if not (yield from self._batches(n)) and generation == self._generation:
@@ -335,6 +328,15 @@ class Loader:
         return False
 
 
+def _for_lightning(loader: Loader) -> Iterator[Any] | None:
+    """What stands in for a pass, if it is Lightning's Trainer that asks for one."""
+    if "lightning.pytorch" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return None
+    from raydata_feed.loader.lightning.attaching import intercept
+
+    return intercept(loader, loader)
+
+
 # For the package's own use. As methods, these would be part of the public API.
 
 
@@ -346,6 +348,29 @@ def connected(loader: Loader) -> Loader:
         loader._closer()
         raise
     return loader
+
+
+def next_pass(loader: Loader) -> Iterator[Any]:
+    loader._check_open()
+    if loader._beyond_limit(loader.epoch + (loader._phase in (_Phase.PASSING, _Phase.LEFT))):
+        raise EpochLimitReached(
+            f"the feed has had its {loader._spec.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
+        )
+    return loader._pass()
+
+
+def next_pass_start(loader: Loader) -> Checkpoint:
+    """Where the next pass would begin."""
+    return loader._checkpoint(leave=loader._phase in (_Phase.PASSING, _Phase.LEFT))
+
+
+def checkpoint_after(start: Checkpoint, taken: int, delivery: Delivery | None) -> Checkpoint:
+    """The place `taken` steps into the epoch that began at `start`. `delivery` holds the latest of them."""
+    if delivery is None:
+        return start
+    complete = delivery.lease.last and taken == delivery.end
+    position = EPOCH_END if complete else delivery.lease.position(taken - delivery.point.step - 1)
+    return Checkpoint(start.epoch, start.step + taken, position, start.plan_sizes)
 
 
 def ending_of(loader: Loader) -> Ending:
@@ -366,6 +391,11 @@ def latest_rows(loader: Loader) -> RankRows:
     _, delivery = loader._taken
     assert delivery is not None and delivery.lease.rank_rows is not None
     return delivery.lease.rank_rows
+
+
+def lazy_state(loader: Loader) -> Callable[[], dict[str, Any]]:
+    """What `state_dict` gives now, made when it is called. It is cheap enough to take at every step."""
+    return partial(loader._checkpoint(leave=loader._phase is _Phase.LEFT).to_dict, loader._spec.identity)
 
 
 def halt(loader: Loader) -> None:
