@@ -1,13 +1,14 @@
-"""Runs the code in README.md and docs/*.md, and checks their links and the API reference.
+"""Runs the code in README.md and docs/, and checks their links and the API reference.
 
 A page's ```python blocks are joined in order into one script, which runs in a process of its own in an empty temporary
 folder. So a block may use what earlier blocks of its page made, and nothing from another page. A block on the line
 after `<!-- not run: reason -->` is only compiled. A traceback's line numbers are those of the page.
 
-The script has no `__main__` guard, so it cannot use multiprocessing's spawn. All pages together get 30 s and one start
-of Ray, which getting-started.md uses: write other examples in local mode, or mark them as not run.
+The script has no `__main__` guard, so it cannot use multiprocessing's spawn. Only getting-started.md starts Ray:
+write other examples in local mode, or mark them as not run. A page in docs/frameworks/ is named for the package it needs.
 """
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from places import ROOT
 
 import raydata_feed as rf
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(
     r"^(?P<unrun> *<!-- not run: \S.*-->\n)?(?P<indent> *)```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```$",
     re.MULTILINE,
@@ -69,6 +70,8 @@ def test_marked_blocks_are_compiled_and_the_others_joined():
 @each([page for page in PAGES if "```python" in read(page)])
 @pytest.mark.slow
 def test_code_runs(page, tmp_path):
+    if page.parent.name == "frameworks" and not importlib.util.find_spec(page.stem):
+        pytest.skip(f"{page.stem} is not installed")
     assert len(list(python_blocks(read(page)))) == read(page).count("```python"), "a block is not fenced properly"
     path, folder = tmp_path / f"{page.name}.py", tmp_path / "work"
     path.write_text(script(read(page), page.name), encoding="utf-8")
