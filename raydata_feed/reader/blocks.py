@@ -11,7 +11,7 @@ from itertools import chain, groupby, repeat
 import numpy as np
 
 from raydata_feed import hashing
-from raydata_feed.columns.joining import runs_of
+from raydata_feed.columns.joining import runs_of, trimmed
 from raydata_feed.columns.origin import Rows, counts_from
 from raydata_feed.formats.records.source import RecordSource
 from raydata_feed.formats.source import Block, Boundaries, Edge, Report, Stream
@@ -55,7 +55,7 @@ class Blocks:
                 shares = self._fetched(runs, self._shares(runs, spread, age, afresh))
                 for delay, rows in _unreported(shares, reader.report) if age else shares:
                     if delay == age:
-                        yield rows
+                        yield trimmed(rows)  # a slice would keep the other windows' rows in memory
                     elif delay > age:
                         with reader.timing("shuffle"):
                             waiting.add(read + delay, rows)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import itertools
 import logging
 import math
 import socket
@@ -133,31 +134,36 @@ class LocalReaders:
             for process in self._ready:  # left over, if the feed was resized meanwhile
                 process.stop()
             self._ready = []
-            self._retire_threads(keep_surveyor=bool(samples))
-            await self._release_threads_memory()
+            await self._retire_threads(keep_surveyor=bool(samples))
 
-    def _retire_threads(self, keep_surveyor: bool) -> None:
-        roster = self.pool.roster
-        leaving = [slot for slot in roster.reserved if not (slot.gone or (keep_surveyor and slot is roster.surveyor))]
-        for slot in leaving:
-            if cast(ReaderThread, slot.handle).stop_unless_mid_lane():
-                roster.let_go(slot)
-        if not all(slot.gone for slot in leaving):
-            asyncio.get_running_loop().call_later(RETIRING_SECONDS, self._retire_threads, keep_surveyor)
-
-    async def _release_threads_memory(self) -> None:
-        """Moves their rows to the shared memory. Left here, they would add to all that the processes make."""
+    async def _retire_threads(self, keep_surveyor: bool) -> None:
+        """Until they have gone, rows are both here and in the shared memory, so neither may keep free pages."""
         assert self._shared is not None
+        roster, arena = self.pool.roster, self._shared[0]
+        leaving = [slot for slot in roster.reserved if not (keep_surveyor and slot is roster.surveyor)]
+        for turn in itertools.count():
+            for slot in leaving:
+                if not slot.gone and cast(ReaderThread, slot.handle).stop_unless_mid_lane():
+                    roster.let_go(slot)
+            if not turn:
+                self._share_rows(arena)
+            release_free_memory()
+            arena.release_free_pages()
+            if all(slot.gone for slot in leaving):
+                break
+            await asyncio.sleep(RETIRING_SECONDS)
+        for pause in (0.1, 0.3, 1, 3, 10):  # the threads' last tasks and the trainer's batches go later
+            await asyncio.sleep(pause)
+            release_free_memory()
+
+    def _share_rows(self, arena: Arena) -> None:
+        """Moves the threads' rows to the shared memory. Left here, they would add to all that the processes make."""
         moved = RELEASE_BYTES
         for stored in self.pool.refs():
             if moved >= RELEASE_BYTES:
                 moved = 0
                 release_free_memory()
-            moved += sum(extent.size for extent in stored.shared(self._shared[0]).packed.extents)
-        stored = None
-        for pause in (0, 0.1, 1, 10):  # the threads' last tasks and the trainer's batches go later
-            await asyncio.sleep(pause)
-            release_free_memory()
+            moved += sum(extent.size for extent in stored.shared(arena).packed.extents)
 
     async def _start_processes(self, work: Work, compared: Survey | None) -> bool:
         """Returns whether they have started, and give the rows of the survey that they are compared with."""

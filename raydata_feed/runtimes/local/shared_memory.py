@@ -12,7 +12,8 @@ import mmap
 import os
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -60,17 +61,13 @@ class Arena:
 
     def allocate(self, size: int) -> Extent:
         """The lowest free place, so that the pages in use stay few. It is this process's until it is handed over."""
-        with self._lock:
-            fcntl.lockf(self.file, fcntl.LOCK_EX)  # the system lets go of it if this process dies
-            try:
-                page = self._map.find(bytes(-(-size // PAGE)), self._first, len(self._used))
-                if page < 0:
-                    raise MemoryError("the rows that the feed and its trainers hold have filled this machine's memory")
-                extent = Extent(page * PAGE, size)
-                self._owners[0] = max(self._end(), extent.pages.stop)
-                self._owners[extent.pages], self._used[extent.pages] = self._pid, 1
-            finally:
-                fcntl.lockf(self.file, fcntl.LOCK_UN)
+        with self._locked():
+            page = self._map.find(bytes(-(-size // PAGE)), self._first, len(self._used))
+            if page < 0:
+                raise MemoryError("the rows that the feed and its trainers hold have filled this machine's memory")
+            extent = Extent(page * PAGE, size)
+            self._owners[0] = max(self._end(), extent.pages.stop)
+            self._owners[extent.pages], self._used[extent.pages] = self._pid, 1
         return extent
 
     def take_over(self, extents: Iterable[Extent]) -> None:
@@ -94,14 +91,28 @@ class Arena:
         self._owners[pages] = 0
         self._used[pages] = 0
 
+    def release_free_pages(self) -> None:
+        """Gives them back to the system. Using one again then costs a fault."""
+        with self._locked():
+            used = np.concatenate([[1], self._used[self._first : self._end()], [0]])
+            edges = [*(self._first + np.flatnonzero(np.diff(used))).tolist(), len(self._used)]
+            for start, stop in zip(edges[::2], edges[1::2], strict=True):
+                self._advise("MADV_REMOVE", slice(start, stop))
+
     def close(self) -> None:
-        """Gives the free pages back to the system. Those of batches that are kept follow when they are dropped."""
+        """The pages of batches that are kept go back to the system when they are dropped."""
         self._closed = True
+        self.release_free_pages()
         self.file.close()
-        used = np.concatenate([[1], self._used[self._first : self._end()], [0]])
-        edges = [*(self._first + np.flatnonzero(np.diff(used))).tolist(), len(self._used)]
-        for start, stop in zip(edges[::2], edges[1::2], strict=True):
-            self._advise("MADV_REMOVE", slice(start, stop))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            fcntl.lockf(self.file, fcntl.LOCK_EX)  # the system lets go of it if this process dies
+            try:
+                yield
+            finally:
+                fcntl.lockf(self.file, fcntl.LOCK_UN)
 
     def _end(self) -> int:
         """The page after the last one that was ever used. It is kept where the first page's owner would be."""
