@@ -58,6 +58,7 @@ def read_parquet(
     paths: Paths,
     *,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, object] | Sequence[object] | None = None,
     defaults: Mapping[str, object] | Sequence[object] | None = None,
     on_error: OnError = "raise",
     key_column: str | None = None,
@@ -65,9 +66,12 @@ def read_parquet(
 ) -> Dataset:
     """Reads Parquet files under one schema, with a column for each `key=value` folder. Only `columns` are read.
 
-    `defaults` gives, by column, the value for a null and for a file that lacks the column.
+    `defaults` gives, by column, the value for a null and for a file that lacks the column. `types` gives a column's
+    type where the sampled files do not show it. Of a Delta table, the live files are read.
     """
-    source = ParquetSource(located(paths, filesystem), columns, defaults, on_error=on_error, key_column=key_column)
+    source = ParquetSource(
+        located(paths, filesystem), columns, defaults, types=types, on_error=on_error, key_column=key_column
+    )
     return Dataset(Pipeline(source))
 
 

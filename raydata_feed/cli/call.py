@@ -17,7 +17,7 @@ from raydata_feed.cli.flags import READERS, flag, given_options
 from raydata_feed.cli.terminal import remark
 from raydata_feed.errors import DataError, Option
 from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
-from raydata_feed.storage.listing import list_files
+from raydata_feed.storage.listing import find_files
 from raydata_feed.storage.remote.address import public
 
 
@@ -32,7 +32,7 @@ class Call:
         """`lenient` is as for `detect`."""
         format, paths, options = arguments.format, arguments.paths, given_options(arguments)
         if format is None or (format == "fixed-length" and "dtype" not in options):
-            told = detect(list_files(paths), options, lenient=lenient)
+            told = detect(find_files(paths), options, lenient=lenient)
             format, options = format or told.format, dict(told.options) | options
             if told.guessed and not arguments.format:
                 remark(f"reading this as {format}, by the look of its lines; --format names another format")

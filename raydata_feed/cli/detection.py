@@ -14,11 +14,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata_feed.cli.flags import READERS
 from raydata_feed.errors import DataError
 from raydata_feed.formats.image_folder import image_type
+from raydata_feed.formats.side_files import ANY_FORMAT, without_side_files
+from raydata_feed.formats.signatures import signature_of
 from raydata_feed.formats.tfrecord.framing import TFRecordFraming
 from raydata_feed.storage.base import Storage
 from raydata_feed.storage.compression import Compression, InflateError, Inflater, probe, spread
+from raydata_feed.storage.listing import Found, storage_of
+from raydata_feed.storage.tuning import DEFAULT
 
 _FILES, _HEAD = 32, 32 << 10
 _SUFFIXES = {
@@ -31,6 +36,7 @@ _SUFFIXES = {
 }
 _AFTER_SUFFIX = r"(?:[-_.]\d+(?:-of-\d+)?)?(?:\.(?:gz|gzip|zlib|zz|z))?$"
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_SIGNED = ("tfrecord", "parquet", "webdataset")  # the formats that their first bytes prove
 _ONLY_CSV = {"names", "header", "na_values", "delimiter", "quote", "decimal", "thousands", "skip_rows", "trim"}
 _ONLY_TEXT = {"skip_header_lines", "split_on_cr"}
 _is_tfrecord = TFRecordFraming().is_plain
@@ -45,10 +51,42 @@ class Told(NamedTuple):
         return f"idx of dtype {self.options[0][1]}" if self.options else self.format
 
 
-def detect(storage: Storage, options: Collection[str], *, lenient: bool) -> Told:
-    """The format of a few of the files. Unless `lenient`, which takes the commonest, they must agree."""
+def data_files(found: list[Found], format: str) -> Storage:
+    """The files that this format's reader would take."""
+    return storage_of(without_side_files(found, READERS[format].__name__, quiet=True), DEFAULT)
+
+
+def detect(files: list[Found], options: Collection[str], *, lenient: bool) -> Told:
+    """The format of a few of the data files. Unless `lenient`, which takes the commonest, they must agree."""
     if "dtype" in options:
         return Told("fixed-length")
+    storage = storage_of(without_side_files(files, ANY_FORMAT, quiet=True), DEFAULT)
+    found = _tell_some(storage, options)
+    votes = Counter(map(str, found.values()))
+    tables = sum(told.format in (*_SIGNED, "csv") and not told.guessed for told in found.values())
+    # Each image may have a caption and a label beside it, and other data may have a preview.
+    if 3 * votes["images"] >= len(found) and votes["images"] > max(tables, 1):
+        return Told("images")
+    if len(votes) > 1:
+        # Shards may have labels, previews or tables of metadata beside them, which their own reader leaves out.
+        sizes = dict(zip(storage.paths, storage.sizes.tolist(), strict=True))
+        main = max(found, key=lambda path: (found[path].format in _SIGNED, not found[path].guessed, sizes[path]))
+        if found[main].format in _SIGNED:
+            found = _tell_some(data_files(files, found[main].format), options)
+        found = {path: told for path, told in found.items() if told.format != "images"}
+        votes = Counter(map(str, found.values()))
+    path = min(found, key=lambda path: (-votes[str(found[path])], found[path].guessed))
+    for other, told in found.items():
+        if str(told) != str(found[path]) and not lenient:
+            raise ValueError(
+                f"{path!r} is {found[path]}, but {other!r} is {told}; "
+                "choose the files of one kind with a glob, or name their format with --format"
+            )
+    return found[path]
+
+
+def _tell_some(storage: Storage, options: Collection[str]) -> dict[str, Told]:
+    """The formats of a few files, by path. Raises if none can be told."""
     filled = np.flatnonzero(storage.sizes)
     shards = spread(filled if len(filled) else np.arange(len(storage.sizes)), _FILES).tolist()
     found, failure = {}, None
@@ -62,17 +100,7 @@ def detect(storage: Storage, options: Collection[str], *, lenient: bool) -> Told
         fault = "the format cannot be told from the file's name or first bytes" if len(filled) else "the file is empty"
         fix = "name its format with --format, or give --dtype for fixed-length records"
         raise failure or DataError(f"{fault}; {fix}", storage.paths[shards[0]])
-    votes = Counter(map(str, found.values()))
-    if 3 * votes["images"] >= len(found):  # each image may have a caption and a label beside it
-        return Told("images")
-    path = min(found, key=lambda path: (-votes[str(found[path])], found[path].guessed))
-    for other, told in found.items():
-        if str(told) != str(found[path]) and not lenient:
-            raise ValueError(
-                f"{path!r} is {found[path]}, but {other!r} is {told}; "
-                "choose the files of one kind with a glob, or name their format with --format"
-            )
-    return found[path]
+    return found
 
 
 def idx_layout(storage: Storage, shard: int) -> tuple[Told, int] | None:
@@ -117,6 +145,8 @@ def _tell(storage: Storage, shard: int, options: Collection[str]) -> Told | None
     for format, suffix in _SUFFIXES.items():
         if re.search(rf"\.(?:{suffix}){_AFTER_SUFFIX}", storage.paths[shard], re.IGNORECASE):
             return Told(format)
+    if (signature := signature_of(head)) and not (signature.short or signature.stands_in):
+        raise DataError(signature.cause(), storage.paths[shard])
     if _ONLY_CSV.intersection(options):
         return Told("csv")
     if _ONLY_TEXT.intersection(options):

@@ -136,7 +136,7 @@ OPTIONS = {
     "on_error": {"choices": ("raise", "skip"), "help": "whether a bad record is an error (the default) or is left out"},
     "key_column": _one(str, "NAME", "add a column with each row's file and offset"),
     "columns": _many(names, "A,B", "csv, jsonl, parquet, webdataset: the columns to read"),
-    "types": _many(_types, "A=TYPE,B=TYPE", "csv, jsonl: types such as str, int64 or float32"),
+    "types": _many(_types, "A=TYPE,B=TYPE", "csv, jsonl, parquet: types such as str, int64 or float32"),
     "defaults": _many(_defaults, "A=VALUE,B=VALUE", "csv, jsonl, parquet: what stands in for a missing value"),
     "encoding": _one(str, "NAME", "csv, text: such as cp1252; the default is utf-8"),
     "names": _many(names, "A,B", "csv: the names of all columns, for files with no header"),

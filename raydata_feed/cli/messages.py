@@ -50,6 +50,9 @@ def _spelled(value: object) -> str:
         return "none"
     if isinstance(value, str):
         return value.replace("\t", "\\t")
-    if isinstance(value, dict) and all(map(_PLAIN_NAME.fullmatch, value)):
+    nested = isinstance(value, dict) and any(
+        isinstance(each, dict | list) or "," in str(each) for each in value.values()
+    )
+    if isinstance(value, dict) and not nested and all(map(_PLAIN_NAME.fullmatch, value)):
         return ",".join(f"{name}={each}" for name, each in value.items())
     return "A,B,..." if value == [DOTS] else repr(value)

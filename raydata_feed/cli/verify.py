@@ -10,7 +10,7 @@ import numpy as np
 
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.cli.call import Call
-from raydata_feed.cli.detection import idx_layout
+from raydata_feed.cli.detection import data_files, idx_layout
 from raydata_feed.cli.flags import add_source_arguments
 from raydata_feed.cli.messages import describe
 from raydata_feed.cli.terminal import Progress, counted, remark, say
@@ -22,7 +22,7 @@ from raydata_feed.formats.fixed_length import FixedLengthSource
 from raydata_feed.formats.image_folder import ImageFolderSource
 from raydata_feed.formats.source import Block, Report, Source
 from raydata_feed.stages.stage import Context, RowStage
-from raydata_feed.storage.listing import list_files
+from raydata_feed.storage.listing import find_files
 from raydata_feed.storage.remote.address import spelled_as
 
 _IMAGE_RUN_BYTES = 256 << 10
@@ -64,7 +64,7 @@ def _open(call: Call, findings: _Findings) -> Dataset | None:
         try:
             return call.open(on_error="skip")
         except DataError as error:
-            files = list(list_files(call.paths).paths) if files is None else files
+            files = list(data_files(find_files(call.paths), call.format).paths) if files is None else files
             if error.path not in files or call.format == "images":
                 raise
             if call.infers_features and "CRC" in error.cause:  # no record is sound, and each is to be reported

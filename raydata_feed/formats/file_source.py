@@ -11,15 +11,24 @@ from raydata_feed import checks
 from raydata_feed.columns.buffers import strings, wrap
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
 from raydata_feed.errors import DataError
+from raydata_feed.formats.side_files import without_side_files
+from raydata_feed.formats.signatures import Signature, first_bytes, signature_of
 from raydata_feed.formats.source import Report, Source
 from raydata_feed.storage.base import Ints
-from raydata_feed.storage.listing import Paths, list_files, relative_names
+from raydata_feed.storage.listing import Found, Paths, find_files, relative_names, storage_of
+from raydata_feed.storage.tuning import tuning_of
 
 OnError: TypeAlias = Literal["raise", "skip"]
 
 
 class FileSource(Source):
-    """A subclass sets `shards` (with `names`), calls `set_columns` once, and passes each batch through `finish`."""
+    """A subclass sets `shards` (with `names`), calls `set_columns` once, and passes each batch through `finish`.
+
+    Its `kind` says which files of a folder are data (side_files.py) and which formats are its own (signatures.py). It
+    may override `choose_files` and `accepts`.
+    """
+
+    kind = "files"
 
     def __init__(self, paths: Paths, *, on_error: OnError = "raise", key_column: str | None = None):
         checks.on_error(on_error)
@@ -28,8 +37,27 @@ class FileSource(Source):
         if key_column == "":
             raise ValueError("key_column is empty; it must be the name of a new column, such as 'key'")
         self.on_error, self.key_column = on_error, key_column
-        self.storage = list_files(paths)
+        self.storage = storage_of(self.choose_files(find_files(paths)), tuning_of(paths))
         self.names = relative_names(self.storage.paths)
+        self.check_formats()
+
+    def choose_files(self, found: list[Found]) -> list[Found]:
+        """The data files among all that `paths` name."""
+        return without_side_files(found, self.kind)
+
+    def accepts(self, signature: Signature, shard: int, head: bytes) -> bool:
+        """Whether a file that starts with `head`, and so has this signature, is data for this source."""
+        return self.kind in signature.readers
+
+    def check_formats(self) -> None:
+        """Raises if a file is plainly of another format. Among many files it looks at a sample."""
+        for shard, head in first_bytes(self.storage):
+            self.check_format(shard, head)
+
+    def check_format(self, shard: int, head: bytes) -> None:
+        """It is an error even where damage is skipped, since parts of such a file can pass for records."""
+        if (signature := signature_of(head)) and not self.accepts(signature, shard, head):
+            raise DataError(signature.cause(among_others=len(self.names) > 1), self.storage.paths[shard])
 
     def set_columns(self, columns: pa.Schema) -> None:
         """Sets `schema` to the format's own columns and the key column."""

@@ -23,6 +23,7 @@ from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.records.framing import REST_IS_LOST, binary_column
+from raydata_feed.formats.signatures import NPY, Signature, npy_header_bytes
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream, block_table
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.compression import Compressions, InflateError, Inflater, other_compression, spread
@@ -65,6 +66,11 @@ class FixedLengthSource(FileSource):
             for shard in np.flatnonzero(self._uneven)[:1].tolist():
                 self.compressions.check(np.array([shard]))
                 self.check_size(shard, int(self.storage.sizes[shard]), Report())
+
+    def accepts(self, signature: Signature, shard: int, head: bytes) -> bool:
+        if signature is NPY:  # its values are records, once all of its header is passed over
+            return self.header >= npy_header_bytes(head)
+        return signature.short or (self.header > 0 and not signature.stands_in)
 
     def arguments(self) -> dict[str, object]:
         return {"record_bytes": self.dtype.itemsize, "header_bytes": self.header, "footer_bytes": self.footer}

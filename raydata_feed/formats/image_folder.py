@@ -14,10 +14,12 @@ from raydata_feed.columns.buffers import running_total, strings, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DOTS, DataError, Option
 from raydata_feed.formats.file_source import FileSource, OnError
+from raydata_feed.formats.side_files import report_left_out
+from raydata_feed.formats.signatures import refuse_pointers
 from raydata_feed.formats.source import Block, Report, Sample, Shards
 from raydata_feed.ordering import IMAGE_SAMPLE_BYTES, IMAGE_SAMPLE_FILES
 from raydata_feed.storage.base import PASSED_OVER, Ints, Storage, shared_folder
-from raydata_feed.storage.listing import NoFilesError, Paths, entries, folders_named
+from raydata_feed.storage.listing import Found, NoFilesError, Paths, entries, folders_named
 
 FILE_BYTES = 1 << 30  # the largest file that becomes one value
 
@@ -27,6 +29,7 @@ _IMAGE_SUFFIX = re.compile(
     r"|exr|hdr|qoi|dds|dcm|dng|cr[23]|nef|arw|orf|raf|rw2"
 )
 _OTHER_SUFFIX = re.compile(r"txt|md|csv|tsv|jsonl?|xml|ya?ml|html?|xmp|np[yz]|mat")  # often one beside each image
+_IN_THUMBNAILS = re.compile(r"(.*/)_?thumb(?:nail)?s/[^/]*", re.IGNORECASE | re.DOTALL)
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -76,6 +79,14 @@ class ImageFolderSource(FileSource):
         self.shards = Shards(self.names, np.maximum(self._sizes, 1), np.zeros(len(self.names), np.bool_))
         self.set_columns(pa.schema({"image": pa.large_binary(), "label": pa.int64(), "path": pa.large_string()}))
 
+    def choose_files(self, found: list[Found]) -> list[Found]:
+        """Other files than images are passed over later, by their suffix or content."""
+        return [_without_thumbnails(each) for each in found]
+
+    def check_formats(self) -> None:
+        """Any other file that is named like an image is a row, which decode_image can report or skip."""
+        refuse_pointers(self.storage, _has_image_suffix)
+
     def arguments(self) -> dict[str, object]:
         return {"classes": self.classes}
 
@@ -118,6 +129,23 @@ def _checked(classes: Iterable[str]) -> tuple[str, ...]:
         if count > 1:
             raise ValueError(f"classes holds {name!r} {count} times; name each class once")
     return tuple(map(str, names))
+
+
+def _has_image_suffix(path: str) -> bool:
+    return _IMAGE_SUFFIX.fullmatch(path.rpartition(".")[2].lower()) is not None
+
+
+def _without_thumbnails(found: Found) -> Found:
+    """Leaves out a folder such as `thumbs` that lies beside images. Beside folders alone, it may be a class."""
+    inside = {
+        path: match[1] for path in found.files if "humb" in path.lower() and (match := _IN_THUMBNAILS.match(path))
+    }
+    if not inside or not found.folders:
+        return found
+    with_images = {path[: path.rfind("/") + 1] for path in found.files if _has_image_suffix(path)}
+    thumbnails = {path for path, parent in inside.items() if parent in with_images}
+    report_left_out(sorted(thumbnails), "thumbnails")
+    return found._replace(files={path: file for path, file in found.files.items() if path not in thumbnails})
 
 
 def _images_among(storage: Storage) -> Ints:

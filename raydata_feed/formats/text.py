@@ -17,11 +17,14 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import FAR, Records, binary_column
 from raydata_feed.formats.records.lines import LineFraming, LineSource, offsets_in
 from raydata_feed.formats.records.source import Decoded
+from raydata_feed.formats.side_files import suffix_of
+from raydata_feed.formats.signatures import WEB_PAGE, Signature
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.listing import Paths
 from raydata_feed.storage.tuning import tuning_of
 
 _SCHEMA = pa.schema([("text", pa.large_string())])
+_ERROR_PAGE_BYTES = 256 << 10
 _LF, _CR = b"\n\r"
 _LINE_ENDS = "pass " + Option("split_on_cr", True) + " to end a line at every CR, or "
 _LINE_ENDS += Option("split_on_cr", False) + " to keep a lone CR in its line"
@@ -55,6 +58,11 @@ class TextSource(LineSource):
             if _CR in ends and _LF in ends:
                 del self.heads  # it was cut at every CR
         self.set_columns(_SCHEMA)
+
+    def accepts(self, signature: Signature, shard: int, head: bytes) -> bool:
+        """Web pages are text, if they are named as such or are too large for a server's error page."""
+        named = suffix_of(self.storage.paths[shard]) in ("html", "htm", "xhtml", "xml")
+        return signature is WEB_PAGE and bool(named or self.storage.sizes[shard] > _ERROR_PAGE_BYTES)
 
     def arguments(self) -> dict[str, object]:
         return {"skip_header_lines": self._header_lines, "split_on_cr": self.framing.split_on_cr}

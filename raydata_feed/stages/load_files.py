@@ -157,7 +157,7 @@ def _local(paths: list[str]) -> Storage:
 
 
 def _listed(uri: str) -> Storage:
-    storage = list_files(uri)
+    storage = list_files([Address.parse(uri) if is_remote(uri) else uri])  # an Address keeps its braces
     name = storage.paths[0].rpartition("/")[2]
     if len(storage.paths) > 1 or not (uri.endswith("/" + name) or unquote(uri).endswith("/" + name)):
         raise DataError("this is a folder or a glob; each row must name one file", uri)

@@ -25,7 +25,10 @@ Ints: TypeAlias = NDArray[np.int64]
 # Markers are named one by one: a leading underscore alone would also lose data such as a camera's _DSC0001.jpg.
 PASSED_OVER = re.compile(
     r"\..*|_SUCCESS|_FAILED|_(common_|spark_)?metadata|_(started|committed)_.*|_temporary|_logs|_delta_log"
-    r"|__MACOSX|Thumbs\.db|desktop\.ini|.*_\$folder\$",
+    r"|__MACOSX|(eh)?[Tt]humbs\.db|[Dd]esktop\.ini|.*_\$folder\$|.*:Zone\.Identifier|Icon\r|~\$.*|__pycache__"
+    # The thumbnails, bins and snapshots of file servers and disks.
+    r"|@eaDir|@__thumb|@Recycle|@Recently-Snapshot|#recycle|#snapshot|\$RECYCLE\.BIN|System Volume Information"
+    r"|lost\+found",
     re.DOTALL,
 )
 WILDCARD = re.compile(r"[*?[]")

@@ -8,13 +8,14 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 import numpy as np
 
 from raydata_feed.errors import DataError
 from raydata_feed.storage.base import PASSED_OVER, WILDCARD, LocalStorage, Storage, shared_folder
+from raydata_feed.storage.braces import expand_braces
 from raydata_feed.storage.remote.address import URI, Address, is_remote
 from raydata_feed.storage.remote.objects import RemoteStorage
 from raydata_feed.storage.remote.requests import side_by_side
@@ -31,32 +32,76 @@ class NoFilesError(FileNotFoundError, ValueError):
     """A path that names no file."""
 
 
-def list_files(paths: Paths) -> Storage:
-    """The files that `paths` name, each once, sorted by path.
+class File(NamedTuple):
+    size: int
+    modified: int  # in nanoseconds, or 0 where a store has no times
+    store: Store | None  # None on this machine
 
-    A folder stands for all the files below it. Hidden files and markers are passed over unless named outright. Each
-    entry of a list must name at least one file.
+
+class Found(NamedTuple):
+    """What one entry of `paths` names."""
+
+    entry: str  # without credentials
+    files: dict[str, File]
+    folders: list[str]  # that it names, each with a last slash
+
+    def names_outright(self, path: str) -> bool:
+        """Whether the entry spells out this file's own name, where a folder or a wildcard could stand for it."""
+        return not self.folders and path.rpartition("/")[2] == self.entry.rpartition("/")[2]
+
+
+def list_files(paths: Paths) -> Storage:
+    """The files that `paths` name, each once, sorted by path."""
+    return storage_of(find_files(paths), tuning_of(paths))
+
+
+def find_files(paths: Paths) -> list[Found]:
+    """The files of each entry of `paths`, which must name at least one.
+
+    A folder stands for all the files below it. Hidden files and markers are passed over unless named outright.
     """
     listed = entries(paths)
     if addresses := [entry for entry in listed if isinstance(entry, Address)]:
         if len(addresses) < len(listed):
             raise ValueError(f"paths holds both {addresses[0]} and local paths; read each kind as a dataset of its own")
-        return _list_remote(addresses, tuning_of(paths))
-    found: dict[str, tuple[int, int]] = {}
-    for entry in listed:
-        path = _local_path(entry)
-        files = {file: (info.st_size, info.st_mtime_ns) for match in _matches(path) for file, info in _below(match)}
-        if not files:
-            raise NoFilesError(f"no file matches {path!r} from {os.getcwd()!r}; {_NO_MATCH}")
-        found.update(files)
-    ordered = sorted(found)
-    sizes, modified = np.array([found[path] for path in ordered], np.int64).T.copy()
-    return LocalStorage(ordered, sizes, modified, tuning_of(paths))
+        return _find_remote(addresses, tuning_of(paths))
+    return [_find_local(_local_path(entry)) for entry in listed]
+
+
+def storage_of(found: Iterable[Found], tuning: Tuning) -> Storage:
+    """These files, each once, sorted by path."""
+    files: dict[str, File] = {}
+    for each in found:
+        for path, file in each.files.items():
+            if files.setdefault(path, file).store is not file.store:
+                raise ValueError(f"paths names {path!r} twice, with other options or credentials; name it once")
+    ordered = sorted(files)
+    sizes, modified = np.array([files[path][:2] for path in ordered], np.int64).T.copy()
+    if stores := [store for path in ordered if (store := files[path].store)]:
+        return RemoteStorage(ordered, stores, sizes, modified, tuning)
+    return LocalStorage(ordered, sizes, modified, tuning)
+
+
+def find_folder(folder: str, store: Store | None) -> Found:
+    """The files below a folder that is spelled as listed files are. There are none if it is not a folder."""
+    if store is None:
+        return Found(folder, dict(_local_files(folder)) if os.path.isdir(folder) else {}, [folder + "/"])
+    path = folder.removeprefix(store.prefix)
+    inside = store.below(path) if is_folder(folder, store) else []
+    return Found(folder, _remote_files(store, inside), [folder + "/"])
+
+
+def is_folder(path: str, store: Store | None) -> bool:
+    """For a path that is spelled as listed files are."""
+    if store is None:
+        return os.path.isdir(path)
+    return any(not info.is_file for info in store.matches(path.removeprefix(store.prefix)))
 
 
 def entries(paths: Paths) -> list[Path | Address]:
-    """`paths` as a list of at least one entry, with an Address for each that is in a store."""
-    parsed = (Address.parse(each) if isinstance(each, str) and is_remote(each) else each for each in _as_list(paths))
+    """`paths` as a list of at least one entry, with braces expanded and an Address for each that is in a store."""
+    listed = chain.from_iterable(map(_expanded, _as_list(paths)))
+    parsed = (Address.parse(each) if isinstance(each, str) and is_remote(each) else each for each in listed)
     return TunedPaths(parsed, tuning_of(paths))
 
 
@@ -64,7 +109,8 @@ def located(paths: Paths, filesystem: FileSystem | None) -> Paths:
     """`paths` as places in `filesystem`, if there is one."""
     if filesystem is None or is_local(filesystem):
         return paths
-    return TunedPaths((Address.parse(_text(entry), filesystem) for entry in _as_list(paths)), tuning_of(paths))
+    texts = (text for entry in _as_list(paths) for text in expand_braces(_text(entry)))
+    return TunedPaths((Address.parse(text, filesystem) for text in texts), tuning_of(paths))
 
 
 def is_local(filesystem: FileSystem) -> bool:
@@ -113,27 +159,50 @@ def _as_list(paths: Paths) -> list[Path | Address]:
     return listed
 
 
-def _list_remote(addresses: list[Address], tuning: Tuning) -> Storage:
+def _expanded(entry: Path | Address) -> Sequence[Path | Address]:
+    """The part of a local path that exists is taken as it is written, braces and all."""
+    if isinstance(entry, Address) or "{" not in (text := _text(entry)):
+        return [entry]
+    if URI.fullmatch(text):
+        return expand_braces(text)
+    root = text
+    while root and not os.path.lexists(root):
+        root = os.path.dirname(root)
+    return [root + rest for rest in expand_braces(text[len(root) :])]
+
+
+def _find_local(path: str) -> Found:
+    files: dict[str, File] = {}
+    folders = []
+    for match in _matches(path):
+        files.update(_local_files(match))
+        if match not in files:
+            folders.append(os.path.join(match, ""))
+    if not files:
+        raise NoFilesError(f"no file matches {path!r} from {os.getcwd()!r}; {_NO_MATCH}")
+    return Found(path, files, folders)
+
+
+def _local_files(path: str) -> Iterator[tuple[str, File]]:
+    return ((file, File(info.st_size, info.st_mtime_ns, None)) for file, info in _below(path))
+
+
+def _find_remote(addresses: list[Address], tuning: Tuning) -> list[Found]:
     stores = Stores(tuning)
 
-    def files(job: tuple[Address, Store]) -> list[Any]:
+    def find(job: tuple[Address, Store]) -> Found:
         address, store = job
         matches = store.matches(store.path_of(address))
-        inside = side_by_side(store.below, [info.path for info in matches if not info.is_file])
-        if infos := [info for info in chain(matches, *inside) if info.is_file]:
-            return infos
+        folders = [info.path for info in matches if not info.is_file]
+        if files := _remote_files(store, chain(matches, *side_by_side(store.below, folders))):
+            return Found(str(address), files, [f"{store.prefix}{folder.rstrip('/')}/" for folder in folders])
         raise NoFilesError(f"no file matches {str(address)!r}; {_NO_MATCH}")
 
-    jobs = [(address, stores.of(address)) for address in addresses]
-    found: dict[str, tuple[Store, int, int]] = {}
-    for (_, store), infos in zip(jobs, side_by_side(files, jobs), strict=True):
-        for info in infos:
-            path = store.prefix + info.path
-            if found.setdefault(path, (store, info.size, info.mtime_ns or 0))[0] is not store:
-                raise ValueError(f"paths names {path!r} twice, with other options or credentials; name it once")
-    ordered = sorted(found)
-    sizes, modified = np.array([found[path][1:] for path in ordered], np.int64).T.copy()
-    return RemoteStorage(ordered, [found[path][0] for path in ordered], sizes, modified, tuning)
+    return list(side_by_side(find, [(address, stores.of(address)) for address in addresses]))
+
+
+def _remote_files(store: Store, infos: Iterable[Any]) -> dict[str, File]:
+    return {store.prefix + info.path: File(info.size, info.mtime_ns or 0, store) for info in infos if info.is_file}
 
 
 def _text(entry: object) -> str:

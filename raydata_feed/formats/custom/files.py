@@ -32,6 +32,7 @@ from raydata_feed.errors import DataError
 from raydata_feed.formats.custom.code import code_digest
 from raydata_feed.formats.custom.items import blamed, kept_row
 from raydata_feed.formats.file_source import FileSource, OnError
+from raydata_feed.formats.signatures import refuse_pointers
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
 from raydata_feed.storage.base import Storage
 from raydata_feed.storage.compression import spread
@@ -88,6 +89,10 @@ class FunctionSource(FileSource):
         self.row_bytes = math.ldexp(math.floor(fraction * 32) / 32, exponent)  # a small change then seldom shows
         self.shards = Shards(self.names, sizes, sizes > ordering.WHOLE_FILE_ROWS * self.row_bytes)
         self._sample = self._convert(rows, None)
+
+    def check_formats(self) -> None:
+        """The function may read any format."""
+        refuse_pointers(self.storage)
 
     def arguments(self) -> dict[str, object]:
         return {"row_bytes": self.row_bytes}

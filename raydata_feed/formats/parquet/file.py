@@ -7,7 +7,7 @@ import threading
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,9 +15,11 @@ import pyarrow as pa
 
 from raydata_feed import _native
 from raydata_feed.columns.buffers import allocate, running_total
-from raydata_feed.columns.casts import normal_type
 from raydata_feed.errors import DataError
+from raydata_feed.formats.parquet.ray_tensors import column_types
+from raydata_feed.formats.signatures import HEAD_BYTES, signature_of
 from raydata_feed.storage.base import Bytes, Ints, Storage
+from raydata_feed.storage.remote.requests import side_by_side
 
 FOOTER_LIMIT = 256 << 20
 # A parsed footer is about ten times its stored size, so far more are kept as bytes.
@@ -60,6 +62,7 @@ class Schema(NamedTuple):
     types: dict[str, pa.DataType]
     names: list[str]
     paths: list[list[str]]  # of the leaves, which are what is stored
+    from_ray: dict[str, str | None]  # the columns that hold Ray Data's types, each with why it cannot be read, if so
 
 
 class Footer:
@@ -81,8 +84,8 @@ class Footer:
                 metadata = reader.metadata
                 if not number:
                     arrow = reader.schema_arrow
-                    types = {field.name: normal_type(field.type) for field in arrow}
-                    schema = Schema(types, arrow.names, reader.column_paths)
+                    types, from_ray = column_types(arrow)
+                    schema = Schema(types, arrow.names, reader.column_paths, from_ray)
                 groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
                 if any(group.num_rows < 0 or group.num_columns != len(schema.paths) for group in groups):
                     raise Damage("the footer is damaged: a row group does not fit the schema")
@@ -90,7 +93,7 @@ class Footer:
                 counts += [group.num_rows for group in groups]
                 starts += [chunk_start(group.column(0)) if schema.paths else 0 for group in groups]
         self.schema = known if known is not None and known == schema else schema
-        self.types, self.names, self.paths = self.schema
+        self.types, self.names, self.paths, self.from_ray = self.schema
         self.first_rows = running_total(counts)
         # Whatever a footer says, each group starts in exactly one block, and groups keep their order.
         self.starts = np.maximum.accumulate(np.clip(np.array(starts, np.int64), 0, self._size - 1))
@@ -191,6 +194,16 @@ class Footers:
     def __getitem__(self, shard: int) -> Footer:
         return self._parsed.get(shard, lambda: self._parse(shard))
 
+    def fetch(self, shards: Sequence[int]) -> None:
+        """Reads these footers side by side where a request is slow. Damage is left for when they are parsed."""
+
+        def fetch(shard: int) -> None:
+            with suppress(Damage):
+                self._stored.get(shard, lambda: self._fetch(shard, int(self._storage.sizes[shard])))
+
+        if not self._storage.local:
+            list(side_by_side(fetch, shards))
+
     def _parse(self, shard: int) -> Footer:
         stored = self._stored.get(shard, lambda: self._fetch(shard, int(self._storage.sizes[shard])))
         footer = Footer(self._storage, shard, stored, self._schema)
@@ -205,7 +218,7 @@ class Footers:
         if tail.endswith(b"PARE"):
             raise DataError("the file is encrypted; save it without encryption", self._storage.paths[shard])
         if size < _TAIL + 4 or not tail.endswith(b"PAR1"):
-            raise Damage(_not_parquet(self._storage.read(shard, 0, 4).tobytes()))
+            raise Damage(_not_parquet(self._storage.read(shard, 0, HEAD_BYTES).tobytes()))
         length = int.from_bytes(tail[-_TAIL:-4], "little") + _TAIL
         if length > min(size, FOOTER_LIMIT):
             raise Damage(f"the footer claims {length:,} bytes, over the file's size or the limit of {FOOTER_LIMIT:,}")
@@ -215,11 +228,13 @@ class Footers:
 
 
 def _not_parquet(head: bytes) -> str:
-    if head == b"PAR1":
+    if head.startswith(b"PAR1"):
         return "the file is truncated or still being written: it has no Parquet footer"
     if head.startswith(b"\x1f\x8b"):
         return "the whole file is gzipped, but Parquet compresses its own pages and must be unpacked with gunzip"
-    return f"this is not a Parquet file (it starts with {head!r}); a glob such as '*.parquet' leaves it out"
+    if signature := signature_of(head):
+        return signature.cause()
+    return f"this is not a Parquet file (it starts with {head[:4]!r}); a glob such as '*.parquet' leaves it out"
 
 
 class _Latest(Generic[T]):

@@ -27,10 +27,13 @@ from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.parquet.columns import Choice, Columns, Partitions
 from raydata_feed.formats.parquet.file import Damage, Footer, Footers
 from raydata_feed.formats.parquet.group import RowGroup, TooLarge, fetch_bytes
+from raydata_feed.formats.parquet.tables import Tables
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
 from raydata_feed.storage.compression import spread
-from raydata_feed.storage.listing import Paths
+from raydata_feed.storage.listing import Found, Paths
+from raydata_feed.storage.tuning import tuning_of
 
+_SMALL_FILES = 4096
 _COUNTED_FILES = 256  # on local storage; elsewhere, no more than give the schema
 
 
@@ -43,22 +46,33 @@ class ParquetSource(FileSource):
         columns: Sequence[str] | None = None,
         defaults: Mapping[str, object] | Sequence[object] | None = None,
         *,
+        types: Mapping[str, object] | Sequence[object] | None = None,
         on_error: OnError = "raise",
         key_column: str | None = None,
     ):
         chosen = None if columns is None else column_names("columns", columns)
         fills = by_column("defaults", defaults, chosen)
+        declared = by_column("types", types, chosen)
+        self._tables = Tables(tuning_of(paths))
         super().__init__(paths, on_error=on_error, key_column=key_column)
         self.shards = Shards(self.names, self.storage.sizes, np.zeros(len(self.names), np.bool_))
         self._footers = Footers(self.storage)
         self._surveyed = self._survey(chosen)
-        footers = ((self.storage.paths[shard], self._footers[shard]) for shard in self._surveyed)
-        self._columns = Columns(footers, Partitions(self.storage.paths, self.names), chosen, fills)
+        typed = self._typed_files()
+        footers = ((self.storage.paths[shard], self._footers[shard]) for shard in typed)
+        partitions = Partitions(self.storage.paths, self.names, self._tables.partitions)
+        self._columns = Columns(footers, partitions, chosen, fills, declared, self._tables.types)
         if not len(self._columns.schema):
             raise DataError("the file has no columns", self.storage.paths[self._surveyed[0]])
         self.set_columns(self._columns.schema)
-        for shard in self._surveyed:
+        for shard in typed:
             self._choose(shard, self._footers[shard])
+
+    def choose_files(self, found: list[Found]) -> list[Found]:
+        return super().choose_files(self._tables.live_files(found))
+
+    def check_formats(self) -> None:
+        """A file of another format has no footer, and is named when that is read."""
 
     def known_count(self) -> int | None:
         return self._count
@@ -122,7 +136,7 @@ class ParquetSource(FileSource):
         return None
 
     def _survey(self, chosen: Sequence[str] | None) -> list[int]:
-        """The files that give the schema: a few, and more while no row or no type for some column has been seen."""
+        """The files that give the sample: a few, and more while no row or no type for some column has been seen."""
         filled = np.flatnonzero(self.storage.sizes)
         first = spread(filled, ordering.PARQUET_SCHEMA_FILES).tolist()
         found, rows, failure = [], 0, None
@@ -145,6 +159,19 @@ class ParquetSource(FileSource):
         if not found:
             raise failure or DataError("the file is empty, so it has no schema; write it again", self.storage.paths[0])
         return sorted(found)
+
+    def _typed_files(self) -> list[int]:
+        """The files whose columns make up the schema: all of small data, and otherwise those of the survey."""
+        filled = np.flatnonzero(self.storage.sizes).tolist()
+        if len(filled) > _SMALL_FILES or self.storage.sizes.sum() > self.storage.tuning.always_scan_bytes:
+            return self._surveyed
+        self._footers.fetch(filled)
+        sound = []
+        for shard in filled:
+            with suppress(Damage):  # it is raised when the file's turn comes
+                self._footers[shard]
+                sound.append(shard)
+        return sound
 
     def _head(self, shard: int, footer: Footer, files: int) -> tuple[list[Rows], int]:
         """This file's share of the sample, and about how many bytes were read for it."""

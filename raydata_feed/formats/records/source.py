@@ -50,6 +50,7 @@ from raydata_feed.formats.records.framing import (
     with_zeros,
 )
 from raydata_feed.formats.records.scanning import BoundaryIndex, Scan, StreamScan, boundaries_after
+from raydata_feed.formats.signatures import HEAD_BYTES
 from raydata_feed.formats.source import Block, Boundaries, Edge, Proof, Report, Sample, Shards, Stream, block_table
 from raydata_feed.storage.base import Ints
 from raydata_feed.storage.compression import Compressions, Inflater, spread
@@ -98,8 +99,8 @@ class RecordSource(FileSource):
         scan: bool = True,
     ):
         boolean("scan", scan)
-        super().__init__(paths, on_error=on_error, key_column=key_column)
         self.framing = framing
+        super().__init__(paths, on_error=on_error, key_column=key_column)
         self.compressions = Compressions(self.storage, framing.is_plain)
         self.shards = Shards(self.names, self.storage.sizes, self.compressions.compressed())
         self.prepare()
@@ -123,6 +124,11 @@ class RecordSource(FileSource):
     def set_columns(self, columns: pa.Schema) -> None:
         super().set_columns(columns)
         vars(self).pop("heads", None)  # megabytes, which add up in a mixture of many sources
+
+    def check_formats(self) -> None:
+        # The framing of a binary format finds no record in another, so there such a file can be skipped as damage.
+        if self.framing.is_text or self.on_error == "raise":
+            super().check_formats()
 
     def move_cuts(self, shards: Ints, cuts: Ints) -> Ints:
         """Where the blocks that meet at these cuts are really divided. A format may move a cut to help its guess."""
@@ -325,6 +331,9 @@ class RecordSource(FileSource):
 
     def _rows(self, records: Records) -> _Parsed:
         kept: Ints | slice = slice(None)
+        for index in np.flatnonzero(records.offsets == 0).tolist() if self.framing.is_text else ():
+            first = records.data[records.starts[index] : records.stops[index]]
+            self.check_format(int(records.shards[index]), first[:HEAD_BYTES].tobytes())
         errors = [(index, self.framing.damage) for index in np.flatnonzero(records.damaged).tolist()]
         if self.framing.is_text and len(zeroed := np.setdiff1d(with_zeros(records), np.flatnonzero(records.damaged))):
             errors += [(index, _ZEROS) for index in zeroed.tolist()]

@@ -9,14 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.checks import boolean, column_names
-from raydata_feed.columns.buffers import bitmap, empty, values_of
+from raydata_feed.columns.buffers import bitmap, empty
 from raydata_feed.columns.origin import Rows, origin
 from raydata_feed.errors import Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
 from raydata_feed.formats.records.source import Decoded, RecordSource
 from raydata_feed.formats.source import Block, Boundaries, Report, Sample, Stream, block_table
-from raydata_feed.formats.webdataset.tar import PROBLEMS, Kind, Members, TarFraming, move_cuts
+from raydata_feed.formats.webdataset.grouping import check_grouping, sample_members
+from raydata_feed.formats.webdataset.tar import PROBLEMS, Kind, TarFraming, move_cuts
 from raydata_feed.formats.webdataset.tar_gaps import Gaps
 from raydata_feed.formats.webdataset.values import KEY, Values
 from raydata_feed.storage.base import Bytes, Ints
@@ -24,7 +25,6 @@ from raydata_feed.storage.listing import Paths
 
 _HELD_SAMPLE_BYTES = 128 << 10  # with larger samples, too much would be downloaded only to be passed over
 _HEADER_BYTES = 8 << 10
-_SORT = "the members of a sample must lie side by side; pack the files again with `tar --sort=name`"
 
 
 class WebDatasetSource(RecordSource):
@@ -48,9 +48,8 @@ class WebDatasetSource(RecordSource):
         super().__init__(paths, framing, on_error=on_error, key_column=key_column, scan=scan)
         self._gaps = Gaps()
         records = self.first_records()
-        members = Members.of(records)
-        seen, codes = _extensions(members)
-        self._check_grouping(records, members, seen, codes, declared=chosen is not None)
+        seen, _ = sample_members(records)[0].extensions()
+        check_grouping(self, records, None if chosen is None else [name.lower() for name in chosen if name != KEY])
         self._all, self._columns = chosen is None, chosen or [KEY, *sorted(set(seen) - {KEY})]
         wanted = [name.lower() for name in self._columns if name != KEY]
         if len(set(wanted)) < len(wanted):
@@ -63,8 +62,8 @@ class WebDatasetSource(RecordSource):
         self.set_columns(self._values.schema)
 
     def decode(self, records: Records) -> Decoded:
-        members, count = Members.of(records), len(records.starts)
-        seen, codes = _extensions(members)
+        (members, side_files), count = sample_members(records), len(records.starts)
+        seen, codes = members.extensions()
         errors = {index: PROBLEMS[members.problems[index]] for index in np.flatnonzero(members.problems).tolist()}
         errors |= self._gaps.errors(records, members, self.scan)
 
@@ -97,8 +96,9 @@ class WebDatasetSource(RecordSource):
             for name, cells in zip(self._columns, table, strict=True)
         ]
         kept[list(errors)] = True
+        ignored = side_files[~kept[side_files]]
         omitted = None if kept.all() else np.flatnonzero(~kept)
-        return Decoded(pa.RecordBatch.from_arrays(arrays, self._columns), sorted(errors.items()), omitted)
+        return Decoded(pa.RecordBatch.from_arrays(arrays, self._columns), sorted(errors.items()), omitted, ignored)
 
     def finish(self, rows: Rows, shards: Ints, offsets: Ints) -> Rows:
         return super().finish(rows, shards, self._gaps.past_padding(shards, offsets))
@@ -138,26 +138,6 @@ class WebDatasetSource(RecordSource):
                 if rows.num_rows:
                     yield rows
 
-    def _check_grouping(self, records: Records, members: Members, seen: list[str], codes: Ints, declared: bool) -> None:
-        """Refuses a tar in the file system's own order, which would give a row for each half of a sample."""
-        keys = binary_column(members.names, members.name_starts, members.key_stops).to_pylist()
-        runs: dict[tuple[int, bytes], dict[int, set[int]]] = {}
-        for key, record, code in zip(keys, members.records.tolist(), codes.tolist(), strict=True):
-            if not members.problems[record]:
-                runs.setdefault((int(records.shards[record]), key), {}).setdefault(record, set()).add(code)
-        parted = [place for place, found in runs.items() if len(found) > 1 and not set.intersection(*found.values())]
-        # A long name has no checksum, so damage to one can part a sample too.
-        if len(parted) > (len(runs) // 4 if self.on_error == "skip" else 0):
-            shard, key = parted[0]
-            cause = f"the key {key.decode(errors='replace')!r} comes again after other keys, but {_SORT}"
-            raise self.error(shard, int(records.offsets[max(runs[shard, key])]), cause)
-        # In a large tar the other halves lie beyond the sample, and what shows is labels that stand alone.
-        usual = [name for name, count in zip(seen, np.bincount(codes), strict=True) if count >= len(codes) / 5]
-        alone = len(runs) >= max(0.95 * len(codes), 32)
-        if not declared and alone and len(usual) > 1 and {"cls", "txt", "json"} & set(usual):
-            cause = f"the members {usual} hardly ever share a sample, but {_SORT}. If that is meant, pass "
-            raise self.error(int(records.shards[0]), 0, cause + Option("columns"))
-
 
 class _Converted(Stream):
     def __init__(self, source: WebDatasetSource, stream: Stream):
@@ -171,15 +151,6 @@ class _Converted(Stream):
 
     def close(self) -> None:
         self._stream.close()
-
-
-def _extensions(members: Members) -> tuple[list[str], Ints]:
-    """The extensions in lower case, and the index of each member's."""
-    encoded = binary_column(members.names, members.key_stops + 1, members.name_stops).dictionary_encode()
-    distinct: dict[str, int] = {}
-    spellings = (value.decode(errors="backslashreplace").lower() for value in encoded.dictionary.to_pylist())
-    codes = np.array([distinct.setdefault(name, len(distinct)) for name in spellings], np.int64)
-    return list(distinct), codes[values_of(encoded.indices, np.int32)]
 
 
 def _column(data: Bytes, starts: Ints, stops: Ints, members: Ints) -> pa.Array:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.columns.buffers import allocate
-from raydata_feed.formats.records.framing import COPY_AGAIN, Frames, Framing, Records, Spans
+from raydata_feed.columns.buffers import allocate, values_of
+from raydata_feed.formats.records.framing import COPY_AGAIN, Frames, Framing, Records, Spans, binary_column
 from raydata_feed.storage.base import Bytes, Ints, Storage
 
 BLOCK = 512
@@ -62,6 +62,17 @@ class Members(NamedTuple):
         table = table[:count]
         is_gap = table[:, -1] == Kind.GAP
         return Members(names, problems, table[is_gap, :3], *table[~is_gap].T.copy())
+
+    def extensions(self) -> tuple[list[str], Ints]:
+        """The extensions in lower case, and the index of each member's."""
+        encoded = binary_column(self.names, self.key_stops + 1, self.name_stops).dictionary_encode()
+        distinct: dict[str, int] = {}
+        spellings = (value.decode(errors="backslashreplace").lower() for value in encoded.dictionary.to_pylist())
+        codes = np.array([distinct.setdefault(name, len(distinct)) for name in spellings], np.int64)
+        return list(distinct), codes[values_of(encoded.indices, np.int32)]
+
+    def without(self, members: Ints) -> Members:
+        return Members(self.names, self.problems, self.gaps, *(np.delete(field, members) for field in self[3:]))
 
 
 class TarFraming(Framing):

@@ -113,6 +113,15 @@ static bool read_pax(const uint8_t *line, const uint8_t *end, Entry *entry) {
     return line == end || is_zero(line, end - line);
 }
 
+/* Whether a path starts with a name such as __meta__, which WebDataset keeps for what is no sample. */
+static bool is_metadata(const uint8_t *name, int64_t size) {
+    if (size > 2 && !memcmp(name, "./", 2)) name += 2, size -= 2;
+    if (size < 4 || memcmp(name, "__", 2)) return false;
+    const uint8_t *slash = memchr(name, '/', (size_t)size);
+    if (slash) size = slash - name;
+    return size >= 4 && !memcmp(name + size - 2, "__", 2);
+}
+
 /* Fills in what extended headers have left open. It is also run on a damaged header, for a hint. */
 static void read_header(const uint8_t *at, Entry *entry) {
     uint8_t type = at[156];
@@ -129,6 +138,7 @@ static void read_header(const uint8_t *at, Entry *entry) {
     entry->next = entry->data + padded(entry->size);
     if (type == '1' || type == '2' || type == 'S') entry->stored = false;
     else if (type && type != '0' && type != '7') return;
+    if (is_metadata(entry->name, entry->name_size)) return;
     int64_t base = entry->name_size;
     while (base && entry->name[base - 1] != '/') base--;
     const uint8_t *dot = memchr(entry->name + base, '.', (size_t)(entry->name_size - base));

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from feeding import order, run, sequence
+from tuning import as_if_large
 
 import raydata_feed as rf
 from raydata_feed.formats.parquet.source import ParquetSource
@@ -142,15 +143,14 @@ def test_few_footers_are_read_at_first_and_few_files_are_counted(tmp_path, fetch
     for index in range(1, 300):
         (tmp_path / f"{index}.parquet").write_bytes(content)
     fetched.clear()
-    assert ParquetSource(tmp_path).known_count() is None
+    assert ParquetSource(as_if_large(tmp_path)).known_count() is None
     assert len(fetched) <= 32
 
 
 def test_columns_match_by_name_and_defaults_fill_in(tmp_path):
     write(tmp_path / "a.parquet", {"n": pa.array([1, None], pa.int32()), "x": pa.array([None, 2], pa.float32())})
     write(tmp_path / "b.parquet", {"tags": [["a"], None], "n": [1 << 40, 4]})
-    with pytest.raises(rf.DataError, match=r"a\.parquet: the file has no column 'tags'; pass defaults="):
-        rf.read_parquet(tmp_path, on_error="skip")
+    assert [row["tags"] for row in read(rf.read_parquet(tmp_path))[0]] == [None, None, ["a"], None]
     rows, _ = read(rf.read_parquet(tmp_path, defaults={"x": 0.1, "tags": [], "n": None}, key_column="key"))
     tenth = float(np.float32(0.1))
     assert [list(row.values()) for row in rows] == [
@@ -175,7 +175,7 @@ def test_columns_match_by_name_and_defaults_fill_in(tmp_path):
 def test_a_file_beyond_the_sample_is_cast_or_refused(tmp_path, late, message):
     for index in range(40):
         write(tmp_path / f"{index:02}.parquet", late if index == 1 else {"n": [7]})
-    data = rf.read_parquet(tmp_path, on_error="skip")
+    data = rf.read_parquet(as_if_large(tmp_path), on_error="skip")
     if message is None:
         assert order(data, column="n") == [7] * 40
         return

@@ -1,0 +1,139 @@
+"""Which members of a tar form samples, and whether those of one sample lie side by side.
+
+A tar that was packed by extension, or in the file system's own order, would give a row for each part of a sample.
+Small data is searched whole for a key that comes again with other extensions. Large data is judged by its first
+samples, and if those look like parts, one file is searched until that is settled.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata_feed.errors import Option
+from raydata_feed.formats.records.framing import Records, binary_column
+from raydata_feed.formats.records.source import RecordSource
+from raydata_feed.formats.side_files import ABOUT_NAME
+from raydata_feed.formats.webdataset.tar import Members
+from raydata_feed.storage.base import Ints
+
+_SIDE_MEMBER = rf"(?is)^(.*/)?({ABOUT_NAME}|thumbs\.db|desktop\.ini|@eaDir/.*)$"
+_SORT = "the members of a sample must lie side by side; pack the files again with `tar --sort=name`"
+_MOST_KEYS = 500_000  # that a search remembers
+_SMALL_RATIO = 4  # small data may inflate to so many times its limit before the search ends
+
+
+class _Sample(NamedTuple):
+    shard: int
+    offset: int
+    key: bytes
+    extensions: frozenset[str]
+
+
+def sample_members(records: Records) -> tuple[Members, Ints]:
+    """The members that belong to samples, and the records that hold nothing but a side file, such as a README."""
+    import pyarrow.compute as pc
+
+    members = Members.of(records)
+    alone = np.flatnonzero(np.bincount(members.records)[members.records] == 1)
+    if not len(alone):
+        return members, alone
+    names = binary_column(members.names, members.name_starts[alone], members.name_stops[alone])
+    side = alone[np.array(pc.indices_nonzero(pc.match_substring_regex(names, _SIDE_MEMBER)).to_pylist(), np.int64)]
+    return (members.without(side) if len(side) else members), members.records[side]
+
+
+def check_grouping(source: RecordSource, first: Records, wanted: Sequence[str] | None) -> None:
+    """Raises if samples are in parts. `first` has the first records of a few files, and `wanted` the chosen columns."""
+    samples = list(_samples(first))
+    _refuse_repeated_keys(source, samples)
+    _refuse_parts_in_other_files(source, samples)
+    sizes, small = source.storage.sizes, source.storage.tuning.always_scan_bytes
+    if sizes.sum() <= small:
+        _refuse_repeated_keys(source, _scan(source, np.flatnonzero(sizes).tolist(), _SMALL_RATIO * small))
+
+    counts = Counter(extension for sample in samples for extension in sample.extensions)
+    usual = [name for name, count in counts.items() if count >= counts.total() / 5]
+    alone = len(samples) >= 0.95 * counts.total() and len(usual) > 1
+    if wanted is None and alone and len(samples) >= 32 and {"cls", "txt", "json"} & set(usual):
+        cause = f"the members {usual} hardly ever share a sample, but {_SORT}. If that is meant, pass "
+        raise source.error(samples[0].shard, 0, cause + Option("columns"))
+    unseen = set(wanted or ()) - set(counts)
+    if samples and sizes.sum() > small and (alone or unseen):
+        scanned = _scan(source, [samples[0].shard], None)
+        _refuse_repeated_keys(source, scanned if alone else _until_in_company(scanned, unseen))
+
+
+def _samples(records: Records) -> Iterator[_Sample]:
+    members, _ = sample_members(records)
+    names, codes = members.extensions()
+    keys = binary_column(members.names, members.name_starts, members.key_stops).to_pylist()
+    shards, offsets, problems = records.shards.tolist(), records.offsets.tolist(), members.problems.tolist()
+    rows = zip(members.records.tolist(), keys, codes.tolist(), strict=True)
+    for (record, key), own in groupby(rows, itemgetter(0, 1)):
+        if not problems[record]:
+            yield _Sample(shards[record], offsets[record], key, frozenset(names[code] for _, _, code in own))
+
+
+def _scan(source: RecordSource, shards: Sequence[int], most_bytes: int | None) -> Iterator[_Sample]:
+    """Damage is passed over here, and reported when it is read."""
+    size = 0
+    for shard in shards:
+        with closing(source.scan(shard)) as scan:
+            for found in scan:
+                if isinstance(found, Records):
+                    yield from _samples(found.select(~found.damaged))
+                    size += int((found.stops - found.starts).sum())
+                    if most_bytes is not None and size > most_bytes:
+                        return
+
+
+def _until_in_company(samples: Iterable[_Sample], extensions: set[str]) -> Iterator[_Sample]:
+    """Ends once each of these extensions has been seen beside one of the others, as an optional member is."""
+    waiting = set(extensions)
+    for sample in samples:
+        yield sample
+        if not sample.extensions <= extensions:
+            waiting -= sample.extensions
+        if not waiting:
+            return
+
+
+def _refuse_repeated_keys(source: RecordSource, samples: Iterable[_Sample]) -> None:
+    """A key that comes again with an extension that it had before starts another sample, as in joined archives."""
+    seen: dict[tuple[int, bytes], frozenset[str]] = {}
+    shared: dict[frozenset[str], frozenset[str]] = {}  # one object for equal sets
+    parted, first = 0, None
+    for sample in samples:
+        earlier = seen.get((sample.shard, sample.key))
+        if earlier is None and len(seen) < _MOST_KEYS:
+            seen[sample.shard, sample.key] = shared.setdefault(sample.extensions, sample.extensions)
+        elif earlier is not None and earlier.isdisjoint(sample.extensions):
+            parted, first = parted + 1, first or sample
+            if source.on_error == "raise":
+                break
+    # A long name has no checksum, so damage to one can part a sample too.
+    if first and parted > (len(seen) // 4 if source.on_error == "skip" else 0):
+        cause = f"the key {first.key.decode(errors='replace')!r} comes again after other keys, but {_SORT}"
+        raise source.error(first.shard, first.offset, cause)
+
+
+def _refuse_parts_in_other_files(source: RecordSource, samples: Sequence[_Sample]) -> None:
+    """As with images.tar and labels.tar: two files that share keys, but no extension."""
+    extensions: dict[int, set[str]] = {}
+    for sample in samples:
+        extensions.setdefault(sample.shard, set()).update(sample.extensions)
+    homes: dict[bytes, int] = {}
+    for sample in samples:
+        home = homes.setdefault(sample.key, sample.shard)
+        if extensions[home].isdisjoint(extensions[sample.shard]):
+            key, other = sample.key.decode(errors="replace"), source.names[home]
+            raise source.error(
+                sample.shard, sample.offset, f"the key {key!r} has other members in {other!r}, but {_SORT}"
+            )
