@@ -104,6 +104,15 @@ def test_small_data_whose_records_hold_records_reads_right(s3, tmp_path):
     assert order(rf.read_tfrecord("s3://data/nested", raw=True), column="record") == payloads
 
 
+def test_a_delta_table_in_a_bucket_gives_its_live_rows(s3, tmp_path):
+    deltalake = pytest.importorskip("deltalake")
+    deltalake.write_deltalake(tmp_path, pa.table({"id": [1, 2, 3]}))
+    deltalake.DeltaTable(tmp_path).delete("id = 2")
+    s3.upload(tmp_path, "delta")
+    for uri in ("s3://data/delta", signed(s3, "delta/part-{*,0*}.parquet")):
+        assert order(rf.read_parquet(uri)) == [1, 3]
+
+
 def tar_of(members):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:

@@ -2,7 +2,8 @@
 
 A tar that was packed by extension, or in the file system's own order, would give a row for each part of a sample.
 Small data is searched whole for a key that comes again with other extensions. Large data is judged by its first
-samples, and if those look like parts, one file is searched until that is settled.
+samples, and if those look like parts, one file is searched until that is settled. Each reader also searches the first
+file in which it meets a sample that has no extension of the first samples.
 """
 
 from __future__ import annotations
@@ -65,9 +66,15 @@ def check_grouping(source: RecordSource, first: Records, wanted: Sequence[str] |
         cause = f"the members {usual} hardly ever share a sample, but {_SORT}. If that is meant, pass "
         raise source.error(samples[0].shard, 0, cause + Option("columns"))
     unseen = set(wanted or ()) - set(counts)
-    if samples and sizes.sum() > small and (alone or unseen):
-        scanned = _scan(source, [samples[0].shard], None)
-        _refuse_repeated_keys(source, scanned if alone else _until_in_company(scanned, unseen))
+    if samples and sizes.sum() > small and alone:
+        search_file(source, samples[0].shard)
+    elif samples and sizes.sum() > small and unseen:
+        _refuse_repeated_keys(source, _until_in_company(_scan(source, [samples[0].shard], None), unseen))
+
+
+def search_file(source: RecordSource, shard: int) -> None:
+    """Raises if this file's samples are in parts."""
+    _refuse_repeated_keys(source, _scan(source, [shard], None))
 
 
 def _samples(records: Records) -> Iterator[_Sample]:

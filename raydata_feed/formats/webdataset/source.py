@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from raydata_feed.checks import boolean, column_names
 from raydata_feed.columns.buffers import bitmap, empty
@@ -16,8 +17,8 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
 from raydata_feed.formats.records.source import Decoded, RecordSource
 from raydata_feed.formats.source import Block, Boundaries, Report, Sample, Stream, block_table
-from raydata_feed.formats.webdataset.grouping import check_grouping, sample_members
-from raydata_feed.formats.webdataset.tar import PROBLEMS, Kind, TarFraming, move_cuts
+from raydata_feed.formats.webdataset.grouping import check_grouping, sample_members, search_file
+from raydata_feed.formats.webdataset.tar import PROBLEMS, Kind, Members, TarFraming, move_cuts
 from raydata_feed.formats.webdataset.tar_gaps import Gaps
 from raydata_feed.formats.webdataset.values import KEY, Values
 from raydata_feed.storage.base import Bytes, Ints
@@ -56,6 +57,7 @@ class WebDatasetSource(RecordSource):
             raise ValueError(f"columns is {chosen}, but letter case does not tell extensions apart; name each once")
         if seen and wanted and not set(wanted) & set(seen):
             raise ValueError(f"columns is {chosen}, but the first samples have {sorted(seen)}; name extensions so")
+        self._first_extensions, self._searched = set(seen), False
         self._sample_bytes = int((records.stops - records.starts).sum()) // max(len(records.starts), 1)
         self._holds_tars = framing.misleads(records)
         self._values = Values(self._columns, raw)
@@ -64,6 +66,9 @@ class WebDatasetSource(RecordSource):
     def decode(self, records: Records) -> Decoded:
         (members, side_files), count = sample_members(records), len(records.starts)
         seen, codes = members.extensions()
+        self._search_if_apart(
+            records, members, np.array([name in self._first_extensions for name in seen], bool)[codes]
+        )
         errors = {index: PROBLEMS[members.problems[index]] for index in np.flatnonzero(members.problems).tolist()}
         errors |= self._gaps.errors(records, members, self.scan)
 
@@ -137,6 +142,13 @@ class WebDatasetSource(RecordSource):
                     self.reject(int(shards[index]), int(offsets[index]), cause, report)
                 if rows.num_rows:
                     yield rows
+
+    def _search_if_apart(self, records: Records, members: Members, usual: NDArray[np.bool_]) -> None:
+        """A sample with no `usual` member may be the rest of an earlier one."""
+        if not self._searched and not usual.all():
+            for record in np.setdiff1d(members.records, members.records[usual])[:1].tolist():
+                search_file(self, int(records.shards[record]))
+                self._searched = True
 
 
 class _Converted(Stream):

@@ -22,6 +22,13 @@ def test_a_tar_packed_by_extension_is_refused(tmp_path, pack):
             rf.read_webdataset(paths, columns=columns, on_error="skip")
 
 
+def test_large_data_is_searched_when_its_other_parts_come(tmp_path):
+    fill(tmp_path, {"a.tar": tar_bytes(members("cls") + members("txt"))})
+    data = rf.read_webdataset(as_if_large(tmp_path), columns=["cls"])
+    with pytest.raises(rf.DataError, match="the key '0000' comes again"):
+        rows_of(data)
+
+
 def test_one_late_member_is_found_in_small_data(tmp_path):
     found = members("cls", "txt")
     found.append(found.pop(-20))
