@@ -50,11 +50,12 @@ class Budget:
         """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""
         return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / RULES.call_bytes)))
 
-    def calls_a_task(self, readers: int, call_bytes: float) -> int:
+    def calls_a_task(self, readers: int, call_bytes: float, share: float = 1) -> int:
         """The most calls of a stage that share a task, and so one stored object, if each makes `call_bytes`."""
+        most = min(4, 16 * share)  # each of a mixture's many sources holds two tasks' rows, however small its share
         if self.local:  # no store bounds the memory, so a task makes no more than one full call does
-            return int(max(1, min(4, RULES.call_bytes / call_bytes)))
-        return int(max(1, min(4, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
+            return int(max(1, min(most, RULES.call_bytes / call_bytes)))
+        return int(max(1, min(most, self._room * 0.25 / (RULES.call_bytes * self.calls(readers)))))
 
     @property
     def _room(self) -> float:

@@ -59,26 +59,35 @@ def write(folder, kind, megabytes):
     return str(folder)
 
 
+# The peak is reached only when every reader happens to hold a window at once. With small windows, that luck is worth
+# less than the growth that these tests look for.
+SMALL = {"buffer_bytes": 8 * MB}, {"prefetch_bytes": 8 * MB, "readers_in": "processes"}
+GROWTH = 60  # MiB
+
+
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", ["many", "one", "gzip"])
 def test_ten_times_the_data_takes_no_more_memory(tmp_path, kind):
-    # Both have full windows and read as many, since the peak follows a window's size and is reached only now and then.
-    usual = write(tmp_path / "usual", kind, 640)
-    large = write(tmp_path / "large", kind, 6400)
+    usual = write(tmp_path / "usual", kind, 320)
+    large = write(tmp_path / "large", kind, 3200)
     try:
-        peaks = measured(PEAKS, usual, 10, {}, {})[-1], measured(PEAKS, large, 1, {}, {})[-1]
+        peaks = measured(PEAKS, usual, 2, *SMALL)[-1], measured(PEAKS, large, 1, *SMALL)[-1]
+        by_default = measured(PEAKS, large, 1, {}, {})[-1]
     finally:
         shutil.rmtree(tmp_path)
-    print(kind, peaks, "MiB")
-    assert peaks[1] < 1.1 * peaks[0]
+    print(kind, peaks, by_default, "MiB")
+    assert peaks[1] < peaks[0] + GROWTH
+    assert by_default < 1400  # the 664 MiB of docs/memory.md, three interpreters, and what their allocators keep
 
 
 @pytest.mark.slow
-def test_memory_is_flat_over_30_epochs(tmp_path):
-    peaks = measured(PEAKS, write(tmp_path / "data", "many", 240), 30, {}, {})
-    print(peaks, "MiB")
-    assert peaks[-1] < 1.1 * peaks[4]
+@pytest.mark.parametrize("readers_in", ["threads", "processes"])
+def test_memory_is_flat_over_30_epochs(tmp_path, readers_in):
+    shuffle, feed = SMALL
+    peaks = measured(PEAKS, write(tmp_path / "data", "many", 120), 30, shuffle, feed | {"readers_in": readers_in})
+    print(readers_in, peaks, "MiB")
+    assert peaks[-1] < peaks[4] + GROWTH
 
 
 @pytest.mark.slow

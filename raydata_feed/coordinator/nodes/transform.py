@@ -113,7 +113,8 @@ class ChainRunner:
         readers = self._pool.size
         # A small epoch must still have tasks enough for every reader.
         spare = self._pool.survey.records / (self._call_rows * 2 * readers)
-        most = self._tuning.calls_a_task or self._budget.calls_a_task(readers, self._row_bytes * self._call_rows)
+        call_bytes = self._row_bytes * self._call_rows
+        most = self._tuning.calls_a_task or self._budget.calls_a_task(readers, call_bytes, self._node.share)
         return min(most, spare // 1, self._tuning.task_seconds // (self._row_seconds * self._call_rows))
 
     async def _groups(self, run: EpochRun, input: Chunks) -> _Jobs:
