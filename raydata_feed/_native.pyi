@@ -123,7 +123,7 @@ def join_csv_text(
 def parse_csv(
     dialect: tuple[int, int],
     columns: tuple[tuple[int, int, bool, int, bytes, bytes, bytes], ...],
-    layouts: tuple[tuple[bytes, int, int, int, bool, bytes], ...],
+    layouts: tuple[tuple[bytes, int, int, int, bool, bytes, bool], ...],
     data: NDArray[np.uint8],
     records: NDArray[np.int64],
     values: tuple[pa.Buffer, ...],
@@ -133,8 +133,8 @@ def parse_csv(
 ) -> int:
     """Returns the number of rows. A text column's values are places for `join_csv_text`.
 
-    A layout is (targets, width, most, body, trim, header). `records` has four rows: starts, stops, offsets and layouts.
-    `results` gets two: each record's outcome, and the field at fault.
+    A layout is (targets, width, most, body, trim, header, doubts_quotes). `records` has four rows: starts, stops,
+    offsets and layouts. `results` gets two: each record's outcome, and the field at fault.
     """
 
 def split_csv(dialect: tuple[int, int], record: bytes, /) -> list[bytes]: ...

@@ -189,7 +189,7 @@ def read_csv(
     defaults: Mapping[str, Any] | Sequence[Any] | None = None,
     na_values: str | float | Sequence[str | float] | None = None,
     delimiter: str | None = None,
-    quote: str | None = '"',
+    quote: str | None = "auto",
     decimal: str | None = None,
     thousands: str | None = None,
     skip_rows: int | None = None,
@@ -204,7 +204,7 @@ def read_csv(
 
     `names` or `header=False` is for files with no header, and `columns` selects. `types` and `defaults` are dicts by
     name, or lists with one entry a column. The delimiter, titles, types and the spelling of numbers are worked out from
-    the first rows unless given. Where a file is ambiguous, or a later value does not fit, a DataError names the fix.
+    the files unless given. Where a file is ambiguous, or a later value does not fit, a DataError names the fix.
     """
     options = Options(
         names, header, columns, types, defaults, na_values,

@@ -41,6 +41,8 @@ def _as_flag(option: Option) -> str:
         return flag(name if value else f"no_{name}")
     if isinstance(value, Placeholder):
         return flag(name)
+    if name in ("features", "sequence_features") and isinstance(value, dict):  # the flag takes one at a time
+        return " ".join(f"{flag(name)} {shlex.quote(f'{key}={each}')}" for key, each in value.items())
     return f"{flag(name)} {shlex.quote(_spelled(value))}"
 
 

@@ -1,5 +1,6 @@
 """CSV and TSV files.
 
-`framing` says where records lie, `layout` what a file's first lines mean, `columns` what type each column has, and
-`decoding` turns records into rows. `source` joins them.
+`framing` says where records lie, `layout` and `likeness` what a file's first lines mean, `headers` how files may
+differ, and `quoting` whether quotes can be trusted. `columns` describes a column; `sampling` gathers its texts, from
+which `inference` and `spelling` work out its type. `decoding` turns records into rows, and `source` joins them all.
 """

@@ -7,7 +7,7 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,15 @@ from raydata_feed.columns.buffers import bitmap, number_dtype, values_of, wrap
 from raydata_feed.columns.infer import from_values
 from raydata_feed.errors import DOTS, OR_SKIP, Option
 from raydata_feed.formats.csv.columns import TEXT, Column, Kind
-from raydata_feed.formats.csv.framing import Dialect
+from raydata_feed.formats.csv.framing import QUOTES_OR_TEXT, Dialect
 from raydata_feed.formats.csv.layout import Layout
 from raydata_feed.formats.records.framing import Records
 from raydata_feed.formats.records.source import Decoded
 from raydata_feed.storage.base import Bytes, Ints
 
 _KEPT_PLANS = 1024
+
+_LayoutPlan: TypeAlias = tuple[bytes, int, int, int, bool, bytes, bool]
 
 
 class Outcome(IntEnum):
@@ -36,19 +38,34 @@ class Outcome(IntEnum):
     AFTER_QUOTE = 3
     FIELD_COUNT = 4
     MISFIT = 5
+    HOLDS_ROWS = 6
+
+
+class Parsed(NamedTuple):
+    """What the parser made of some records."""
+
+    rows: int
+    buffers: list[pa.Buffer]  # one a column
+    missing: NDArray[np.bool_]  # by column and row
+    outcomes: NDArray[np.int32]  # one a record
+    fields: NDArray[np.int32]  # for each record at fault, the field
 
 
 class Decoder:
-    """Raises ValueError for a default that its column cannot hold."""
+    """Raises ValueError for a default that its column cannot hold.
 
-    def __init__(self, dialect: Dialect, columns: Sequence[Column]):
+    With `doubts_quotes`, a record is bad if its lines would each be a row were quotes plain text.
+    """
+
+    def __init__(self, dialect: Dialect, columns: Sequence[Column], doubts_quotes: bool = False):
+        self.doubts_quotes = doubts_quotes
         self._dialect, self.columns = dialect, {column.name: column for column in columns}
         self.schema = pa.schema([(column.name, column.type) for column in columns])
         self._defaults = {column.name: _default(column) for column in columns if column.default is not None}
         self._column_plans = tuple(column.plan for column in columns)
-        self._layout_plans: dict[Layout, tuple[bytes, int, int, int, bool, bytes]] = {}
+        self._layout_plans: dict[Layout, _LayoutPlan] = {}
 
-    def decode(self, records: Records, layouts: Sequence[Layout], which: Ints) -> Decoded:
+    def parse(self, records: Records, layouts: Sequence[Layout], which: Ints) -> Parsed:
         """Record i comes from a file with `layouts[which[i]]`."""
         columns, count = list(self.columns.values()), len(which)
         # A row takes at least a byte a field, so a run of empty lines reserves no memory.
@@ -56,18 +73,24 @@ class Decoder:
         room = min(count, int((records.stops - records.starts).sum()) // least + 1)
         buffers = [pa.allocate_buffer(room * column.size) for column in columns]
         missing, results = np.zeros((len(columns), room), np.bool_), np.empty((2, count), np.int32)
-        outcomes, fields = results
         table = np.array([records.starts, records.stops, records.offsets, which], np.int64)
         plans = tuple(map(self._layout_plan, layouts))
         rows = _native.parse_csv(
             self._dialect, self._column_plans, plans, records.data, table, tuple(buffers), missing, results
         )
-        missing = missing[:, :rows]
-        gapped = np.asarray(missing.any(axis=1)).tolist()
-        arrays = [
-            self._array(column, buffer, rows, missing[index] if gapped[index] else None, records.data)
-            for index, (column, buffer) in enumerate(zip(columns, buffers, strict=True))
+        return Parsed(rows, buffers, missing[:, :rows], *results)
+
+    def arrays(self, parsed: Parsed, data: Bytes) -> list[pa.Array]:
+        gapped = np.asarray(parsed.missing.any(axis=1)).tolist()
+        return [
+            self._array(column, buffer, parsed.rows, parsed.missing[index] if gapped[index] else None, data)
+            for index, (column, buffer) in enumerate(zip(self.columns.values(), parsed.buffers, strict=True))
         ]
+
+    def decode(self, records: Records, layouts: Sequence[Layout], which: Ints) -> Decoded:
+        columns, count = list(self.columns.values()), len(which)
+        rows, _, _, outcomes, fields = parsed = self.parse(records, layouts, which)
+        arrays = self.arrays(parsed, records.data)
         batch = pa.RecordBatch.from_arrays(arrays, schema=self.schema)
         errors = [
             (index, self._explain(_record(records, index), layouts[which[index]], outcomes[index], int(fields[index])))
@@ -92,12 +115,12 @@ class Decoder:
         empty = np.isin(records.data[records.starts[omitted]], list(b"\r\n\x1a")) & (widths > 1)
         return Decoded(batch, errors, omitted, omitted[(records.offsets[omitted] >= bodies) & ~empty])
 
-    def _layout_plan(self, layout: Layout) -> tuple[bytes, int, int, int, bool, bytes]:
+    def _layout_plan(self, layout: Layout) -> _LayoutPlan:
         if (plan := self._layout_plans.get(layout)) is None:
             places = {name: index for index, name in enumerate(self.columns)}
             targets = [places.pop(name, -1) for name in layout.names]
             packed = np.array([*targets, *places.values()], np.int32).tobytes()
-            plan = packed, len(layout.names), layout.most, layout.body, layout.trim, layout.header
+            plan = packed, len(layout.names), layout.most, layout.body, layout.trim, layout.header, self.doubts_quotes
             if len(self._layout_plans) < _KEPT_PLANS:
                 self._layout_plans[layout] = plan
         return plan
@@ -131,6 +154,8 @@ class Decoder:
 
     def _explain(self, record: bytes, layout: Layout, outcome: int, field: int) -> str:
         fields = self._dialect.split(record)
+        if outcome == Outcome.HOLDS_ROWS:
+            return holds_rows(record)
         if outcome == Outcome.FIELD_COUNT:
             return (
                 f"the row has {len(fields)} fields separated by {chr(self._dialect.delimiter)!r}, but the file has "
@@ -150,6 +175,13 @@ class Decoder:
         return f"column {name!r} holds {_shown(value, column.encoding.parsed)}, " + _misfit(column, value)
 
 
+def holds_rows(record: bytes) -> str:
+    return (
+        f"the {len(record.splitlines())} lines that start with {_shown(record.splitlines()[0])} are one row if quotes "
+        "enclose values, and a row each if they do not; " + QUOTES_OR_TEXT
+    )
+
+
 def _misfit(column: Column, value: bytes) -> str:
     def types(name: str) -> Option:
         return Option("types", {column.name: name})
@@ -157,11 +189,12 @@ def _misfit(column: Column, value: bytes) -> str:
     def fits(**changes: Any) -> bool:
         return replace(column, **changes).count(from_values([value])) > 0
 
-    marker = ", or " + Option("na_values", [DOTS]) + " if it means a missing value"
+    markers = [*(column.na_values or ()), value.decode(column.encoding.parsed, "replace").strip()]
+    marker = ", or " + Option("na_values", markers if len(value) <= 60 else [DOTS]) + " if it means a missing value"
     if column.kind in (Kind.DATE, Kind.TIME):
         return f"which is no date in the form {column.format or 'ISO 8601'}; pass its form, as in " + types("%d/%m/%Y")
     type = "bool" if column.kind == Kind.BOOL else str(number_dtype(column.type))
-    rule = f"but the first rows made it {type}" if column.inferred else f"which is no {type}"
+    rule = f"but other rows made it {type}" if column.inferred else f"which is no {type}"
     if column.kind == Kind.BOOL:
         return f"{rule}; pass " + types("bool" if fits(inferred=False) else "str") + marker
     real = pa.float64()
@@ -171,8 +204,9 @@ def _misfit(column: Column, value: bytes) -> str:
         return f"{rule}; pass " + types("float64")
     for decimal, thousands in ((",", ""), (".", ","), (",", ".")):
         if fits(type=real, inferred=True, decimal=decimal, thousands=thousands):
-            marks = Option("decimal") + " and " + Option("thousands")
-            return f"{rule}; say how numbers are spelled with " + marks + ", and pass " + types("float64")
+            marks = Option("decimal", decimal) + " and " + Option("thousands", thousands)
+            as_text = ", or pass " + types("str") + " if it is text"
+            return f"{rule}; say how numbers are spelled with " + marks + ", and pass " + types("float64") + as_text
     skip = Option("on_error", "skip") + " to leave out such rows"
     return f"{rule}; pass " + types("str") + marker + ", or " + skip
 

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_feed import _native
+from raydata_feed.errors import Option
 from raydata_feed.formats.records.framing import FAR, Frames, Framing, Spans
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.tuning import DEFAULT, Tuning
 
 _SEARCH_STEP = 1 << 20
+QUOTES_OR_TEXT = "pass " + Option("quote", '"') + " if they do, or " + Option("quote", None) + " if they are plain text"
 
 
 class Dialect(NamedTuple):

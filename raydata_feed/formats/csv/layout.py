@@ -16,12 +16,14 @@ from typing import NamedTuple
 from raydata_feed.errors import DOTS, Option
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.framing import Dialect, Head
+from raydata_feed.formats.csv.likeness import like_the_rest
 
 LINES = 100  # that are looked at
 COLUMN_LIMIT = 250_000
 _DELIMITERS = "\t;,|"  # in the order that settles a tie: commas also occur in numbers, and bars in text
 _DECLARED = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([^\w\r\n"\x80-\xff])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/'T -]*(?:[eE][-+]?\d+|Z)?|true|false", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[\d.,' ]*\d(?:[eE][-+]?\d+)?")
 _ABSENT = re.compile(r"|[-?.]|#?n/?a|null|none|nan|[-+]?inf", re.IGNORECASE)
 _HEADER, _NO_HEADER, _SKIP = Option("header", True), Option("header", False), Option("skip_rows")
 
@@ -114,6 +116,7 @@ class Rules:
         found = next((index for index, line in enumerate(lines) if known and _spells(line, known)), None)
         if self.headed:
             start = found if found is not None and self.skip_rows is None else self._titles(lines, width)
+            self._check_titles(lines[:start], lines[start], lines[start + 1 :])
         else:
             start = self._leading_text(lines, width)
         first, rest = lines[start], lines[start + 1 :]
@@ -183,7 +186,11 @@ class Rules:
             return 0
         # The header is sure where words stand above numbers.
         sure = next((at for at in range(min(len(lines), 30)) if self._heads(lines[at], lines[at + 1 :])), 0)
+        # An empty row sets the header apart from titles, unless every line comes after one.
+        apart = lines[sure].apart and not (len(lines) > sure + 2 and all(line.apart for line in lines[1:]))
         for index, (line, below) in enumerate(pairwise(lines)):
+            if line.filled == width > 1 and any(_spells(later, line.cells) for later in lines[index + 1 : sure + 1]):
+                return index  # exports pasted together, each with its header
             count, remark = len(line.cells), line.cells[0].startswith("#")
             lone = line.filled == 1 and bool(line.cells[0])
             if width > 1 and (count == 1 or (remark and count != width)):
@@ -191,12 +198,39 @@ class Rules:
             # With two columns, "name," may as well be a header with a blank name.
             if lone and (width > 2 or (width == 2 and below.apart)) and (below.wordy or index < sure):
                 continue
-            if index < sure and (count != width or 2 * line.filled <= width or remark or lines[sure].apart):
+            if index < sure and (count != width or 2 * line.filled <= width or remark or apart):
                 continue
             if count < width and any(later.apart and later.wordy for later in lines[index + 1 : index + 8]):
                 continue
             return index
         return len(lines) - 1
+
+    def _check_titles(self, titles: Sequence[_Line], header: _Line, rows: Sequence[_Line]) -> None:
+        """Refuses to pass over lines that are made like the rows below the header."""
+        width = len(header.cells)
+        rows = [row for row in rows[:20] if len(row.cells) >= width and row.cells != header.cells]
+        if not titles or not rows:
+            return
+        columns = ({self._kind(row.cells[index]) for row in rows} - {"absent"} for index in range(width))
+        kinds = {index: found for index, found in enumerate(columns) if found and "text" not in found}
+        least = max(min(row.filled for row in rows), width // 2 + 1)
+        alike = [
+            line
+            for line in titles
+            if len(line.cells) >= width >= line.filled >= least
+            and not line.cells[0].startswith("#")
+            and all(self._kind(line.cells[index]) in {*found, "absent"} for index, found in kinds.items())
+        ]
+        # Above two columns, a single line such as "Year,2024" is a title.
+        if len(alike) > (width <= 2 and 0 not in kinds):
+            fix = _SKIP + " with the number of lines above the header if they are titles, or " + Option("skip_rows", 0)
+            fix += " if the file's first line is its header; a header that differs needs a file of its own"
+            raise alike[0].unclear(f"looks like a row, but lies above the header {header.cells[:6]}; pass " + fix)
+
+    def _kind(self, cell: str) -> str:
+        if self._absent(cell):
+            return "absent"
+        return "number" if _NUMBER.fullmatch(cell) else "date or flag" if _VALUE.fullmatch(cell) else "text"
 
     def _leading_text(self, lines: Sequence[_Line], width: int) -> int:
         """The number of titles in a file with no header, where only a line that cannot be a row is one."""
@@ -212,7 +246,10 @@ class Rules:
         return line.wordy and self._words_over_numbers(line, below) > 0
 
     def _words_over_numbers(self, line: _Line, below: Sequence[_Line]) -> int:
-        rows, count = [row.cells for row in below[:20] if len(row.cells) >= len(line.cells)], 0
+        rows, count = (
+            [row.cells for row in below[:20] if len(row.cells) >= len(line.cells) and row.cells != line.cells],
+            0,
+        )
         for index, cell in enumerate(line.cells):
             if not self._absent(cell) and not _VALUE.fullmatch(cell):
                 values = [row[index] for row in rows if not self._absent(row[index])]
@@ -230,11 +267,11 @@ class Rules:
         repeats = sum(
             any(cell and cell == value for cell, value in zip(first.cells, row, strict=False)) for row in others
         )
-        if numbers > words or (not words and repeats > 1):
+        if numbers > words or (not words and (repeats > 1 or like_the_rest(first.cells, others))):
             fix = Option("names", [DOTS]) + " or " + _NO_HEADER + " if the file has no header, " + _HEADER
             fix += " if this is it, or " + _SKIP + " or " + Option("delimiter") + " if it is a title or is cut wrongly"
             raise first.unclear("looks like a row, not a header; pass " + fix)
-        if len(rest) > 2 and self._heads(rest[0], rest[1:]):
+        if len(rest) > 2 and rest[0].cells != first.cells and self._heads(rest[0], rest[1:]):
             fix = _SKIP + " with the number of lines above the header, or " + Option("names") + " and " + _SKIP
             fix += " to pass over both, or " + _HEADER + " if it is a row"
             raise rest[0].unclear("looks like a second header; pass " + fix)
@@ -257,6 +294,10 @@ class Rules:
             if f"column_{last + 1}" in model.names if model else any(any(row.cells[last : last + 1]) for row in rows):
                 break
             cells.pop()
+        if model:  # a name in another letter case is the same column
+            spelled = {name.casefold(): name for name in sorted(set(model.names) - set(cells))}
+            known = set(model.names)
+            cells = [cell if cell in known else spelled.get(cell.casefold(), cell) for cell in cells]
         given = set(cells)
         for index, cell in enumerate(cells):
             name = stem = cell or f"column_{index + 1}"

@@ -27,7 +27,7 @@ class Options:
     defaults: Mapping[str, Any] | Sequence[Any] | None = None
     na_values: str | float | Sequence[str | float] | None = None
     delimiter: str | None = None
-    quote: str | None = '"'
+    quote: str | None = "auto"
     decimal: str | None = None
     thousands: str | None = None
     skip_rows: int | None = None
@@ -39,11 +39,12 @@ class Options:
         for name in ("header", "trim"):
             if (value := getattr(self, name)) is not None:
                 boolean(name, value)
-        for name in ("delimiter", "quote"):
-            if (value := getattr(self, name)) is not None and not _is_mark(value, "\0\r\n+-."):
+        mark = '"' if self.quote == "auto" else self.quote
+        for name, value in (("delimiter", self.delimiter), ("quote", mark)):
+            if value is not None and not _is_mark(value, "\0\r\n+-."):
                 raise ValueError(f"{name} is {value!r}; it must be one ASCII character that is not part of a number")
-        if self.quote is not None and self.quote in (self.delimiter, *" \t,;|"):
-            raise ValueError(f"quote is {self.quote!r}, which separates fields; it must be another character, or None")
+        if mark is not None and mark in (self.delimiter, *" \t,;|"):
+            raise ValueError(f"quote is {mark!r}, which separates fields; it must be another character, or None")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal is {self.decimal!r}; it must be '.' or ','")
         group = self.thousands
@@ -51,7 +52,7 @@ class Options:
             raise ValueError(f"thousands is {group!r}; it must be one character other than the decimal mark, or ''")
         _names("columns", self.columns)
         skip_rows = None if self.skip_rows is None else whole("skip_rows", self.skip_rows, 0)
-        quote = -1 if self.quote is None else ord(self.quote)
+        quote = -1 if mark is None else ord(mark)
         names, encoding = _names("names", self.names), Encoding(self.encoding)
         return Rules(names, self.header, skip_rows, quote, self.trim, encoding, self.markers() or ())
 
@@ -63,8 +64,11 @@ class Options:
             raise TypeError(f"na_values is {values!r}; it must be a list of strings or numbers, such as ['?', -999]")
         return tuple(map(str, markers))
 
-    def select(self, found: Sequence[str], encoding: Encoding) -> list[Column]:
-        """The columns to read from files that have those `found`. One whose type is yet to be inferred has null's."""
+    def select(self, found: Sequence[str], encoding: Encoding, complete: bool) -> list[Column]:
+        """The columns to read from files that have those `found`. One whose type is yet to be inferred has null's.
+
+        Unless `found` is `complete`, a column that has a type may lie in a file that was not looked into.
+        """
         names = list(_names("columns", self.columns) or found)
         types, defaults = (_by_name(name, getattr(self, name), names, found) for name in ("types", "defaults"))
         columns = []
@@ -76,7 +80,7 @@ class Options:
                 default = None if required else np.array(default, object).item()
             if isinstance(default, np.number | np.bool_):
                 given, default = default.dtype if given is None else given, default.item()
-            if name not in found and default is None:
+            if name not in found and default is None and (complete or given is None):
                 raise ValueError(f"columns has {name!r}, but the files have only {list(found)}")
             column = Column(name, pa.null(), encoding, na_values=self.markers(), default=default, required=required)
             columns.append(column if given is None else declare(column, given))

@@ -1,29 +1,29 @@
 """CSV and TSV files as a source.
 
-The first file that has a line is the model: it gives the delimiter and the columns' names. Types come from the first
-rows of a few files. Any other file is first looked into when one of its blocks is read.
+The first file that has a line is the model: it gives the delimiter and the first columns. Other files' headers may add
+columns. Types come from the first rows of a few files, and are widened to fit all of small data. Among very many files,
+most are first looked into when one of their blocks is read.
 """
 
 from __future__ import annotations
 
 import codecs
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from itertools import chain
+from contextlib import closing, suppress
 
 import numpy as np
-import pyarrow as pa
 
 from raydata_feed.errors import DOTS, DataError, Option, message_of
-from raydata_feed.formats.csv.columns import BYTES, Ambiguous, Column, Inference
-from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
 from raydata_feed.formats.csv.framing import CsvFraming, Dialect, Head
+from raydata_feed.formats.csv.headers import mismatch, too_late
 from raydata_feed.formats.csv.layout import Layout, Unclear
 from raydata_feed.formats.csv.options import Options
+from raydata_feed.formats.csv.sampling import LaidOut, Refusal, Sampler
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import FAR, Records
 from raydata_feed.formats.records.source import Decoded, RecordSource
+from raydata_feed.formats.records.survey import is_small, survey
 from raydata_feed.formats.source import Shards
 from raydata_feed.ordering import CSV_SAMPLE_BYTES, CSV_SAMPLE_FILES, CSV_SAMPLE_LINES
 from raydata_feed.storage.base import Ints
@@ -32,6 +32,7 @@ from raydata_feed.storage.listing import Paths
 from raydata_feed.storage.tuning import tuning_of
 
 _LAYOUT_BYTES, _HEAD_STEP = 16 << 10, 16 << 10
+_HEADER_FILES = 256  # up to this many files, all headers are read at the start even if the data is large
 _EMPTY_LINES = 2_000_000  # in a head
 _NUMBERED_BYTES = 256 << 10  # a skipped record past this offset gets no line number, which would cost a scan each
 
@@ -45,6 +46,12 @@ class CsvSource(RecordSource):
         self._layouts: dict[int, Layout] = {}
         framing = CsvFraming(self._dialect, tuning=tuning_of(paths))
         super().__init__(paths, framing, on_error=on_error, key_column=key_column, scan=options.scan)
+        whole = (lambda: map(self._laid_out, survey(self))) if is_small(self) else None
+        try:
+            self._decoder = self._sampler.decoder(self._sample, whole)
+        except Refusal as refusal:
+            raise self._error_with_line(*refusal.args) from None
+        del self._sample  # which readers have no use for
         self.set_columns(self._decoder.schema)
 
     def prepare(self) -> None:
@@ -57,12 +64,13 @@ class CsvSource(RecordSource):
         # A file that starts with the same bytes has the same layout.
         start = head.data[: self._model.body]
         self._start = start if self._model.header and start.endswith(b"\n") else None
-        self._selected = self._options.select(self._model.names, self._rules.encoding)
         heads = {first: head} if head.data else {}
         heads |= {shard: self._read_head(shard, size) for shard in chosen if shard != first}
         self._layouts = {shard: self._layout(shard, head) for shard, head in heads.items()}
+        self._find_columns(filled, heads)
         sample = self._sample_records(heads)
-        self._decoder = Decoder(self._dialect, self._infer(sample))
+        self._sampler = Sampler(self._options, self._dialect, self._rules.encoding, self._selected, self._found)
+        self._sample = self._laid_out(sample)
         ended = np.isin(sample.data[sample.stops - 1], list(b"\r\n"))
         multiline = _line_ends(sample.data.tobytes()) > int(ended.sum())
         self.framing = CsvFraming(self._dialect, multiline, self.storage.tuning)
@@ -166,7 +174,6 @@ class CsvSource(RecordSource):
             raise DataError(self.framing.explain(head.data, 0, 0), self.storage.paths[shard])
 
     def _layout(self, shard: int, head: Head) -> Layout:
-        """A file whose columns differ is whole, so that is an error even where damage is skipped."""
         if self._start and head.data.startswith(self._start):
             return self._model
         try:
@@ -176,17 +183,36 @@ class CsvSource(RecordSource):
         if layout is None:
             self._check_line_limit(shard, head)
             return self._model._replace(body=len(head.data))
-        names = set(layout.names)
-        lacking = [column.name for column in self._selected if column.name not in names and column.default is None]
-        new = [] if self._options.columns is not None else sorted(names - set(self._model.names))
-        if lacking or new or names.isdisjoint(self._model.names):
-            fault = f"lacks the columns {lacking}" if lacking else f"has the new columns {new or sorted(names)}"
-            cause = f"the file {fault}: its header is {list(layout.names)}, but the first file's is "
-            cause += f"{list(self._model.names)}; choose the columns that they share with " + Option("columns")
-            cause += ", give " + Option("defaults") + " for those that some lack, "
-            cause += "and save all files with the same delimiter"
-            raise self._error_with_line(shard, cause, max(layout.body - len(layout.header) - 1, 0))
         return self._model if layout == self._model else layout
+
+    def _find_columns(self, filled: Ints, heads: dict[int, Head]) -> None:
+        """Takes the columns from all headers, if the files are few. A file that adds a column joins `heads`."""
+        if len(filled) <= _HEADER_FILES or is_small(self):
+            for shard in self._unlike_model(filled):
+                with suppress(DataError):  # it is raised when the file is read
+                    self._layouts[shard] = self._layout(shard, self._read_head(shard, _LAYOUT_BYTES))
+        found = dict.fromkeys(self._model.names)
+        others = {shard: layout for shard, layout in sorted(self._layouts.items()) if layout is not self._model}
+        for shard, layout in others.items():
+            if shard not in heads and not found.keys() >= set(layout.names):
+                heads[shard] = self._read_head(shard, _LAYOUT_BYTES)
+            found |= dict.fromkeys(layout.names)
+        self._found = list(found)
+        self._selected = self._options.select(self._found, self._rules.encoding, len(self._layouts) >= len(filled))
+        for shard, layout in others.items():
+            self._check_columns(shard, layout)
+
+    def _check_columns(self, shard: int, layout: Layout) -> None:
+        """A file whose columns differ is whole, so that is an error even where damage is skipped."""
+        cause = mismatch(layout.names, self._model.names, self._selected, self._options.columns)
+        found = set(self._found) if self._options.columns is None else set(layout.names)
+        late = [name for name in layout.names if name not in found]
+        if late and not cause:
+            records = self._sample_records({shard: self._read_head(shard, _LAYOUT_BYTES)})
+            texts = self._sampler.texts([(records, [layout], np.zeros_like(records.shards))], late)
+            cause = too_late(self._sampler.type_names(texts), self._selected)
+        if cause:
+            raise self._error_with_line(shard, cause, max(layout.body - len(layout.header) - 1, 0))
 
     def _layouts_of(self, shards: Ints) -> tuple[list[Layout], Ints]:
         """The distinct layouts of these records' files, and which each record has."""
@@ -202,12 +228,22 @@ class CsvSource(RecordSource):
 
     def _look_into(self, shards: Ints) -> None:
         self.compressions.check(shards)
+        for shard in self._unlike_model(shards):
+            layout = self._layout(shard, self._read_head(shard, _LAYOUT_BYTES))
+            self._check_columns(shard, layout)
+            self._layouts[shard] = layout
+
+    def _unlike_model(self, shards: Ints) -> Iterator[int]:
+        """Gives the model's layout to the files that start as it does, and yields the others that have none yet."""
+        shards = np.array([shard for shard in shards.tolist() if shard not in self._layouts], np.int64)
         if self._start and len(plain := shards[~self.shards.streamed[shards]]):
             same = self.storage.read_heads(plain, len(self._start)) == np.frombuffer(self._start, np.uint8)
             self._layouts.update(dict.fromkeys(plain[same.all(axis=1)].tolist(), self._model))
-        for shard in shards.tolist():
-            if shard not in self._layouts:
-                self._layouts[shard] = self._layout(shard, self._read_head(shard, _LAYOUT_BYTES))
+        rest = np.array([shard for shard in shards.tolist() if shard not in self._layouts], np.int64)
+        for start in range(0, len(rest), _HEADER_FILES):
+            group = rest[start : start + _HEADER_FILES]
+            with self.storage.holding(group, np.zeros_like(group), np.full_like(group, 2 * _HEAD_STEP)):
+                yield from group.tolist()
 
     def _sample_records(self, heads: dict[int, Head]) -> Records:
         parts, columns, base = [], [np.zeros((4, 0), np.int64)], 0
@@ -220,23 +256,8 @@ class CsvSource(RecordSource):
         data = np.frombuffer(b"".join(parts), np.uint8)
         return Records(data, starts, stops, np.zeros(len(starts), np.bool_), shards, offsets)
 
-    def _infer(self, sample: Records) -> list[Column]:
-        options, encoding, chosen = self._options, self._rules.encoding, {column.name for column in self._selected}
-        markers = options.markers()
-        others = [
-            Column(name, pa.null(), encoding, na_values=markers) for name in self._model.names if name not in chosen
-        ]
-        raw = Decoder(self._dialect, [Column(column.name, BYTES, encoding) for column in chain(self._selected, others)])
-        rows, errors, omitted, _ = raw.decode(sample, *self._layouts_of(sample.shards))
-        texts = dict(zip(rows.schema.names, rows.columns, strict=True))
-        inference = Inference(texts, chr(self._dialect.delimiter), options.decimal, options.thousands)
-        try:
-            return inference.settle(self._selected, others)
-        except Ambiguous as ambiguous:
-            cause, row = ambiguous.args
-            left_out = [index for index, _ in errors] + ([] if omitted is None else omitted.tolist())
-            record = np.delete(np.arange(len(sample.starts)), np.array(left_out, np.int64))[row]
-            raise self._error_with_line(int(sample.shards[record]), cause, int(sample.offsets[record])) from None
+    def _laid_out(self, records: Records) -> LaidOut:
+        return records, *self._layouts_of(records.shards)
 
 
 def _line_ends(data: bytes) -> int:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import _native
-from raydata_feed.errors import Option, Placeholder
+from raydata_feed.errors import Option
 from raydata_feed.formats.tfrecord.example_encoding import encode_feature, message_class
 from raydata_feed.formats.tfrecord.features import Feature, FixedLen, VarLen
 
@@ -21,8 +21,14 @@ _READ_RAW = "; pass " + Option("raw", True) + " to read the records as bytes"
 MALFORMED_MESSAGE = f"{_NOT_AN_EXAMPLE} (as one, it is a malformed protobuf message)" + _READ_RAW
 FOREIGN_MESSAGE = f"{_NOT_AN_EXAMPLE} (it looks like another kind of protobuf message)" + _READ_RAW
 
-_TYPES = {"int64": pa.int64(), "float32": pa.float32(), "bytes": pa.large_binary(), "str": pa.large_string()}
-_KINDS = {"bytes": 1, "str": 1, "float32": 2, "int64": 3}
+_TYPES = {
+    "int64": pa.int64(),
+    "float32": pa.float32(),
+    "number": pa.float32(),
+    "bytes": pa.large_binary(),
+    "str": pa.large_string(),
+}
+_KINDS = {"bytes": 1, "str": 1, "float32": 2, "int64": 3, "number": 4}
 _DTYPES = {1: "bytes", 2: "float32", 3: "int64"}
 _KEYS_SHOWN = 8
 
@@ -63,7 +69,8 @@ class ExampleParser:
     """Parses records into one column a feature: `features` in their order, then `sequence_features` in theirs.
 
     A feature list whose name is also in `features` gives the column `<name>_list`. `exhaustive` is for inferred
-    features: a record with any other key is then an error. A parser can be pickled, and used by many threads at once.
+    features: a record with any other key is then an error, and errors leave the fix to the caller. A parser can be
+    pickled, and used by many threads at once.
     """
 
     def __init__(
@@ -106,6 +113,17 @@ class ExampleParser:
             raise errors[0]
         return self._assemble(count, iter(buffers), iter(places)), errors
 
+    def misfits(self, data: Any, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[int]:
+        """The index of one record for each way in which Examples among these differ from the features."""
+        starts, stops = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(stops, np.int64)
+        *_, faults = _native.parse_examples(self._plan, data, starts, stops, self.exhaustive, True, pa.allocate_buffer)
+        ways = {
+            (problem, key, listed, found if problem == _Problem.WRONG_KIND else 0): index
+            for index, problem, key, listed, found, _ in faults
+            if problem not in (_Problem.MALFORMED, _Problem.FOREIGN)
+        }
+        return sorted(ways.values())
+
     def _assemble(self, count: int, buffers: Iterator[pa.Buffer], places: Iterator[int]) -> pa.RecordBatch:
         wrap, cut = pa.Array.from_buffers, next(buffers).slice
         if not self._columns:
@@ -127,12 +145,8 @@ class ExampleParser:
             return MALFORMED_MESSAGE if problem == _Problem.MALFORMED else FOREIGN_MESSAGE
         name = key.decode()
         subject = f"feature list {name!r}" if listed else f"feature {name!r}"
-        argument = "sequence_features" if listed else "features"
         if problem == _Problem.UNEXPECTED:
-            return (
-                f"{subject} is not among the features that were inferred from the first records; "
-                "pass " + Option(argument) + " with every feature to read"
-            )
+            return f"{subject} is not among the features that were inferred from other records"
         feature = (self.sequence_features if listed else self.features)[name]
         if element >= 0:
             subject = f"element {element} of {subject}"
@@ -148,8 +162,7 @@ class ExampleParser:
         else:
             finding, fix = "is not valid UTF-8", 'use the dtype "bytes"'
         if self.exhaustive:
-            every = Option(argument, {name: Placeholder("..., ...")}) + f" with every feature to read, and {fix}"
-            return f"{subject} " + finding + f", but was inferred from the first records as {feature}; pass " + every
+            return f"{subject} " + finding + f", but was inferred from other records as {feature}"
         return f"{subject} " + finding + f", but is declared as {feature}; {fix}"
 
 

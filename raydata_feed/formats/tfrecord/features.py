@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-DTYPES = ("int64", "float32", "bytes", "str")
+DTYPES = ("int64", "float32", "number", "bytes", "str")
 MOST_VALUES = 2**31 - 1  # Arrow's limit for a fixed-size list, and more than a protobuf message holds
 FLOAT32_OVERFLOW = 2**128 - 2**103  # the least magnitude that rounds to infinity
 
@@ -18,10 +18,10 @@ FLOAT32_OVERFLOW = 2**128 - 2**103  # the least magnitude that rounds to infinit
 class FixedLen:
     """A feature with the same number of values in every record.
 
-    `dtype` is "int64", "float32", "bytes" or "str" (bytes that must be UTF-8). A record without the feature takes
-    `default`, which is one value or has the feature's shape. With `nullable=True` such a record has a missing value
-    instead. With neither, it is an error. In a feature list this holds for each element, and either one also lets the
-    whole list be absent, which reads as an empty list.
+    `dtype` is "int64", "float32", "number" (float32, which some records may store as integers), "bytes" or "str" (bytes
+    that must be UTF-8). A record without the feature takes `default`, which is one value or has the feature's shape.
+    With `nullable=True` such a record has a missing value instead. With neither, it is an error. In a feature list this
+    holds for each element, and either one also lets the whole list be absent, which reads as an empty list.
     """
 
     dtype: str
@@ -70,7 +70,7 @@ Feature: TypeAlias = FixedLen | VarLen
 def _check_dtype(dtype: object) -> None:
     if not isinstance(dtype, str) or dtype not in DTYPES:
         error = ValueError if isinstance(dtype, str) else TypeError
-        raise error(f'dtype is {dtype!r}, but a feature\'s dtype is "int64", "float32", "bytes" or "str"')
+        raise error(f'dtype is {dtype!r}, but a feature\'s dtype is "int64", "float32", "number", "bytes" or "str"')
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
@@ -103,7 +103,7 @@ def _checked_value(value: object, dtype: str) -> object:
         if not -(2**63) <= value < 2**63:
             raise ValueError(f"default {value} does not fit in int64")
         return int(value)
-    if dtype == "float32" and isinstance(value, int | float):
+    if dtype in ("float32", "number") and isinstance(value, int | float):
         if FLOAT32_OVERFLOW <= abs(value) < math.inf:
             raise ValueError(f"default {value} does not fit in float32")
         return float(value)

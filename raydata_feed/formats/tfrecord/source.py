@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 
 from raydata_feed.checks import boolean
-from raydata_feed.errors import Option
+from raydata_feed.errors import OR_SKIP, Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
 from raydata_feed.formats.records.source import Decoded, RecordSource
+from raydata_feed.formats.records.survey import is_small, survey
 from raydata_feed.formats.tfrecord.example import ExampleParser, RecordError
-from raydata_feed.formats.tfrecord.example_inference import infer_parser
+from raydata_feed.formats.tfrecord.example_inference import Tally, lenient, tally_of
 from raydata_feed.formats.tfrecord.features import Feature
 from raydata_feed.formats.tfrecord.framing import HEADER, TRAILER, TFRecordFraming
 from raydata_feed.storage.listing import Paths
 
+_KEPT_FIXES = 1024
 _RAW = pa.schema([("record", pa.large_binary())])
 
 
 class TFRecordSource(RecordSource):
-    """Features are inferred from the first records of a few files unless given. `raw` gives the column `record`."""
+    """Unless they are given, features are inferred: from all of small data, or the first records of a few files.
+
+    `raw` gives the column `record`.
+    """
 
     kind = "read_tfrecord"
 
@@ -49,7 +57,10 @@ class TFRecordSource(RecordSource):
             )
         super().__init__(paths, TFRecordFraming(), on_error=on_error, key_column=key_column, scan=scan)
         if not raw and not declared:
-            self.parser = self._infer()
+            self._tally = self._sample_tally()
+            self.parser = self._widened() if is_small(self) else self._tally.parser()
+            self._lenient = lenient(self.parser)
+            self._fixes: dict[str, str] = {}  # by cause
         self.set_columns(self.parser.schema if self.parser else _RAW)
 
     def decode(self, records: Records) -> Decoded:
@@ -57,12 +68,52 @@ class TFRecordSource(RecordSource):
         if self.parser is None:
             return Decoded(pa.RecordBatch.from_arrays([binary_column(records.data, starts, stops)], schema=_RAW))
         rows, errors = self.parser.parse(records.data, starts, stops, skip=True)
-        return Decoded(rows, [(error.index, error.cause) for error in errors])
+        if not errors or not self.parser.exhaustive:
+            return Decoded(rows, [(error.index, error.cause) for error in errors])
+        # Not from the start, since columns that may have gaps cost time and memory.
+        rows, errors = self._lenient.parse(records.data, starts, stops, skip=True)
+        return Decoded(rows, [(error.index, self._with_fix(error, records)) for error in errors])
 
-    def _infer(self) -> ExampleParser:
-        records = self.first_records()
-        bounds = zip(records.starts.tolist(), records.stops.tolist(), strict=True)
+    def _with_fix(self, error: RecordError, records: Records) -> str:
+        """The cause of a record that differs from the inferred features, and the features that would read it."""
+        if (known := self._fixes.get(error.cause)) is not None:
+            return known
+        tally, payload = copy.deepcopy(self._tally), _payload(records, error.index)
         try:
-            return infer_parser([records.data[start + HEADER : stop - TRAILER].tobytes() for start, stop in bounds])
+            tally.add(payload)
+        except RecordError:
+            return error.cause
+        wider = tally.parser()
+        if wider.misfits(payload, np.array([0]), np.array([len(payload)])):
+            fix = "; no one dtype holds both, so leave the feature out of " + Option("features") + OR_SKIP
+        else:
+            fix = "; pass " + Option("features", wider.features)
+            if wider.sequence_features:
+                fix += " and " + Option("sequence_features", wider.sequence_features)
+        if len(self._fixes) < _KEPT_FIXES:
+            self._fixes[error.cause] = error.cause + fix
+        return error.cause + fix
+
+    def _widened(self) -> ExampleParser:
+        """Tallies the records that the sample's features do not fit, until the features change no more."""
+        parser = self._tally.parser()
+        for records in survey(self):
+            while misfits := parser.misfits(records.data, records.starts + HEADER, records.stops - TRAILER):
+                for index in misfits:
+                    with suppress(RecordError):  # it is reported when it is read
+                        self._tally.add(_payload(records, index))
+                before, parser = parser, self._tally.parser()
+                if (parser.features, parser.sequence_features) == (before.features, before.sequence_features):
+                    break
+        return parser
+
+    def _sample_tally(self) -> Tally:
+        records = self.first_records()
+        try:
+            return tally_of([_payload(records, index) for index in range(len(records.starts))])
         except RecordError as error:
             raise self.error(int(records.shards[error.index]), int(records.offsets[error.index]), error.cause) from None
+
+
+def _payload(records: Records, index: int) -> bytes:
+    return records.data[records.starts[index] + HEADER : records.stops[index] - TRAILER].tobytes()

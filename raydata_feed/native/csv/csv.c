@@ -34,8 +34,8 @@ static int to_column(PyObject *object, void *out) {
 static int to_layout(PyObject *object, CsvLayout *layout, int64_t columns) {
     Text targets;
     long long width, most, body;
-    if (!PyArg_ParseTuple(object, "O&LLLpO&", to_text, &targets, &width, &most, &body, &layout->trim, to_text,
-                          &layout->header))
+    if (!PyArg_ParseTuple(object, "O&LLLpO&p", to_text, &targets, &width, &most, &body, &layout->trim, to_text,
+                          &layout->header, &layout->doubts_quotes))
         return 0;
     layout->targets = (const int32_t *)targets.at, layout->count = targets.size / 4;
     layout->width = width, layout->most = most, layout->body = body;

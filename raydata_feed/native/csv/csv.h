@@ -64,7 +64,7 @@ int csv_convert(const CsvColumn *column, Place p, Place end, void *out);
 
 /* csv_rows.c */
 
-enum { CSV_ROW, CSV_NO_ROW, CSV_UNCLOSED, CSV_AFTER_QUOTE, CSV_FIELD_COUNT, CSV_MISFIT };
+enum { CSV_ROW, CSV_NO_ROW, CSV_UNCLOSED, CSV_AFTER_QUOTE, CSV_FIELD_COUNT, CSV_MISFIT, CSV_HOLDS_ROWS };
 
 typedef struct {
     Place start, stop;
@@ -77,7 +77,8 @@ typedef struct {
     int64_t most; /* fields in a record; those past `width` must be empty */
     int64_t body; /* the offset of the first record that can be a row */
     int trim;
-    Text header; /* which is no row where it comes again */
+    Text header;       /* which is no row where it comes again */
+    int doubts_quotes; /* whether a record is a fault if its lines would be rows with quotes as plain text */
 } CsvLayout;
 
 typedef struct {

@@ -44,6 +44,13 @@ static void leave_missing(CsvTable *table, int32_t target) {
     memset(column->values + table->rows * column->size, 0, column->size);
 }
 
+/* Stores 17.0 or 17.00 in a column that was inferred as integers. Three zeros may be a thousand. */
+static int store_whole(const CsvColumn *column, Place p, Place end, void *out) {
+    Place point = column->inferred && column->kind == CSV_INT ? memchr(p, column->decimal, end - p) : NULL;
+    return point && end - point <= 3 && point[end - point > 1] == '0' && end[-1] == '0' &&
+           csv_convert(column, p, point, out);
+}
+
 static int store(CsvTable *table, const CsvLayout *layout, int32_t target, CsvField field) {
     const CsvColumn *column = table->columns + target;
     void *out = column->values + table->rows * column->size;
@@ -53,7 +60,37 @@ static int store(CsvTable *table, const CsvLayout *layout, int32_t target, CsvFi
         int64_t start = field.start - table->data, place[] = {field.quoted ? ~start : start, field.stop - field.start};
         memcpy(out, place, sizeof place);
     }
-    return csv_convert(column, field.start, field.stop, out);
+    return csv_convert(column, field.start, field.stop, out) || store_whole(column, field.start, field.stop, out);
+}
+
+/* Whether a line would be a row if quotes were plain text: it has a row's fields, and no word where a number goes. */
+static int passes_for_row(const CsvTable *table, const CsvLayout *layout, Place p, Place end) {
+    const int delimiter = table->dialect.delimiter;
+    for (int64_t i = 0; i < layout->most; i++) {
+        Place stop = memchr(p, delimiter, end - p);
+        CsvField field = {p, stop ? stop : end, 0};
+        if (i && delimiter == ',' && !layout->trim && p < end && *p == ' ') return 0; /* a comma in prose */
+        trim(table->dialect, &field);
+        const CsvColumn *column = i < layout->width && layout->targets[i] >= 0 ? table->columns + layout->targets[i] : NULL;
+        if (column && column->kind <= CSV_FLOAT && !csv_is_missing(column, field.start, field.stop) &&
+            (field.start == field.stop || (unsigned)(field.stop[-1] - '0') > 9))
+            return 0;
+        if (!stop) return i + 1 >= layout->width;
+        p = stop + 1;
+    }
+    return 0;
+}
+
+/* Whether a record with this quoted field may as well be several rows, two of which have a stray quote. */
+static int holds_rows(const CsvTable *table, const CsvLayout *layout, CsvField field, Place p, Place end) {
+    int64_t size = field.stop - field.start;
+    if (!memchr(field.start, table->dialect.delimiter, size)) return 0;
+    if (!memchr(field.start, '\n', size) && !memchr(field.start, '\r', size)) return 0;
+    for (Place stop; p < end; p = stop + 1) {
+        for (stop = p; stop < end && !is_newline(*stop);) stop++;
+        if (stop > p && !passes_for_row(table, layout, p, stop)) return 0;
+    }
+    return 1;
 }
 
 /* Stores plain numbers from field `*index` on, and returns where the first other field starts, or `end` + 1. */
@@ -75,6 +112,7 @@ static int store_fields(CsvTable *table, const CsvLayout *layout, Place p, Place
     const int64_t row = table->rows, width = layout->width;
     int32_t misfit = -1; /* it is told last, since a wrong number of fields would be its cause */
     const int roomy = p - table->data >= PLAIN_REACH && table->data_end - end >= PLAIN_REACH;
+    const Place record = p;
     int64_t i = 0;
     for (;; p++) {
         if (roomy) p = store_plain(table, layout, p, end, &i);
@@ -93,6 +131,8 @@ static int store_fields(CsvTable *table, const CsvLayout *layout, Place p, Place
             CsvField field;
             Place at = p;
             int fault = csv_field(dialect, &at, end, &field);
+            if (!fault && field.quoted && layout->doubts_quotes && holds_rows(table, layout, field, record, end))
+                fault = CSV_HOLDS_ROWS;
             if (fault) return *index = (int32_t)i, fault;
             p = at;
             if (i >= width) {

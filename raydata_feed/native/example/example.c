@@ -33,11 +33,14 @@ static bool read_plan(PyObject *plan, Parser *parser) {
         PyObject *item = PyTuple_GetItem(plan, (Py_ssize_t)i);
         if (!PyArg_ParseTuple(item, "SiLSpppp", &key, &kind, &length, &fallback, &listed, &text, &nullable, &direct))
             return false;
+        bool takes_integers = kind == NUMBER;
+        if (takes_integers) kind = FLOAT;
         bool is_number = length == 1 && !listed && kind != BYTES;
         if (kind < BYTES || kind > INT64 || (nullable && length != 1) || (direct && !is_number))
             return PyErr_Format(PyExc_ValueError, "column %zu of the plan is invalid", i);
         column->feature =
             (Feature){.kind = kind, .length = length, .listed = listed, .text = text, .nullable = nullable};
+        column->feature.takes_integers = takes_integers;
         if (!bytes_span(key, &column->feature.key) || !bytes_span(fallback, &column->feature.fallback)) return false;
         if (direct || (kind == BYTES && length == 1 && !listed)) column->single = kind;
     }

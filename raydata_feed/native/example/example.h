@@ -14,6 +14,7 @@
 
 /* Kinds are Feature's field numbers. Kinds and problems have the same values in formats/tfrecord/example.py. */
 typedef enum { UNSET, BYTES, FLOAT, INT64 } Kind;
+enum { NUMBER = INT64 + 1 }; /* in a plan: FLOAT that takes integers */
 typedef enum { FINE, MALFORMED, FOREIGN, UNEXPECTED, MISSING, WRONG_KIND, WRONG_SIZE, NOT_UTF8 } Problem;
 
 typedef struct {
@@ -44,6 +45,7 @@ typedef struct {
     int64_t length; /* values a cell, or -1 for any number */
     Span fallback;  /* the default, as a Feature; empty if there is none */
     bool listed, text, nullable;
+    bool takes_integers; /* for FLOAT: whether integers are read too, where a float holds them exactly */
 } Feature;
 
 typedef struct {

@@ -4,8 +4,23 @@
 typedef struct {
     Extent start;
     Kind kind;
-    bool not_utf8;
+    bool not_utf8, inexact;
 } Cell;
+
+/* Appends varints, which have been checked, as floats. */
+static void put_as_floats(Span body, Cell *cell, Sink *sink) {
+    while (body.at < body.end) {
+        uint64_t bits = 0;
+        for (int shift = 0, more = 1; more && body.at < body.end; shift += 7) {
+            if (shift < 64) bits |= (uint64_t)(*body.at & 127) << shift;
+            more = *body.at++ >> 7;
+        }
+        float value = (float)(int64_t)bits;
+        cell->inexact |= value >= 0x1p63f || (int64_t)value != (int64_t)bits;
+        if (fits(sink, 1)) memcpy(sink->data + 4 * sink->at.values, &value, 4);
+        sink->at.values++;
+    }
+}
 
 /* Values of a kind that the feature does not have are checked, and nothing else. */
 INLINE bool read_list(const Feature *feature, Span list, Cell *cell, Sink *sink) {
@@ -17,6 +32,10 @@ INLINE bool read_list(const Feature *feature, Span list, Cell *cell, Sink *sink)
         if (cell->kind == INT64 && (delimited || tag == TAG(1, VARINT))) {
             int64_t count = count_varints(body);
             if (count < 0) return false;
+            if (feature->takes_integers) {
+                put_as_floats(body, cell, sink);
+                continue;
+            }
             if (wanted && fits(sink, count)) decode_varints(body, (int64_t *)sink->data + sink->at.values, count);
             sink->at.values += count;
         } else if (cell->kind == FLOAT && (delimited || tag == TAG(1, FIXED32))) {
@@ -41,7 +60,7 @@ static bool merge_feature(const Feature *feature, Span message, Cell *cell, Sink
         if (tag >> 3 != cell->kind) {
             sink->at = cell->start;
             cell->kind = (Kind)(tag >> 3);
-            cell->not_utf8 = false;
+            cell->not_utf8 = cell->inexact = false;
         }
         if (!read_list(feature, list, cell, sink)) return false;
     }
@@ -63,7 +82,7 @@ INLINE Problem finish_cell(const Feature *feature, Cell *cell, Sink *sink, Fault
     if (cell->kind == UNSET) {
         if (feature->nullable) put_placeholder(feature->kind, sink);
         else if (feature->length >= 0) return MISSING;
-    } else if (cell->kind != feature->kind) {
+    } else if (cell->kind != feature->kind && !(cell->kind == INT64 && feature->takes_integers && !cell->inexact)) {
         fault->found = cell->kind;
         return WRONG_KIND;
     } else if (feature->length >= 0 && sink->at.values - cell->start.values != feature->length) {

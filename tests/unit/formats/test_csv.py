@@ -7,33 +7,20 @@ import json
 import random
 import struct
 from decimal import Decimal, localcontext
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from csv_files import columns, read_contents, table
 from fuzz.texts import nearest_float32
 
 import raydata_feed as rf
 
 
-def table(data):
-    with rf.load(data.batch(100_000), epochs=1, format="arrow") as loader:
-        return pa.concat_tables(list(loader))
-
-
 @pytest.fixture
 def read(tmp_path):
-    def read(*contents, **options):
-        paths = [tmp_path / f"{index}.csv" for index in range(len(contents))]
-        for path, content in zip(paths, contents, strict=True):
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return rf.read_csv(paths, **options)
-
-    return read
-
-
-def columns(data):
-    return table(data).to_pydict()
+    return partial(read_contents, tmp_path)
 
 
 def test_adult(samples):
@@ -269,7 +256,7 @@ def test_files_share_one_schema(read):
         "a": [1, 3],
         "b": [2, 0],
     }
-    for other, fault in [("a\n1\n", r"lacks.*'b'"), ("a,b,c\n1,2,3\n", r"new.*'c'"), ("a;b\n1;2\n", "delimiter")]:
+    for other, fault in [("a,c\n1,3\n", r"lacks.*'b'.*new.*'c'"), ("a;b\n1;2\n", "delimiter")]:
         with pytest.raises(rf.DataError, match=r"1\.csv.*" + fault):
             read("a,b\n1,2\n", other, on_error="skip")
 
@@ -297,8 +284,8 @@ def test_files_with_no_rows(read):
         ("17", '"1,234"', "thousands="),
     ],
 )
-def test_a_late_value_that_breaks_the_type(read, usual, late, fix):
-    data = read("text,n\n" + f'"two\r\nlines {"." * 100}",{usual}\n' * 12_000 + f"x,{late}\n")
+def test_a_late_value_that_breaks_the_type_of_large_data(read, usual, late, fix):
+    data = read("text,n\n" + f'"two\r\nlines {"." * 100}",{usual}\n' * 12_000 + f"x,{late}\n", large=True)
     with pytest.raises(rf.DataError, match=r"0\.csv, line 24002.*column 'n'") as caught:
         table(data)
     assert late.strip('"') in caught.value.cause

@@ -12,7 +12,7 @@ from tfrecords import payloads_of
 
 from raydata_feed.formats.tfrecord.example import ExampleParser, RecordError
 from raydata_feed.formats.tfrecord.example_encoding import encode_example
-from raydata_feed.formats.tfrecord.example_inference import infer_parser
+from raydata_feed.formats.tfrecord.example_inference import tally_of
 from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 
 
@@ -67,11 +67,11 @@ def test_sample_files_read_by_inference_or_are_named_as_not_examples(samples):
         payloads = read_records(path)
         if path.name.startswith(("magenta", "nucleus", "ranking")):
             with pytest.raises(RecordError, match=r"not a tf\.train\.Example.*raw=True"):
-                infer_parser(payloads)
+                tally_of(payloads).parser()
             with pytest.raises(RecordError, match=r"not a tf\.train\.Example.*raw=True"):
                 parse(ExampleParser({"relevance": VarLen("int64")}), payloads)
         else:
-            assert assert_agrees(infer_parser(payloads[:1000]), payloads, maps=True) == 0, path.name
+            assert assert_agrees(tally_of(payloads[:1000]).parser(), payloads, maps=True) == 0, path.name
 
 
 def test_arrow_types_and_column_names():

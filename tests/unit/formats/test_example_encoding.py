@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from raydata_feed.formats.tfrecord.example_encoding import encode_example
-from raydata_feed.formats.tfrecord.example_inference import infer_parser
+from raydata_feed.formats.tfrecord.example_inference import tally_of
 
 
 def round_trip(payload):
-    return infer_parser([payload]).parse(payload, np.array([0]), np.array([len(payload)]))[0].to_pylist()[0]
+    return tally_of([payload]).parser().parse(payload, np.array([0]), np.array([len(payload)]))[0].to_pylist()[0]
 
 
 def test_the_bytes_are_the_usual_encoding_with_sorted_keys():

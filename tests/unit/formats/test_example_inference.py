@@ -3,7 +3,7 @@ import pytest
 
 from raydata_feed.formats.tfrecord.example import RecordError
 from raydata_feed.formats.tfrecord.example_encoding import encode_example
-from raydata_feed.formats.tfrecord.example_inference import RECORDS_FOR_A_SHAPE, infer_parser
+from raydata_feed.formats.tfrecord.example_inference import RECORDS_FOR_A_SHAPE, tally_of
 from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
 
 
@@ -25,11 +25,12 @@ def parse_one(parser, payload):
         ([[1, 2]] * RECORDS_FOR_A_SHAPE, FixedLen("int64", 2)),
         ([[1, 2]] * RECORDS_FOR_A_SHAPE + [None], VarLen("int64")),
         ([np.array([], float)] * RECORDS_FOR_A_SHAPE, VarLen("float32")),
-        ([[0.5, 0.5], 1, 2], FixedLen("int64")),
+        ([[0.5, 0.5], 1, 2], VarLen("number")),
+        ([[b"a", b"b"], 1, 2], FixedLen("int64")),
     ],
 )
 def test_what_a_feature_becomes(values, expected):
-    assert infer_parser([encode_example({"v": value}) for value in values]).features == {"v": expected}
+    assert tally_of([encode_example({"v": value}) for value in values]).parser().features == {"v": expected}
 
 
 def test_a_sequence_example_with_a_name_in_both_parts():
@@ -37,7 +38,7 @@ def test_a_sequence_example_with_a_name_in_both_parts():
         encode_example({"z": 1}, {}),
         encode_example({"z": 2, "a": 0.5}, {"z": [[1], [2, 3]]}),
     ]
-    parser = infer_parser(payloads)
+    parser = tally_of(payloads).parser()
     assert parser.schema.names == ["a", "z", "z_list"]
     assert [parse_one(parser, payload) for payload in payloads] == [
         {"a": None, "z": 1, "z_list": []},
@@ -48,16 +49,16 @@ def test_a_sequence_example_with_a_name_in_both_parts():
 @pytest.mark.parametrize(
     ("context", "lists", "cause"),
     [
-        ({"v": 1, "late": 1, "more": b"padding."}, {}, r"feature 'late' is not among.*inferred.*pass features="),
-        ({"v": 1}, {"late": [1]}, r"feature list 'late' is not among.*inferred.*pass sequence_features="),
-        ({"unset": []}, {}, r"'v' is missing.*inferred.*pass features="),
-        ({"v": 0.5}, {}, r"'v' has type float32.*inferred.*pass features="),
-        ({"v": [1, 2]}, {}, r"'v' has 2 values.*inferred.*pass features="),
-        ({"v": 1, "unset": 1}, {}, r"'unset' has type int64.*inferred.*pass features="),
+        ({"v": 1, "late": 1, "more": b"padding."}, {}, r"feature 'late' is not among.*inferred"),
+        ({"v": 1}, {"late": [1]}, r"feature list 'late' is not among.*inferred"),
+        ({"unset": []}, {}, r"'v' is missing.*inferred"),
+        ({"v": 0.5}, {}, r"'v' has type float32.*inferred"),
+        ({"v": [1, 2]}, {}, r"'v' has 2 values.*inferred"),
+        ({"v": 1, "unset": 1}, {}, r"'unset' has type int64.*inferred"),
     ],
 )
 def test_a_record_unlike_the_sample_is_reported(context, lists, cause):
-    parser = infer_parser([encode_example({"v": 1, "unset": []})])
+    parser = tally_of([encode_example({"v": 1, "unset": []})]).parser()
     with pytest.raises(RecordError, match=cause):
         parse_one(parser, encode_example(context, lists))
 
@@ -66,12 +67,12 @@ def test_a_record_unlike_the_sample_is_reported(context, lists, cause):
 def test_records_that_are_not_examples(payload):
     good = encode_example({"v": 1})
     with pytest.raises(RecordError, match="raw=True") as caught:
-        infer_parser([good, payload])
+        tally_of([good, payload]).parser()
     assert caught.value.index == 1
-    parser = infer_parser([good, payload, good])
+    parser = tally_of([good, payload, good]).parser()
     with pytest.raises(RecordError, match="raw=True"):
         parse_one(parser, payload)
 
 
 def test_an_empty_sample_has_no_features():
-    assert infer_parser([]).schema.names == infer_parser([b"", encode_example({})]).schema.names == []
+    assert tally_of([]).parser().schema.names == tally_of([b"", encode_example({})]).parser().schema.names == []
