@@ -49,7 +49,7 @@ def write_tar(path, ids, trap):
 
 
 FORMATS = {
-    "csv": (write_csv, rf.read_csv, lambda row: row["id"], 30_000),
+    "csv": (write_csv, lambda paths, **rest: rf.read_csv(paths, quote='"', **rest), lambda row: row["id"], 30_000),
     "tfrecord": (
         write_tfrecord,
         lambda paths, **options: rf.read_tfrecord(paths, raw=True, **options),
@@ -183,5 +183,5 @@ def test_a_quoted_value_of_a_thousand_lines_in_300_megabytes(tmp_path, monkeypat
     with (tmp_path / "data.csv").open("w") as file:
         file.write("id,text\n")
         file.writelines(f'{id},"start\n{inner}"\n' if id == 200_000 else f"{id},{text}\n" for id in range(count))
-    data = rf.read_csv(as_if_large(tmp_path))
+    data = rf.read_csv(as_if_large(tmp_path), quote='"')
     assert sorted(order(data.shuffle() if shuffle else data)) == list(range(count))

@@ -188,6 +188,7 @@ class CsvSource(RecordSource):
     def _find_columns(self, filled: Ints, heads: dict[int, Head]) -> None:
         """Takes the columns from all headers, if the files are few. A file that adds a column joins `heads`."""
         if len(filled) <= _HEADER_FILES or is_small(self):
+            self.compressions.check(filled)
             for shard in self._unlike_model(filled):
                 with suppress(DataError):  # it is raised when the file is read
                     self._layouts[shard] = self._layout(shard, self._read_head(shard, _LAYOUT_BYTES))

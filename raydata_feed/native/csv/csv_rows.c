@@ -66,12 +66,14 @@ static int store(CsvTable *table, const CsvLayout *layout, int32_t target, CsvFi
 /* Whether a line would be a row if quotes were plain text: it has a row's fields, and no word where a number goes. */
 static int passes_for_row(const CsvTable *table, const CsvLayout *layout, Place p, Place end) {
     const int delimiter = table->dialect.delimiter;
+    if (*p == ',' && delimiter == ',') return 0; /* text that goes on after a line end */
     for (int64_t i = 0; i < layout->most; i++) {
         Place stop = memchr(p, delimiter, end - p);
         CsvField field = {p, stop ? stop : end, 0};
         if (i && delimiter == ',' && !layout->trim && p < end && *p == ' ') return 0; /* a comma in prose */
         trim(table->dialect, &field);
-        const CsvColumn *column = i < layout->width && layout->targets[i] >= 0 ? table->columns + layout->targets[i] : NULL;
+        int32_t target = i < layout->width ? layout->targets[i] : -1;
+        const CsvColumn *column = target < 0 ? NULL : table->columns + target;
         if (column && column->kind <= CSV_FLOAT && !csv_is_missing(column, field.start, field.stop) &&
             (field.start == field.stop || (unsigned)(field.stop[-1] - '0') > 9))
             return 0;
@@ -86,6 +88,8 @@ static int holds_rows(const CsvTable *table, const CsvLayout *layout, CsvField f
     int64_t size = field.stop - field.start;
     if (!memchr(field.start, table->dialect.delimiter, size)) return 0;
     if (!memchr(field.start, '\n', size) && !memchr(field.start, '\r', size)) return 0;
+    /* A quote within the value was doubled, as by a writer that quotes. Only TSV is likelier to have "" as text. */
+    if (table->dialect.delimiter != '\t' && memchr(field.start, table->dialect.quote, size)) return 0;
     for (Place stop; p < end; p = stop + 1) {
         for (stop = p; stop < end && !is_newline(*stop);) stop++;
         if (stop > p && !passes_for_row(table, layout, p, stop)) return 0;

@@ -116,10 +116,11 @@ def test_a_record_that_does_not_parse(tmp_path, always_scan, name, bad, cause):
     assert [str(error) for error in report.errors] == [str(caught.value)]
 
 
-def test_a_feature_that_first_appears_past_the_sample_is_reported(tmp_path):
-    source = TFRecordSource(write(tmp_path / "a", [{"id": 1}] * 2000 + [{"id": 1, "late": 2}]))
+def test_a_feature_that_first_appears_past_the_sample_is_never_dropped(tmp_path):
+    path = write(tmp_path / "a", [{"id": 1}] * 2000 + [{"id": 1, "late": 2}])
+    assert read(TFRecordSource(path))[-2:] == [{"id": 1, "late": None}, {"id": 1, "late": 2}]
     with pytest.raises(DataError, match="'late'"):
-        read(source)
+        read(TFRecordSource(tuned(path, always_scan_bytes=-1)))
 
 
 def test_key_column(tmp_path):
