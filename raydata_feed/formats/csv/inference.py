@@ -75,6 +75,8 @@ class Inference:
 
     def _check_lists(self, columns: Sequence[Column]) -> None:
         """Refuses inferred numbers whose commas may as well separate the items of a list."""
+        if not any(column.inferred for column in columns):
+            return
         marked = [c for c in columns if c.kind <= Kind.FLOAT and self._find(c.name, ",") is not None]
         values = {c.name: {value.strip() for value in _values(self._texts[c.name])} for c in marked}
         shown = any(spelling.shows_decimals(values[c.name]) for c in marked if c.decimal == ",")

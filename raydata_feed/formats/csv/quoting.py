@@ -30,9 +30,10 @@ def doubts_quotes(
     It is not where the sample shows a writer that quotes, except with tabs, which text does not hold by chance.
     Raises `Unclear`, with the index of a record, for a TSV file that has quotes both as text and around a value.
     """
-    data, tabs = sample.data.tobytes(), dialect.delimiter == ord("\t")
-    if dialect.quote not in data:
+    in_headers = sum(layouts[index].header.count(dialect.quote) for index in which[sample.offsets == 0].tolist())
+    if np.count_nonzero(sample.data == dialect.quote) == in_headers:
         return True
+    data, tabs = sample.data.tobytes(), dialect.delimiter == ord("\t")
     raw = Decoder(dialect, [Column(name, BYTES, encoding) for name in names], doubts_quotes=True)
     parsed = raw.parse(sample, layouts, which)
     values = b"".join(array.buffers()[2] for array in raw.arrays(parsed, sample.data))

@@ -66,12 +66,12 @@ static int store(CsvTable *table, const CsvLayout *layout, int32_t target, CsvFi
 /* Whether a line would be a row if quotes were plain text: it has a row's fields, and no word where a number goes. */
 static int passes_for_row(const CsvTable *table, const CsvLayout *layout, Place p, Place end) {
     const int delimiter = table->dialect.delimiter;
-    if (*p == ',' && delimiter == ',') return 0; /* text that goes on after a line end */
     for (int64_t i = 0; i < layout->most; i++) {
         Place stop = memchr(p, delimiter, end - p);
         CsvField field = {p, stop ? stop : end, 0};
         if (i && delimiter == ',' && !layout->trim && p < end && *p == ' ') return 0; /* a comma in prose */
         trim(table->dialect, &field);
+        if (!i && delimiter == ',' && field.start == field.stop) return 0; /* text that goes on after a line end */
         int32_t target = i < layout->width ? layout->targets[i] : -1;
         const CsvColumn *column = target < 0 ? NULL : table->columns + target;
         if (column && column->kind <= CSV_FLOAT && !csv_is_missing(column, field.start, field.stop) &&
