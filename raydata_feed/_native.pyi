@@ -154,6 +154,26 @@ def list_tar_members(
     /,
 ) -> int: ...
 
+# jpeg.c
+def walk_jpeg_scan(
+    data: bytes,
+    bit: int,
+    count: int,
+    tables: NDArray[np.uint16],
+    slots: bytes,
+    first: int,
+    last: int,
+    refining: bool,
+    nonzero: NDArray[np.uint64],
+    /,
+) -> tuple[int, int]:
+    """Passes over up to `count` units of a scan from `bit`. Returns how many are whole, and the bit after the last.
+
+    `data` has no markers or stuffed bytes. `tables` are Huffman look-ups by 16 bits, and `slots` names a DC and an AC
+    table for each block of a unit. The scan holds coefficients `first` to `last`. Where `first` is not 0, `nonzero`
+    has a bit for each coefficient of each block, and is kept up to date.
+    """
+
 # png.c
 def unfilter_png(lines: memoryview, size: int, pixel_bytes: int, out: NDArray[np.uint8], /) -> bool:
     """Undoes the filters of lines of `size` bytes, each after its filter's number. False if one is unknown."""

@@ -84,24 +84,27 @@ class Dataset:
 
     def decode_image(
         self,
-        column: str,
+        column: str | None = None,
         *,
+        mask: str | None = None,
         size: int | tuple[int, int] | None = None,
         crop: str | None = None,
         resize_shorter: int | None = None,
         flip: bool = False,
         channels: int = 3,
         dtype: Any = "uint8",
+        mask_dtype: Any = "uint8",
         seed: int | None = None,
         on_error: OnError = "raise",
     ) -> Dataset:
-        """Replaces JPEG or PNG bytes with an upright array of (height, width, channels). Floats run from 0 to 1.
+        """Replaces encoded images with upright arrays of (height, width, channels). Floats run from 0 to 1.
 
         `size` is (height, width); without it the column is ragged. ImageNet's training crop is `size=224,
         crop="random", flip=True`, and its evaluation crop is `size=224, crop="center", resize_shorter=256`.
+        `mask` names a column of segmentation masks. Each becomes its classes, as (height, width), cut like its image.
         """
         cropping = Cropping.checked(size, crop, resize_shorter)
-        return self._then(DecodeImage(column, cropping, flip, channels, dtype, seed, on_error))
+        return self._then(DecodeImage(column, cropping, flip, channels, dtype, seed, on_error, mask, mask_dtype))
 
     @property
     def classes(self) -> list[str]:

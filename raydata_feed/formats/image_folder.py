@@ -33,7 +33,7 @@ _SIGNATURES = {
     "GIF": rb"GIF8[79]a",
     "BMP": rb"BM.{4}\0{4}",
     "WebP": rb"RIFF.{4}WEBP",
-    "TIFF": rb"II\*\0|MM\0\*",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
     "HEIF": rb".{4}ftyp(?:hei[cx]|mif1)",
     "AVIF": rb".{4}ftypavi[fs]",
 }

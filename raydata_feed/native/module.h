@@ -14,6 +14,7 @@ extern PyMethodDef tar_methods[];
 extern PyMethodDef padding_methods[];
 extern PyMethodDef parquet_methods[];
 extern PyMethodDef png_methods[];
+extern PyMethodDef jpeg_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
 extern PyMethodDef values_methods[];

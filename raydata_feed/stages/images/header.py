@@ -1,4 +1,4 @@
-"""What is known of an image before its pixels are decoded."""
+"""What the image formats have in common: the interface, the limits on size, and steps that several of them take."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import struct
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Pixels: TypeAlias = NDArray[Any]  # uint8 or uint16; (height, width) for grey, else RGB or RGBA on a third axis
@@ -28,6 +29,14 @@ class Encoded(ABC):
     @abstractmethod
     def decode(self, shrink: float) -> Pixels:
         """The pixels. The caller will make both sides `shrink` times smaller, and any part of that may be done here."""
+
+    def stored(self) -> Pixels:
+        """As `decode`, but a palette's indices are not looked up, and grey values are not scaled."""
+        return self.decode(1)
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
 
 
 def check_size(height: int, width: int, what: str = "the image has") -> None:
@@ -53,3 +62,23 @@ def exif_orientation(tiff: memoryview) -> int:
     except struct.error:
         pass
     return 1
+
+
+def unpacked(lines: Pixels, depth: int, count: int) -> Pixels:
+    """The first `count` values of `depth` bits, up to 8, in each line of bytes."""
+    if depth == 8:
+        return lines
+    shifts = np.arange(8 - depth, -1, -depth).astype(np.uint8)
+    return (lines[..., None] >> shifts).reshape(len(lines), -1)[:, :count] & ((1 << depth) - 1)
+
+
+def looked_up(indices: Pixels, palette: Pixels, format: str) -> Pixels:
+    if int(indices.max()) >= len(palette):
+        raise BadImage(f"the {format} is damaged (it uses colour {indices.max()}, but its palette has {len(palette)})")
+    return palette.take(indices, axis=0)
+
+
+def from_cmyk(light: Pixels) -> Pixels:
+    """RGB from CMYK in which the highest value is no ink, as a JPEG stores it."""
+    top, wide = np.iinfo(light.dtype).max, light.astype(f"u{2 * light.itemsize}")
+    return ((wide[..., :3] * wide[..., 3:] + top // 2) // top).astype(light.dtype)

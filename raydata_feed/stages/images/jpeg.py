@@ -1,41 +1,45 @@
-"""JPEG, through simplejpeg: it raises on damage, where OpenCV prints a warning and fills the rest with grey."""
+"""JPEG, through simplejpeg, which raises on any warning. Pillow decodes the unusual files that prove to be whole."""
 
 from __future__ import annotations
 
-import re
+import io
 import struct
 
 import numpy as np
 import simplejpeg
+from PIL.JpegImagePlugin import JpegImageFile
 
-from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size, exif_orientation
+from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size, exif_orientation, from_cmyk
+from raydata_feed.stages.images.jpeg_scans import HUFFMAN_FRAMES, Frame, has_all_scans, proved_whole
+from raydata_feed.stages.images.jpeg_segments import FRAMES, PROGRESSIVE, SCAN, segments
 
-_SEGMENT = re.compile(rb"\xff+([^\xff])(..)", re.DOTALL)
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
+_EXIF = 0xE1
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 PLAIN_CHROMA = 1.5  # from this shrink on, the resize smooths the colours about as much as the decoder would
 
 
 class Jpeg(Encoded):
     def __init__(self, data: memoryview):
-        self._data, self._adobe = data, False
-        frame, exif, offset = None, None, 2
-        while (segment := _SEGMENT.match(data, offset)) and (marker := segment[1][0]) != _SCAN:
-            offset = segment.start(2) + int.from_bytes(segment[2])
-            body = data[segment.end() : offset]
-            if marker in _FRAMES and frame is None and len(body) >= 6:
-                frame = struct.unpack_from(">BHHB", body)
+        self._data = data
+        frame, exif, scan = None, None, None
+        for marker, start, stop in segments(data):
+            body = data[start:stop]
+            if marker == SCAN:
+                scan = body
+                break
+            if marker in FRAMES and frame is None and len(body) >= 6:
+                frame, self._process = body, marker
             elif marker == _EXIF and exif is None and bytes(body[:6]) == b"Exif\0\0":
                 exif = body[6:]
-            elif marker == _ADOBE and bytes(body[:5]) == b"Adobe":
-                self._adobe = True
-        if frame is None or segment is None:
+        if frame is None or not scan:
             raise BadImage("the JPEG's header is damaged or cut short")
-        bits, self.height, self.width, self._components = frame
+        bits, self.height, self.width, self._components = struct.unpack_from(">BHHB", frame)
         check_size(self.height, self.width)
         if bits != 8 or self._components not in _SPACES:
             raise BadImage(f"the JPEG has {self._components} channels of {bits} bits, not 1, 3 or 4 channels of 8")
+        several_scans = self._process == PROGRESSIVE or (self._process in HUFFMAN_FRAMES and scan[0] < self._components)
+        if several_scans and not has_all_scans(data, Frame(self._process, frame)):
+            raise BadImage("the JPEG is cut short (it lacks a scan)")
         if exif is not None:
             self.orientation = exif_orientation(exif)
 
@@ -53,11 +57,25 @@ class Jpeg(Encoded):
                 strict=True,
             )
         except ValueError as error:
-            raise BadImage(f"the JPEG is damaged or cut short ({error})") from None
+            if self._process not in HUFFMAN_FRAMES:
+                raise BadImage(f"the JPEG is damaged or cut short ({error})") from None
+            pixels = self._decode_leniently(proved_whole(self._data), factor)
+        else:
+            # A few zeros after a cut can finish the picture with no warning.
+            if self._data[-4:] == b"\0\0\xff\xd9" and self._process in HUFFMAN_FRAMES:
+                proved_whole(self._data)
         # A last row or column that stands for less than half of its pixels would shift the rest if it were kept.
         pixels = pixels[: round(self.height / factor), : round(self.width / factor)]
         if self._components == 4:
-            # Adobe's files store 255 for no ink.
-            light = (pixels if self._adobe else ~pixels).astype(np.uint16)
-            return ((light[..., :3] * light[..., 3:] + 127) // 255).astype(np.uint8)
+            return from_cmyk(pixels)
         return pixels[..., 0] if self._components == 1 else pixels
+
+    def _decode_leniently(self, data: bytes, factor: int) -> Pixels:
+        """The same array as simplejpeg's, for a file that it refuses."""
+        try:
+            image = JpegImageFile(io.BytesIO(data))
+            image.draft(None, (self.width // factor, self.height // factor))
+            pixels = np.atleast_3d(np.asarray(image))
+        except (OSError, SyntaxError, ValueError) as error:
+            raise BadImage(f"the JPEG is damaged ({error})") from None
+        return ~pixels if self._components == 4 else pixels

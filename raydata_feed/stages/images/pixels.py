@@ -2,30 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
 
 from raydata_feed.formats.image_folder import image_type
+from raydata_feed.stages.images.bmp import Bmp
 from raydata_feed.stages.images.crops import Box, Cropping, Cut
+from raydata_feed.stages.images.gif import Gif
 from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size
 from raydata_feed.stages.images.jpeg import Jpeg
 from raydata_feed.stages.images.png import Png
+from raydata_feed.stages.images.tiff import Tiff
+from raydata_feed.stages.images.webp import WebP
 
+_FORMATS: dict[str, Callable[[memoryview], Encoded]] = {
+    "JPEG": Jpeg,
+    "PNG": Png,
+    "WebP": WebP,
+    "GIF": Gif,
+    "BMP": Bmp,
+    "TIFF": Tiff,
+}
 # By EXIF orientation, cv2.flip's code for the image after any transposition.
 _MIRRORS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
-def render(data: memoryview, cropping: Cropping, draws: Sequence[float], channels: int, out: Pixels | None) -> Pixels:
+def opened(data: memoryview) -> Encoded:
+    """The image with its header read. Its format is told by its content."""
+    if not data:
+        raise BadImage("the image is missing or empty")
+    if (format := image_type(data)) in _FORMATS:
+        return _FORMATS[format](data)
+    found = f"the image is in the {format} format" if format else f"the value starts with {bytes(data[:16])!r}"
+    raise BadImage(f"{found}, and only {', '.join(_FORMATS)} can be decoded")
+
+
+def render(image: Encoded, cropping: Cropping, draws: Sequence[float], channels: int, out: Pixels | None) -> Pixels:
     """The cropped image with `channels`, as uint8 or uint16. It is written to `out`, and is `out`, where that fits."""
-    image = _opened(data)
-    turned = image.orientation >= 5
-    height, width = (image.width, image.height) if turned else (image.height, image.width)
+    height, width = image.upright_size
     cut = cropping.cut(height, width, draws)
     check_size(cut.height, cut.width, "resized, the image would have")
     pixels = image.decode(min(cut.source.height / cut.height, cut.source.width / cut.width))
-    if turned:
+    if image.orientation >= 5:
         pixels = cv2.transpose(pixels)
     if image.orientation in _MIRRORS:
         pixels = cv2.flip(pixels, _MIRRORS[image.orientation])
@@ -49,20 +69,6 @@ def finish(pixels: Pixels, flip: bool, out: Pixels) -> None:
         out[...] = (pixels + np.uint32(128)) // 257
     else:
         out[...] = pixels  # free where they are the same memory
-
-
-def _opened(data: memoryview) -> Encoded:
-    match image_type(data):
-        case "JPEG":
-            return Jpeg(data)
-        case "PNG":
-            return Png(data)
-        case None if not data:
-            raise BadImage("the image is missing or empty")
-        case None:
-            raise BadImage(f"the value starts with {bytes(data[:16])!r}, so it is neither a JPEG nor a PNG")
-        case other:
-            raise BadImage(f"the image is in the {other} format, and only JPEG and PNG can be decoded")
 
 
 def _span(box: Box, down: float = 1, across: float = 1) -> tuple[slice, slice]:

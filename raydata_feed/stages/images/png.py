@@ -8,7 +8,15 @@ import zlib
 import numpy as np
 
 from raydata_feed import _native
-from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size, exif_orientation
+from raydata_feed.stages.images.header import (
+    BadImage,
+    Encoded,
+    Pixels,
+    check_size,
+    exif_orientation,
+    looked_up,
+    unpacked,
+)
 
 _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
 _SAMPLES = {_GREY: 1, _RGB: 3, _PALETTE: 1, _GREY_ALPHA: 2, _RGBA: 4}
@@ -33,10 +41,7 @@ class Png(Encoded):
             self.orientation = exif_orientation(memoryview(self._chunks[b"eXIf"]))
 
     def decode(self, shrink: float) -> Pixels:
-        if self._interlaced:
-            samples = self._deinterlaced()
-        else:
-            samples = self._samples(self._inflated(self._size(self.height, self.width)), self.height, self.width)
+        samples = self._all_samples()
         if self._colour == _PALETTE:
             return self._looked_up(samples[..., 0])
         if self._colour == _GREY_ALPHA:
@@ -49,16 +54,23 @@ class Png(Encoded):
             return np.dstack([colours, opaque.astype(pixels.dtype) * np.iinfo(pixels.dtype).max])
         return pixels[..., 0] if self._colour == _GREY else pixels
 
+    def stored(self) -> Pixels:
+        samples = self._all_samples()
+        return samples if self._colour in (_RGB, _RGBA) else samples[..., 0]
+
+    def _all_samples(self) -> Pixels:
+        if self._interlaced:
+            return self._deinterlaced()
+        return self._samples(self._inflated(self._size(self.height, self.width)), self.height, self.width)
+
     def _looked_up(self, indices: Pixels) -> Pixels:
         colours = self._chunks.get(b"PLTE", b"")
         count = len(colours) // 3
-        if int(indices.max()) >= count:
-            raise BadImage(f"the PNG is damaged (it uses colour {indices.max()}, but its palette has {count})")
         palette = np.full((count, 4), 255, np.uint8)
         palette[:, :3] = np.frombuffer(colours, np.uint8, count * 3).reshape(count, 3)
         alpha = np.frombuffer(self._chunks.get(b"tRNS", b""), np.uint8)[:count]
         palette[: len(alpha), 3] = alpha
-        return (palette if len(alpha) else palette[:, :3]).take(indices, axis=0)
+        return looked_up(indices, palette if len(alpha) else palette[:, :3], "PNG")
 
     def _deinterlaced(self) -> Pixels:
         image = np.empty((self.height, self.width, _SAMPLES[self._colour]), np.uint16 if self._depth > 8 else np.uint8)
@@ -92,8 +104,7 @@ class Png(Encoded):
         if self._depth == 16:
             plain = plain.view(">u2").astype(np.uint16)
         elif self._depth < 8:
-            shifts = np.arange(8 - self._depth, -1, -self._depth).astype(np.uint8)
-            plain = (plain[..., None] >> shifts).reshape(height, -1)[:, :width] & ((1 << self._depth) - 1)
+            plain = unpacked(plain, self._depth, width)
         return plain.reshape(height, width, -1)
 
 

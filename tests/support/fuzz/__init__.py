@@ -7,7 +7,7 @@ from fuzz import archives, copies, examples, images, mixtures, texts, values
 
 # Each target's share of the time, in percent.
 TARGETS = {
-    "example": (examples.check_examples, 30),
+    "example": (examples.check_examples, 27),
     "tfrecord": (examples.check_tfrecord, 22),
     "csv": (texts.check_csv, 11),
     "jsonl": (texts.check_jsonl, 10),
@@ -15,6 +15,7 @@ TARGETS = {
     "tar": (archives.check_tar, 9),
     "copies": (copies.check_copies, 7),
     "mixtures": (mixtures.check_mixtures, 2),
+    "jpeg": (images.check_jpegs, 3),
     "png": (images.check_pngs, 3),
     "values": (values.check_values, 3),
 }

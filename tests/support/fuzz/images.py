@@ -1,15 +1,31 @@
-"""A target for PNG: random samples of every colour type and depth, under random filters, interlaced or not."""
+"""Targets for PNG, of every colour type, depth and filter, and for the check that a JPEG's scans are whole."""
 
+import io
 import struct
 import zlib
 
 import numpy as np
+from PIL import Image
 
 from raydata_feed.stages.images.header import BadImage
+from raydata_feed.stages.images.jpeg_scans import proved_whole
 from raydata_feed.stages.images.png import Png
 
 KINDS = {0: (1, [1, 2, 4, 8, 16]), 2: (3, [8, 16]), 4: (2, [8, 16]), 6: (4, [8, 16])}  # samples, and their depths
 ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
+
+
+def check_jpegs(case):
+    mode, size = case.choice(["L", "RGB", "CMYK"]), (case.randint(1, 40), case.randint(1, 40))
+    noise = Image.frombytes(mode, (6, 6), case.randbytes(36 * len(mode)))
+    options = {"progressive": case.one_in(2), "optimize": case.one_in(2), "restart_marker_blocks": case.randrange(3)}
+    noise.resize(size).save(file := io.BytesIO(), "JPEG", quality=case.randint(1, 100), **options)
+    assert proved_whole(file.getbuffer()) == file.getvalue()
+    case.counts.update(pixels=size[0] * size[1])
+    try:
+        proved_whole(memoryview(case.mutate(file.getvalue())))
+    except BadImage:
+        case.counts.update(refused=1)
 
 
 def check_pngs(case):

@@ -1,6 +1,5 @@
 """read_images and decode_image, with Pillow as the independent decoder."""
 
-import io
 import json
 import shutil
 import struct
@@ -8,42 +7,12 @@ import zlib
 
 import cv2
 import numpy as np
-import pyarrow as pa
 import pytest
 from feeding import order, run, sequence
-from PIL import Image, ImageOps
+from pictures import decoded, distance, holding, picture, pillow, saved
+from PIL import Image
 
 import raydata_feed as rf
-
-
-def picture(height=48, width=64):
-    """Red grows to the right and green downwards, so that a crop shows where it was taken."""
-    y, x = np.mgrid[:height, :width]
-    return Image.fromarray(np.dstack([x * 255 / width, y * 255 / height, 128 + 100 * np.sin(x / 30)]).astype("u1"))
-
-
-def saved(image, format="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, format, **options)
-    return file.getvalue()
-
-
-def holding(values):
-    return rf.from_arrays(pa.table({"image": pa.array(values, pa.large_binary()), "id": range(len(values))}))
-
-
-def decoded(values, **options):
-    return [row["image"] for row in holding(values).decode_image("image", **options)]
-
-
-def pillow(data, mode="RGB"):
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert(mode)
-
-
-def distance(ours, theirs):
-    theirs = np.atleast_3d(theirs)
-    assert ours.shape == theirs.shape
-    return np.abs(ours.astype(float) - theirs)
 
 
 def png(width, height, lines, colour=0, extra=()):
@@ -260,8 +229,8 @@ def test_random_crops_have_the_standard_spread():
 FRAME = JPEG.index(b"\xff\xc0") + 5
 BAD = {
     "missing": (None, "missing or empty"),
-    "page": (b"<html>", "neither a JPEG nor a PNG"),
-    "gif": (saved(picture(), "GIF"), "GIF format"),
+    "page": (b"<html>", "only JPEG, PNG, WebP, GIF, BMP, TIFF can"),
+    "avif": (b"\0\0\0\x20ftypavif", "AVIF format"),
     "jpeg cut": (JPEG[:-100], "cut short"),
     "jpeg with a hole": (JPEG[:-150] + JPEG[-20:], "damaged"),
     "jpeg bomb": (JPEG[:FRAME] + b"\xfd\xe8" * 2 + JPEG[FRAME + 4 :], "65000x65000 pixels, and the limit"),
@@ -307,6 +276,8 @@ def test_skip_loses_only_bad_images_and_prints_nothing(size, capfd):
         {"channels": 2},
         {"dtype": "int8"},
         {"on_error": "ignore"},
+        {"mask": "image"},
+        {"mask": "id", "mask_dtype": "float32"},
     ],
 )
 def test_wrong_arguments_are_refused_at_the_call(options):
