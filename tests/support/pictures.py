@@ -42,8 +42,10 @@ def decoded(values, **options):
 
 
 def accepted(values, **options):
-    """The images that are not refused, by their index."""
-    return {row["id"]: row["image"] for row in holding(values).decode_image("image", on_error="skip", **options)}
+    """The indices of the images that are not refused."""
+    data = holding(values).decode_image("image", on_error="skip", **options)
+    with rf.load(data.batch(len(values)), max_skipped_share=1) as loader:
+        return [id for batch in loader for id in batch["id"].tolist()]
 
 
 def pillow(data, mode="RGB"):

@@ -10,7 +10,7 @@ from PIL import Image
 from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size, looked_up
 
 _SCREEN, _FRAME = struct.Struct("<6xHHB2x"), struct.Struct("<HHHHB")
-_EXTENSION, _IMAGE, _TRAILER, _CONTROL = 0x21, 0x2C, 0x3B, 0xF9
+_EXTENSION, _IMAGE, _CONTROL = 0x21, 0x2C, 0xF9
 _HAS_PALETTE, _INTERLACED = 0x80, 0x40
 
 
@@ -66,8 +66,6 @@ class Gif(Encoded):
     def _check_rest(self, offset: int) -> None:
         """Raises if an animation is cut in a later frame. Only the trailer may be missing."""
         data = self._data
-        if data[-2:] == bytes([0, _TRAILER]):
-            return
         while offset < len(data) and data[offset] in (_EXTENSION, _IMAGE):
             if data[offset] == _EXTENSION:
                 offset = self._after_blocks(offset + 2)

@@ -76,9 +76,3 @@ def looked_up(indices: Pixels, palette: Pixels, format: str) -> Pixels:
     if int(indices.max()) >= len(palette):
         raise BadImage(f"the {format} is damaged (it uses colour {indices.max()}, but its palette has {len(palette)})")
     return palette.take(indices, axis=0)
-
-
-def from_cmyk(light: Pixels) -> Pixels:
-    """RGB from CMYK in which the highest value is no ink, as a JPEG stores it."""
-    top, wide = np.iinfo(light.dtype).max, light.astype(f"u{2 * light.itemsize}")
-    return ((wide[..., :3] * wide[..., 3:] + top // 2) // top).astype(light.dtype)

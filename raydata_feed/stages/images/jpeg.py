@@ -9,8 +9,15 @@ import numpy as np
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
-from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size, exif_orientation, from_cmyk
-from raydata_feed.stages.images.jpeg_scans import HUFFMAN_FRAMES, Frame, has_all_scans, proved_whole
+from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size, exif_orientation
+from raydata_feed.stages.images.jpeg_scans import (
+    HUFFMAN_FRAMES,
+    ZEROS_AT_END,
+    Frame,
+    check_zeros,
+    has_all_scans,
+    proved_whole,
+)
 from raydata_feed.stages.images.jpeg_segments import FRAMES, PROGRESSIVE, SCAN, segments
 
 _EXIF = 0xE1
@@ -25,7 +32,7 @@ class Jpeg(Encoded):
         for marker, start, stop in segments(data):
             body = data[start:stop]
             if marker == SCAN:
-                scan = body
+                scan, self._coded_start = body, stop
                 break
             if marker in FRAMES and frame is None and len(body) >= 6:
                 frame, self._process = body, marker
@@ -33,6 +40,7 @@ class Jpeg(Encoded):
                 exif = body[6:]
         if frame is None or not scan:
             raise BadImage("the JPEG's header is damaged or cut short")
+        self._frame = frame
         bits, self.height, self.width, self._components = struct.unpack_from(">BHHB", frame)
         check_size(self.height, self.width)
         if bits != 8 or self._components not in _SPACES:
@@ -61,13 +69,16 @@ class Jpeg(Encoded):
                 raise BadImage(f"the JPEG is damaged or cut short ({error})") from None
             pixels = self._decode_leniently(proved_whole(self._data), factor)
         else:
-            # A few zeros after a cut can finish the picture with no warning.
-            if self._data[-4:] == b"\0\0\xff\xd9" and self._process in HUFFMAN_FRAMES:
-                proved_whole(self._data)
+            # Looking at every 64th byte is enough to find a lost sector, and costs next to nothing.
+            data = self._data
+            has_zeros = data[-4:] == ZEROS_AT_END or b"\0\0\0" in data[self._coded_start :: 64].tobytes()
+            if has_zeros and self._process in HUFFMAN_FRAMES:
+                check_zeros(data, Frame(self._process, self._frame))
         # A last row or column that stands for less than half of its pixels would shift the rest if it were kept.
         pixels = pixels[: round(self.height / factor), : round(self.width / factor)]
         if self._components == 4:
-            return from_cmyk(pixels)
+            light = pixels.astype(np.uint16)  # 255 is no ink
+            return ((light[..., :3] * light[..., 3:] + 127) // 255).astype(np.uint8)
         return pixels[..., 0] if self._components == 1 else pixels
 
     def _decode_leniently(self, data: bytes, factor: int) -> Pixels:

@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import re
 import struct
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -31,10 +33,13 @@ from raydata_feed.stages.images.jpeg_segments import (
 )
 
 HUFFMAN_FRAMES = (0xC0, 0xC1, PROGRESSIVE)  # the others are lossless or arithmetic, and are not followed here
+ZEROS_AT_END = b"\0\0\xff\xd9"
+_HOLE = bytes(128)
 _RESTART = re.compile(rb"\xff([\xd0-\xd7])")
 _PIXEL_SEGMENTS = FRAMES | {SCAN, HUFFMAN_TABLES, RESTART_INTERVAL, 0xDB, 0xE0, 0xEE}  # quantisation, JFIF and Adobe
 _ALL_COEFFICIENTS = (1 << 64) - 1
 _AC = 4  # the slot of the first AC table, after those of the DC tables
+_Band = tuple[NDArray[np.uint16], bytes, int, int, bool]  # the arguments of `walk_jpeg_scan` that describe a scan
 
 
 class _Scan(NamedTuple):
@@ -42,7 +47,6 @@ class _Scan(NamedTuple):
     first: int  # the band of coefficients
     last: int
     refining: bool  # whether an earlier scan gave their high bits
-    final: bool  # whether this one gives their lowest
 
 
 class Frame:
@@ -55,11 +59,12 @@ class Frame:
         factors = [factor for pair in self.sampling.values() for factor in pair]
         if len(body) != 6 + 3 * count or len(self.sampling) != count or not all(1 <= each <= 4 for each in factors):
             raise BadImage("the JPEG's header is damaged")
-        self._given = dict.fromkeys(self.sampling, 0)
+        # By component and bit, a mask of the coefficients that are known down to that bit.
+        self._given: defaultdict[tuple[int, int], int] = defaultdict(int)
 
     @property
     def complete(self) -> bool:
-        return all(given == _ALL_COEFFICIENTS for given in self._given.values())
+        return all(self._given[component, 0] == _ALL_COEFFICIENTS for component in self.sampling)
 
     def add_scan(self, body: memoryview) -> _Scan:
         if len(body) < 6 or len(body) != 4 + 2 * body[0]:
@@ -70,11 +75,12 @@ class Frame:
         band_is_legal = not self.progressive or last == first == 0 or (0 < first <= last < 64 and len(tables) == 1)
         if not band_is_legal or tables.keys() - self.sampling or any(each & 0xCC for each in tables.values()):
             raise BadImage("the JPEG is damaged (in the header of a scan)")
-        scan = _Scan(tables, first, last, refining=bits >= 16, final=bits % 16 == 0)
-        if scan.final:
-            for component in tables:
-                self._given[component] |= (2 << last) - (1 << first)
-        return scan
+        band, (earlier_bit, lowest_bit) = (2 << last) - (1 << first), divmod(bits, 16)
+        for component in tables:
+            if earlier_bit and band & ~self._given[component, earlier_bit]:
+                raise BadImage("the JPEG is damaged (it lacks a scan)")
+            self._given[component, lowest_bit] |= band
+        return _Scan(tables, first, last, refining=earlier_bit > 0)
 
     def units(self, scan: _Scan) -> tuple[int, bytes]:
         """How many units (MCUs) the scan has, and the slots of the DC and AC table for each block of one."""
@@ -98,6 +104,24 @@ def has_all_scans(data: memoryview, frame: Frame) -> bool:
             if frame.complete:
                 return True
     return False
+
+
+def check_zeros(data: memoryview, frame: Frame) -> None:
+    """Raises BadImage if zeros stand for lost bytes. libjpeg reads them as blocks, often with no warning."""
+    busy = {_AC}  # the slots of the AC tables whose code of all zeros is a coefficient, as in the first standard one
+    for marker, start, stop in segments(data):
+        if marker == HUFFMAN_TABLES:
+            for slot, _, symbols in _huffman_tables(data[start:stop]):
+                busy = busy - {slot} if symbols.startswith(b"\0") else busy | {slot}
+        elif marker == SCAN and not frame.progressive:
+            _, layout = frame.units(frame.add_scan(data[start:stop]))
+            if busy.isdisjoint(layout[1::2]):
+                return  # under these tables, zeros are a flat area
+            if _HOLE in data[stop : coded_end(data, stop)].tobytes():
+                raise BadImage("the JPEG is damaged or cut short (a part of a scan is zeros)")
+            break
+    if data[-4:] == ZEROS_AT_END:
+        proved_whole(data)
 
 
 def proved_whole(data: memoryview) -> bytes:
@@ -153,26 +177,42 @@ def _walk(
         ran_into_zeros = padding and (used[-1:] + spare[:1] == b"\0\0" or used.endswith(b"\0\0"))
         if ran_into_zeros or (spare and used.endswith(spare[:1] * 2)):
             raise BadImage("the JPEG is damaged or cut short (a scan ends in filler)")
-        if not spare:
-            continue
-        # An encoder fills its last byte with ones, or rarely with zeros.
-        ends_early = used[-1] % (1 << padding) not in (0, (1 << padding) - 1)
-        if not (ends_early or frame.progressive) and spare.strip(spare[:1]):
-            # After damage the codes soon fall into step again, so what is left over is whole units.
-            more, end = _native.walk_jpeg_scan(part, end, total, *band, known)
-            left = 8 * len(part) - end
-            ends_early = more > 0 and left < 8 and (part[-1] + 1) % (1 << left) == 0
-        if ends_early:
+        if spare and _ends_early(part, end, band, frame.progressive):
             raise BadImage("the JPEG is damaged (a scan has more blocks than the image)")
+
+
+def _ends_early(part: bytes, end: int, band: _Band, progressive: bool) -> bool:
+    """Whether what follows the last block, which ends at the bit `end`, is more of the picture."""
+    size, padding = -(-end // 8), -end % 8
+    is_filler = not part[size:].strip(part[size : size + 1])
+    # An encoder fills its last byte with ones, or rarely with zeros.
+    if not _ends_in_ones(part[size - 1], padding) and not (is_filler and part[size - 1] % (1 << padding) == 0):
+        return True
+    if is_filler or progressive:  # almost any bits are blocks of a progressive scan
+        return False
+    # After damage the codes soon fall into step again, so what is left over is whole units.
+    more, end = _native.walk_jpeg_scan(part, end, 8 * len(part), *band, np.empty(0, np.uint64))
+    left = 8 * len(part) - end
+    return more > 0 and left < 8 and _ends_in_ones(part[-1], left)
+
+
+def _ends_in_ones(byte: int, count: int) -> bool:
+    return (byte + 1) % (1 << count) == 0
 
 
 def _define(tables: NDArray[np.uint16], body: memoryview) -> None:
     """Puts the Huffman tables of a segment into their slots."""
+    for slot, counts, symbols in _huffman_tables(body):
+        tables[slot] = _lookup(counts, symbols)
+
+
+def _huffman_tables(body: memoryview) -> Iterator[tuple[int, bytes, bytes]]:
+    """Each table's slot, its number of codes of each length, and their symbols."""
     while body:
         size = 17 + sum(body[1:17])
         if len(body) < size or body[0] & 0xEC:
             raise BadImage("the JPEG is damaged or cut short (in a Huffman table)")
-        tables[_AC * (body[0] >> 4) + body[0] % 16] = _lookup(bytes(body[1:17]), bytes(body[17:size]))
+        yield _AC * (body[0] >> 4) + body[0] % 16, bytes(body[1:17]), bytes(body[17:size])
         body = body[size:]
 
 

@@ -10,7 +10,7 @@ from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_s
 
 _CHUNK = struct.Struct("<4sI")
 _FIRST_CHUNK = 12
-_SPARE_ZEROS = 16  # more than an encoder adds after its last pixel
+_SPARE_ZEROS = {b"VP8 ": 16, b"VP8L": 4}  # more than an encoder adds after its last pixel
 
 
 class WebP(Encoded):
@@ -23,11 +23,11 @@ class WebP(Encoded):
         self.height, self.width = _size(self._chunks)
         check_size(self.height, self.width)
         if exif := self._chunks.get(b"EXIF"):
-            self.orientation = exif_orientation(exif[6:] if exif[:6] == b"Exif\0\0" else exif)
+            self.orientation = exif_orientation(exif[6:] if bytes(exif[:6]) == b"Exif\0\0" else exif)
 
     def decode(self, shrink: float) -> Pixels:
         try:
-            pixels: Pixels = imagecodecs.webp_decode(self._data, index=0)
+            pixels: Pixels = imagecodecs.webp_decode(bytes(self._data), index=0)
         except (RuntimeError, ValueError) as error:
             raise BadImage(f"the WebP is damaged ({error})") from None
         if self._ends_in_filler():
@@ -37,9 +37,10 @@ class WebP(Encoded):
     def _ends_in_filler(self) -> bool:
         """Zeros decode as pixels, and a flat picture ends in them too. But only that picture needs them all."""
         name = b"VP8L" if b"VP8L" in self._chunks else b"VP8 "
-        if (coded := self._chunks.get(name)) is None or coded[-_SPARE_ZEROS:] != bytes(_SPARE_ZEROS):
+        spare = _SPARE_ZEROS[name]
+        if (coded := self._chunks.get(name)) is None or coded[-spare:] != bytes(spare):
             return False
-        size = (len(coded) - _SPARE_ZEROS) // 2 * 2
+        size = (len(coded) - spare) // 2 * 2
         try:
             imagecodecs.webp_decode(_CHUNK.pack(b"RIFF", 12 + size) + b"WEBP" + _CHUNK.pack(name, size) + coded[:size])
         except (RuntimeError, ValueError):

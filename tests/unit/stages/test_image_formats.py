@@ -69,6 +69,8 @@ WHOLE = {
         *(saved(RGB, "TIFF", compression=name) for name in ("tiff_lzw", "tiff_adobe_deflate", "packbits", "jpeg")),
         *(saved(RGB, "TIFF", exif=turned(orientation)) for orientation in range(2, 9)),
         saved(RGB.convert("YCbCr"), "TIFF", compression="jpeg", exif=turned(3)),
+        saved(RGB.convert("L"), "TIFF", compression="jpeg", exif=turned(7)),
+        saved(RGB.convert("CMYK"), "TIFF", compression="tiff_lzw", exif=turned(6)),
         saved(RGB.convert("1"), "TIFF", compression="group4"),
         saved(RGB.quantize(9), "TIFF"),
         saved(RGB, "TIFF", **FRAMES),
@@ -125,7 +127,7 @@ def test_cut_files_are_refused(kind, capfd, monkeypatch):
     values = [whole[:cut] + end for cut in cuts for end in (b"", bytes(20), b"\0;", b"\0\1")]
     if kind in COMPRESSED:
         values += [whole[:cut].ljust(len(whole), b"\0") for cut in cuts]
-    assert list(accepted([whole, *values])) == [0]
+    assert accepted([whole, *values]) == [0]
     assert capfd.readouterr().err == ""
 
 
@@ -146,9 +148,10 @@ def test_changed_headers_raise_nothing_but_data_errors(format):
         (WHOLE["WebP"][-1][:24] + b"\x5f\xea\0" * 2 + WHOLE["WebP"][-1][30:], "60000x60000 pixels, and the limit"),
         (PLAIN["plain TIFF"].replace(b"\1\0\0\0=\0\0\0", b"\1\0\0\0\0\0\0\1", 1), "and the limit"),
         (tiff(np.zeros((4, 4), "f4")), "float"),
+        (saved(RGBA, "TIFF", compression="jpeg"), "JPEG compression and an alpha channel"),
         (tiff(np.zeros((4, 4, 7), "u1"), photometric="minisblack", planarconfig="contig"), "7 channels"),
     ],
-    ids=["large BMP", "large GIF", "large WebP", "large TIFF", "floats", "bands"],
+    ids=["large BMP", "large GIF", "large WebP", "large TIFF", "floats", "JPEG with alpha", "bands"],
 )
 def test_refusals_name_their_cause(data, cause):
     with pytest.raises(rf.DataError, match=cause):

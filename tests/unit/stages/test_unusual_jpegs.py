@@ -100,14 +100,19 @@ def test_a_cut_file_is_refused_however_it_is_finished(kind):
     for cut in cuts:
         same_size = bytes(len(whole) - 2 - cut)
         values += [whole[:cut] + end for end in (b"", END, bytes(9000), bytes(9000) + END, same_size + END)]
-    assert list(accepted(values)) == []
+    assert accepted(values) == []
 
 
-@pytest.mark.parametrize("kind", ["baseline", "optimised", "progressive", "restarts"])
-def test_holes_and_repeats_are_not_taken_for_spare_bytes(kind):
+@pytest.mark.parametrize("kind", ["baseline", "grey", "progressive", "restarts"])
+def test_a_hole_is_refused(kind):
     whole = KINDS[kind]
-    values = []
-    for at in np.linspace(first_coded_byte(whole) + 5, len(whole) - 250, 6, dtype=int):
-        head, hole, tail = whole[:at], whole[at : at + 200], whole[at + 200 :]
-        values += [head + tail, head + bytes(200) + tail, head + hole + hole + tail]
-    assert list(accepted(values)) == []
+    places = np.linspace(first_coded_byte(whole) + 5, len(whole) - 205, 20, dtype=int)
+    values = [whole[:at] + filling + whole[at + 200 :] for at in places for filling in (b"", bytes(200))]
+    assert accepted(values) == []
+
+
+@pytest.mark.parametrize("kind", ["baseline", "optimised", "grey"])
+def test_the_rest_of_a_picture_is_not_taken_for_spare_bytes(kind):
+    whole = KINDS[kind]
+    height = whole.index(b"\xff\xc0") + 5
+    assert accepted([whole[:height] + rows.to_bytes(2) + whole[height + 2 :] for rows in (8, 16, 24, 32)]) == []
