@@ -29,6 +29,16 @@ def make_strings(data: object, offsets: NDArray[np.int64], /) -> list[str]: ...
 def pack_numbers(values: list[Any], floats: bool, out: NDArray[Any], /) -> bool:
     """Fills float64 or int64 `out`, and returns True, if all the values are plain floats, or plain ints that fit."""
 
+# json_values.c
+def load_json(data: object, offsets: NDArray[np.int64], loads: Callable[[bytes], Any], /) -> list[Any]:
+    """The value of each run of JSON, or None for an empty run. `loads` gets those that are unusual or malformed."""
+
+def dump_json(values: list[Any], plain: Callable[[Any], Any], /) -> tuple[bytes, bytes] | None:
+    """The offsets and text of the values' JSON, with no text for None; or None if JSON cannot hold them.
+
+    `plain` is given any value of another type, and returns one to write in its place, or else None.
+    """
+
 # collector.c
 class Collector:
     """`widths` has the item size of each dtype whose arrays it joins, and `sizes` the types that need no `keep`."""
@@ -80,7 +90,13 @@ def check_utf8(
     data: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64], out: NDArray[np.bool_], /
 ) -> None: ...
 def frame_lines(
-    data: NDArray[np.uint8], spans: NDArray[np.int64], outcomes: NDArray[np.int64], split_on_cr: bool, limit: int, /
+    data: NDArray[np.uint8],
+    spans: NDArray[np.int64],
+    outcomes: NDArray[np.int64],
+    split_on_cr: bool,
+    limit: int,
+    in_arrays: bool = False,
+    /,
 ) -> tuple[bytes, bytes]: ...
 def parse_json_lines(
     plan: NDArray[np.int64],
@@ -90,6 +106,7 @@ def parse_json_lines(
     stops: NDArray[np.int64],
     outcomes: NDArray[np.int64],
     rooms: tuple[pa.Buffer | None, ...],
+    in_arrays: bool,
     /,
 ) -> list[tuple[bytes, bytes, bytes | int]]:
     """Each node's flags, values and text. Text that fits the node's room is written there, and its size returned."""

@@ -143,10 +143,11 @@ def read_jsonl(
     key_column: str | None = None,
     filesystem: FileSystem | None = None,
 ) -> Dataset:
-    """Reads JSON Lines: a row for each object, and a column for each key, or for each of `columns`.
+    """Reads JSON Lines or JSON arrays: a row for each object, and a column for each key, or for each of `columns`.
 
-    Keys and types that `types` does not give are inferred from the first lines, and a later line that differs is an
-    error. A key that is absent or null takes its value from `defaults`, or else is missing.
+    Keys and types that `types` does not give are inferred: from all of the data up to 64 MiB, and otherwise from its
+    first lines. Nested values come as `json.loads` gives them, but lists of numbers are arrays. A key that is absent or
+    null takes its value from `defaults`, or else is missing.
     """
     source = JsonlSource(
         located(paths, filesystem),

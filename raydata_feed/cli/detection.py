@@ -126,7 +126,7 @@ def _tell(storage: Storage, shard: int, options: Collection[str]) -> Told | None
     if not head or (re.search(rb"[\0-\x08\x0e-\x19]", head[:512]) and "encoding" not in options):
         return None
     text = head.removeprefix(codecs.BOM_UTF8).strip()
-    if re.match(rb'\{\s*["}]', text):
+    if re.match(rb'(\[\s*)?\{\s*["}]', text):
         return Told("jsonl")
     return Told("csv" if _is_table(text) else "text", guessed=True)
 

@@ -78,7 +78,7 @@ def _type_name(type: pa.DataType) -> str:
     while types.is_fixed_size_list(type) or types.is_large_list(type):
         shape.append(str(getattr(type, "list_size", "?")))
         type = type.value_type
-    name = _TYPE_NAMES.get(str(type), str(type))
+    name = "json" if isinstance(type, pa.JsonType) else _TYPE_NAMES.get(str(type), str(type))
     if types.is_struct(type):
         name = "{" + ", ".join(f"{field.name}: {_type_name(field.type)}" for field in type) + "}"
     return f"{name}[{', '.join(shape)}]" if shape else name

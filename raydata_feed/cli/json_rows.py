@@ -15,11 +15,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from raydata_feed.columns.buffers import is_json
 from raydata_feed.columns.origin import Rows
 
 _RUN = 256  # rows that are Python objects at one time
 # What json leaves as it is, but a terminal obeys or a reader takes for a line end: DEL, C1, and the marks of direction.
-_UNSAFE = re.compile(r"[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+# And half a surrogate pair, which UTF-8 cannot hold.
+_UNSAFE = re.compile(r"[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def json_lines(rows: Rows) -> Iterator[str]:
@@ -37,6 +39,8 @@ def _objects(names: list[str], columns: list[pa.Array], count: int) -> list[dict
 
 def _values(array: pa.Array) -> list[Any]:
     type = array.type
+    if is_json(type):
+        return _each(array, json.JSONDecoder(parse_constant=str, parse_float=lambda text: _number(float(text))).decode)
     if types.is_struct(type):
         objects = _objects([field.name for field in type], array.flatten(), len(array))
         return [each if valid else None for each, valid in zip(objects, array.is_valid().to_pylist(), strict=True)]

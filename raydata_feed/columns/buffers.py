@@ -17,6 +17,8 @@ from numpy.typing import DTypeLike, NDArray
 Mask: TypeAlias = NDArray[np.bool_] | None
 T = TypeVar("T")
 
+JSON = pa.json_(pa.large_string())  # values that need no common type, each as its JSON
+
 
 def number_dtype(type: pa.DataType) -> np.dtype[Any] | None:
     """The dtype of a boolean, integer or floating-point type; None for any other."""
@@ -33,8 +35,12 @@ def is_list(type: pa.DataType) -> bool:
 
 
 def is_bytes(type: pa.DataType) -> bool:
-    """Whether a normal type holds bytes or text of any length."""
-    return bool(pa.types.is_large_binary(type) or pa.types.is_large_string(type))
+    """Whether a normal type holds bytes or text of any length, as JSON does too."""
+    return bool(pa.types.is_large_binary(type) or pa.types.is_large_string(type) or is_json(type))
+
+
+def is_json(type: pa.DataType) -> bool:
+    return isinstance(type, pa.JsonType)
 
 
 def validity(array: pa.Array) -> Mask:

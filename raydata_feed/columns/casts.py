@@ -10,8 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from raydata_feed.columns import buffers
-from raydata_feed.columns.buffers import is_list, number_dtype, present_items, validity, wrap
+from raydata_feed.columns import buffers, json_values
+from raydata_feed.columns.buffers import JSON, is_json, is_list, number_dtype, present_items, validity, wrap
 
 _TENSORS = ("arrow.fixed_shape_tensor", "ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _UNITS = ("s", "ms", "us", "ns")
@@ -27,6 +27,8 @@ class ShapeMisfit(Misfit):
 
 def normal_type(type: pa.DataType) -> pa.DataType:
     """The one type that stands for all the ways in which Arrow can store the same values."""
+    if is_json(type):
+        return JSON
     if isinstance(type, pa.BaseExtensionType):
         if type.extension_name not in _TENSORS:
             return normal_type(type.storage_type)
@@ -58,6 +60,9 @@ def cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         return array
     if array.null_count == len(array):
         return pa.nulls(len(array), type)
+    if is_json(found):
+        array = pa.ExtensionArray.from_storage(JSON, array.storage.cast(JSON.storage_type))
+        return array if is_json(type) else cast(typed(array), type)
     if isinstance(found, pa.BaseExtensionType):
         return cast(_tensors(array) if found.extension_name in _TENSORS else array.storage, type)
     if types.is_dictionary(found):
@@ -67,6 +72,10 @@ def cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         ends = buffers.values_of(array.run_ends, f"i{found.run_end_type.byte_width}")
         runs = buffers.unsliced(cast(array.values, normal_type(found)))
         return cast(runs.take(wrap(np.searchsorted(ends, places, "right"))), type)
+    if is_json(type):
+        if (encoded := json_values.encode(array.to_pylist())) is None:
+            raise Misfit(f"JSON cannot hold {found}")
+        return encoded
     source, target = number_dtype(found), number_dtype(type)
     if source is not None and target is not None and target.kind != "b":
         values, valid = buffers.values_of(array, source), validity(array)
@@ -93,6 +102,15 @@ def cast(array: pa.Array, type: pa.DataType) -> pa.Array:
     raise Misfit(f"{found} and {type} are different kinds of value")
 
 
+def typed(array: pa.Array) -> pa.Array:
+    """A JSON array's values under one Arrow type, in which each object has all keys. Raises Misfit if none fits."""
+    try:
+        values = pa.array(json_values.decode(array))
+    except (pa.ArrowException, OverflowError, ValueError):
+        raise Misfit("its values are of several kinds") from None
+    return cast(values, normal_type(values.type))
+
+
 def settled(type: pa.DataType, found: pa.DataType) -> pa.DataType:
     """`type`, with the parts that are not yet known (the null type, at any depth) taken from `found`."""
     if types.is_null(type):
@@ -114,6 +132,8 @@ def common_type(one: pa.DataType, other: pa.DataType, *, any_shape: bool = False
         return one
     if types.is_null(one):
         return other
+    if is_json(one) or is_json(other):
+        return JSON
     first, second = number_dtype(one), number_dtype(other)
     if first is not None and second is not None:
         return pa.from_numpy_dtype(np.result_type(first, second))

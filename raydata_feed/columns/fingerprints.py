@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import number_dtype, validity, values_of
+from raydata_feed.columns.buffers import JSON, number_dtype, validity, values_of
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.sizes import row_sizes
 
@@ -63,4 +63,4 @@ def _sizes(rows: Rows) -> dict[str, NDArray[np.uint64]]:
     return {name: row_sizes(rows.select([name])).view(np.uint64) for name in varying}
 
 
-_VARYING = {pa.large_string().id, pa.large_binary().id, pa.large_list(pa.null()).id}
+_VARYING = {pa.large_string().id, pa.large_binary().id, pa.large_list(pa.null()).id, JSON.id}

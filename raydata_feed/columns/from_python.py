@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import empty
+from raydata_feed.columns import json_values
+from raydata_feed.columns.buffers import empty, is_json
 from raydata_feed.columns.casts import cast, normal_type, settled
 from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.infer import UNKNOWN, JoinedArrays, from_joined, from_ndarray, from_values, is_array_like
@@ -60,15 +61,34 @@ def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) 
     return from_columns(dict(zip(names, table.columns, strict=True)), like)
 
 
+def hints_from(given: Rows, made: Mapping[str, Any]) -> pa.Schema:
+    """The schema of the rows that a function was given, with no type for JSON that it has made into something else."""
+    hints = given.schema
+    for index, field in enumerate(given.schema):
+        if is_json(field.type) and not _still_json(given.column(index), made.get(field.name)):
+            hints = hints.set(index, field.with_type(UNKNOWN))
+    return hints
+
+
+def _still_json(before: pa.Array, after: Any) -> bool:
+    """Values of the kinds that it had may be followed by any other. Changed lists, such as tokens, are judged anew."""
+    if not isinstance(after, list | np.ndarray) or not np.iterable(after):
+        return False
+    old, new = json_values.decode(before), list(after)
+    kinds = set(map(type, new))
+    if not kinds <= {type(None), *map(type, old)}:
+        return False
+    return list not in kinds or repr(old) == repr(new)
+
+
 def snapshot(value: Any) -> Any:
     """A row's value as it is now, safe from code that fills the same array, tensor, list or dict for the next row."""
     if (kind := type(value)) in _PLAIN:
         return value
     if kind is dict:
         return {name: each if type(each) in _PLAIN else snapshot(each) for name, each in value.items()}
-    # A list has one type, so its first item speaks for the rest.
     if kind is list:
-        return value.copy() if value and isinstance(value[0], _SCALARS) else list(map(snapshot, value))
+        return value.copy() if _is_flat(value) else list(map(snapshot, value))
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, _SCALARS):
@@ -80,6 +100,13 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     return np.asarray(value).copy() if is_array_like(value) else value
+
+
+def _is_flat(items: list[Any]) -> bool:
+    """Lists of numbers are long, so there the ends speak for the rest."""
+    if items and type(items[0]) is type(items[-1]) and isinstance(items[0], int | float | np.number):
+        return True
+    return _PLAIN.issuperset(map(type, items))
 
 
 def _hint(name: object, like: pa.Schema | None, hints: pa.Schema | None) -> pa.DataType:

@@ -3,6 +3,8 @@
 A hint is the type that the values probably had, or should have. It settles only what they leave open: the width of
 Python's numbers, whether arrays of one shape are ragged, the zone of numpy's times, and the type of missing values. A
 numpy dtype is the user's choice, and stands.
+
+Plain dicts, lists that hold them, and values of several kinds are kept as JSON, so that they come back as they were.
 """
 
 from __future__ import annotations
@@ -23,12 +25,13 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from raydata_feed import _native
-from raydata_feed.columns import buffers
-from raydata_feed.columns.buffers import Mask, is_list, number_dtype, wrap
+from raydata_feed.columns import buffers, json_values
+from raydata_feed.columns.buffers import Mask, is_json, is_list, number_dtype, wrap
 from raydata_feed.columns.casts import Misfit, cast, common_type, normal_type
 
 UNKNOWN = pa.null()
 _SUPPORTED = "numbers, booleans, text, bytes, times, decimals, None, and arrays, lists or dicts of these"
+_JSON_KINDS = ((bool, int, float), (str,), (list, tuple), (dict,))
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,15 @@ def from_ndarray(values: NDArray[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
 
 def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     """A row for each value. Raises TypeError for an unsupported one, and ValueError if no type holds them all."""
+    if is_json(hint) and (encoded := json_values.encode(values, numpy_scalars=True)) is not None:
+        return encoded
     if type(values) is list and values and (first := type(values[0])) in (int, float):
         numbers = np.empty(len(values), np.float64 if first is float else np.int64)
         if _native.pack_numbers(values, first is float, numbers):
             return _narrowed(numbers, hint)
     classes = set(map(type, values))
+    if _needs_json(values, classes, hint) and (encoded := json_values.encode(values)) is not None:
+        return encoded
     if len(classes) > 1:
         return _mixed(values, list(map(type, values)), hint)
     kind = classes.pop() if classes else type(None)
@@ -78,7 +85,7 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     if issubclass(kind, Mapping | list | tuple) and types.is_map(hint):
         return _maps(values, hint)
     if issubclass(kind, list | tuple | range):
-        return buffers.ragged(list(map(len, values)), from_values(reduce(iadd, values, []), _item(hint)))
+        return _lists(values, hint)
     if issubclass(kind, Mapping):
         return _structs(values, hint)
     if issubclass(kind, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):
@@ -93,6 +100,25 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
 
 def is_array_like(value: object) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+
+
+def _needs_json(values: Sequence[Any], classes: set[type], hint: pa.DataType) -> bool:
+    """Whether another type would change or refuse the values. Dicts with just the fields of a struct stay one."""
+    if types.is_map(hint):
+        return False
+    if sum(not classes.isdisjoint(kind) for kind in _JSON_KINDS) > 1:
+        return True
+    if dict in classes and types.is_struct(hint):
+        names = hint.names
+        return any(list(value) != names for value in values if type(value) is dict)
+    return dict in classes
+
+
+def _lists(values: Sequence[Any], hint: pa.DataType) -> pa.Array:
+    items = from_values(reduce(iadd, values, []), _item(hint))
+    if is_json(items.type) and not is_list(hint) and (encoded := json_values.encode(values)) is not None:
+        return encoded
+    return buffers.ragged(list(map(len, values)), items)
 
 
 def _item(hint: pa.DataType) -> pa.DataType:

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from raydata_feed import _native
+from raydata_feed.columns import json_values
 from raydata_feed.columns.buffers import (
     Mask,
     PerSchema,
+    is_json,
     is_list,
     items_of,
     number_dtype,
@@ -32,9 +34,10 @@ def to_numpy(rows: Rows, *, owned: bool = False) -> dict[str, NDArray[Any]]:
     """The visible columns as writable, C-contiguous arrays that share memory with nothing else.
 
     `owned` promises that nothing else uses the buffers of `rows`, so that mutable ones need no copy. A tensor column
-    has shape (rows, ...). Ragged values, bytes, text, decimals, structs (dicts) and maps (lists of pairs) come in
-    object arrays. A timestamp with a zone is in UTC, and a time of day is a timedelta64 since midnight. A missing value
-    is NaN, NaT, None, or masked in an integer or boolean column.
+    has shape (rows, ...). Ragged values, bytes, text, decimals, JSON, structs (dicts) and maps (lists of pairs) come in
+    object arrays. A ragged value is an array, or a list if it holds text or dicts. A timestamp with a zone is in UTC,
+    and a time of day is a timedelta64 since midnight. A missing value is NaN, NaT, None, or masked in an integer or
+    boolean column.
     """
     count, result = rows.num_rows, {}
     columns = _columns(rows.schema)
@@ -59,7 +62,7 @@ def to_numpy(rows: Rows, *, owned: bool = False) -> dict[str, NDArray[Any]]:
 
 
 def to_rows(rows: Rows) -> list[dict[str, Any]]:
-    """A dict for each row, with None for a missing value and writable arrays for tensors and ragged values.
+    """A dict for each row, with None for a missing value and writable arrays for tensors and ragged numbers.
 
     int64, float64, bool, text and bytes are Python's own. Other numbers and times are numpy scalars, so that they keep
     their type on the way back.
@@ -134,6 +137,8 @@ def _values(array: pa.Array) -> list[Any]:
     """Each value as it stands in a row."""
     type = array.type
     values: list[Any]
+    if is_json(type):
+        return json_values.decode(array)
     if types.is_large_list(type):
         values = _ragged(array, False)
     elif types.is_struct(type):
@@ -157,9 +162,12 @@ def _values(array: pa.Array) -> list[Any]:
     return values
 
 
-def _ragged(array: pa.Array, owned: bool) -> list[NDArray[Any]]:
-    """An array for each list, whether or not it is null. They are views of one array that do not overlap."""
+def _ragged(array: pa.Array, owned: bool) -> list[Any]:
+    """A value for each list, whether or not it is null. Arrays are views of one array that do not overlap."""
     offsets, items = items_of(array)
+    if _comes_as_list(items.type):
+        values = _values(items)
+        return [values[start:stop] for start, stop in pairwise(offsets.tolist())]
     levels: list[tuple[NDArray[np.int64], Mask]] = []
     while types.is_large_list(items.type):
         valid = validity(items)
@@ -170,6 +178,12 @@ def _ragged(array: pa.Array, owned: bool) -> list[NDArray[Any]]:
     if not levels and type(flat) is np.ndarray:
         return [flat[start:stop] for start, stop in bounds]
     return [_element(flat, levels, start, stop) for start, stop in bounds]
+
+
+def _comes_as_list(item: pa.DataType) -> bool:
+    if types.is_large_list(item):
+        return _comes_as_list(item.value_type)
+    return bool(types.is_large_string(item) or types.is_struct(item) or is_json(item) or types.is_null(item))
 
 
 def _element(flat: NDArray[Any], levels: list[tuple[NDArray[np.int64], Mask]], start: int, stop: int) -> NDArray[Any]:

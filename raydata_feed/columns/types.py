@@ -1,7 +1,8 @@
 """One schema for all of a dataset's rows.
 
 In a normal schema, variable-size types are the large ones, a tensor is nested fixed-size lists, a ragged value is a
-large list, and there are no encodings, extensions or metadata. The null type stands for a type that is not yet known.
+large list, and there are no encodings, metadata or extensions but JSON. The null type stands for a type that is not yet
+known.
 """
 
 from __future__ import annotations

@@ -65,7 +65,7 @@ class ArraySource(_CountedSource):
 
     @cached_property
     def _digest(self) -> str:
-        return digest(self._rows)
+        return digest(self._rows, as_structs=True)
 
     def sample(self) -> Sample:
         numbers = np.arange(min(self._count, MEMORY_SAMPLE_ROWS))

@@ -150,6 +150,10 @@ class Source(ABC):
         """The arguments, beyond files and schema, that shape the order, as JSON. A checkpoint is bound to them."""
         return {}
 
+    def bound_columns(self) -> list[str]:
+        """The names of the columns that a checkpoint is bound to."""
+        return list(self.schema.names)
+
     def known_count(self) -> int | None:
         """The number of rows, where it can be had without reading them."""
         return None

@@ -17,6 +17,7 @@ extern PyMethodDef png_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
 extern PyMethodDef values_methods[];
+extern PyMethodDef json_values_methods[];
 extern PyType_Spec collector_spec;
 
 /* Returns the memory of `allocate(size)` and appends its owner to `owners`. */

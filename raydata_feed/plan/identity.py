@@ -77,7 +77,7 @@ def _described(pipeline: Pipeline, trainers: int = 1) -> Description:
     """What a checkpoint is bound to. Function bodies, `on_error`, the files' folder and the batch size are left out."""
     source, shards = pipeline.source, pipeline.source.shards
     listing = _digest("\0".join(shards.names), shards.sizes.astype("<i8").tobytes())
-    columns = [] if isinstance(source, Mixture) else sorted(source.schema.names)
+    columns = [] if isinstance(source, Mixture) else sorted(source.bound_columns())
     step_rows = trainers * next((stage.size for stage in pipeline.stages if isinstance(stage, Batch)), 1)
     identity: Description = {
         "source": source.kind,

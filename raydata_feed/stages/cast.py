@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from raydata_feed.columns import buffers
-from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype, validity, values_of, wrap
+from raydata_feed.columns.buffers import is_bytes, is_json, is_list, number_dtype, validity, values_of, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.column_stage import ColumnStage
 from raydata_feed.stages.stage import Context
@@ -37,7 +37,7 @@ class Cast(ColumnStage):
             timed = types.is_temporal(item) and not types.is_interval(item)
             if timed and not (is_bytes(target) or types.is_integer(target)):
                 raise ValueError(f'column {name!r} is {found}, and a time is cast only to an integer, "str" or "bytes"')
-            if types.is_nested(item) or types.is_interval(item):
+            if types.is_nested(item) or types.is_interval(item) or is_json(item):
                 raise ValueError(f"column {name!r} is {found}, which cast cannot convert; take it apart with map")
 
     def transform(self, rows: Rows, context: Context) -> Rows:

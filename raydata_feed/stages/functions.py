@@ -15,7 +15,7 @@ from raydata_feed import checks, hashing
 from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
 from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.fingerprints import fingerprint, is_permuted
-from raydata_feed.columns.from_python import from_columns, from_table, snapshot
+from raydata_feed.columns.from_python import from_columns, from_table, hints_from, snapshot
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
 from raydata_feed.columns.sizes import value_size
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
@@ -172,7 +172,8 @@ class MapBatches(FunctionStage):
             )
         with self._noted("in the result of"):
             if isinstance(result, Mapping):
-                made = from_columns(result, _like(context), hints=rows.schema)
+                hints = rows.schema if context.schema else hints_from(rows, result)
+                made = from_columns(result, _like(context), hints=hints)
             else:
                 made = from_table(result, _like(context))
         if made.num_rows == rows.num_rows and not (context.rules.follows_moves and is_permuted(rows, made)):
@@ -196,7 +197,7 @@ def _like(context: Context) -> pa.Schema | None:
 
 def _hints(rows: Rows, columns: Mapping[str, Iterable[Any]], context: Context) -> pa.Schema:
     """The input's schema, with a tensor in place of each ragged column that the function pads to one length."""
-    hints = rows.schema
+    hints = rows.schema if context.schema else hints_from(rows, columns)
     for index, field in enumerate(rows.schema if context.schema is None else ()):
         values = list(columns.get(field.name, [None]))
         if pa.types.is_large_list(field.type) and all(isinstance(value, np.ndarray) and value.ndim for value in values):

@@ -16,19 +16,20 @@ from numpy.typing import NDArray
 
 from raydata_feed import _native
 from raydata_feed.columns import buffers
-from raydata_feed.errors import DOTS, OR_SKIP, Option
-from raydata_feed.formats.jsonl.shapes import COLUMN_DEPTH, Kind, Shape
+from raydata_feed.errors import OR_SKIP, Option
+from raydata_feed.formats.jsonl.shapes import Kind, Shape, infer, type_name
 from raydata_feed.storage.base import Bytes, Ints
 
-NESTING_LIMIT = 256  # as in native/lines/lines_json.c
+NESTING_LIMIT = 256  # as in native/lines/json_tokens.h
 ONE_A_LINE = "JSON Lines holds one whole object on each line"
-ONE_ARRAY = f"{ONE_A_LINE}; if the file is one JSON array, convert it with jq -c '.[]'"
+ONE_ARRAY = f"{ONE_A_LINE}, or is one JSON array of objects. Such a file among many of lines needs a name in .json"
+BOM_OR_SPACE = b"\xef\xbb\xbf \t\r\n"
 _EXCERPT = 40
 _MUCH_TEXT = 64 << 10
 
 
 class Problem(IntEnum):
-    """As in native/lines/lines_json.c."""
+    """As in native/lines/json_tokens.h."""
 
     FINE = 0
     BLANK = 1
@@ -59,9 +60,10 @@ class _Node(NamedTuple):
 
 
 class JsonParser:
-    """It can be pickled, and several threads may call it at once."""
+    """It can be pickled, and several threads may call it at once. `in_arrays` is for records of `ArrayFraming`."""
 
-    def __init__(self, root: Shape):
+    def __init__(self, root: Shape, in_arrays: bool = False):
+        self._in_arrays = in_arrays
         self._nodes, plan, keys = [_Node(root, ())], [], bytearray()
         for shape, path in self._nodes:  # which grows, breadth first
             key = (path[-1] or "").encode() if path else b""
@@ -78,7 +80,7 @@ class JsonParser:
         outcomes = np.empty((len(starts), 3), np.int64)
         size = int((stops - starts).sum())
         rooms = tuple(_room(share * size) for share in self._shares)
-        made = _native.parse_json_lines(self._plan, self._keys, data, starts, stops, outcomes, rooms)
+        made = _native.parse_json_lines(self._plan, self._keys, data, starts, stops, outcomes, rooms, self._in_arrays)
         found = [(flags, raw, _text(room, text)) for room, (flags, raw, text) in zip(rooms, made, strict=True)]
         self._shares = [text.size / max(size, 1) for _, _, text in found]
         arrays: dict[int, pa.Array] = {}
@@ -91,9 +93,16 @@ class JsonParser:
         """The cause for line number `index` of a call, which is `data[start:stop]`."""
         problem, line = Problem(parsed.problems[index]), data[start:stop].tobytes().rstrip()
         at = int(parsed.positions[index]) - start
-        if problem <= Problem.NOT_OBJECT:
-            return _malformed(problem, line, at)
-        return _misfit(problem, self._nodes[parsed.nodes[index]], line[at:].decode())
+        if problem > Problem.NOT_OBJECT:
+            return _misfit(problem, self._nodes[parsed.nodes[index]], line[at:].decode(), self.bare(line))
+        if self._in_arrays and problem != Problem.NOT_TEXT and line.lstrip(BOM_OR_SPACE).startswith((b"[", b",")):
+            return _malformed_element(problem, self.bare(line), line[at:])
+        return _malformed(problem, line, at)
+
+    def bare(self, record: bytes) -> bytes:
+        """The JSON of a record's object, without the marks of an array around it."""
+        record = record.lstrip(BOM_OR_SPACE).rstrip()
+        return record[1:].removesuffix(b"]") if self._in_arrays and record.startswith((b"[", b",")) else record
 
 
 def _room(expected: float) -> Any:
@@ -127,12 +136,23 @@ def _array(shape: Shape, flags: bytes, raw: bytes, text: pa.Buffer, children: li
     if shape.kind in (Kind.LIST, Kind.OBJECT):
         return pa.Array.from_buffers(shape.type, count, parts, children=children)
     strings = pa.Array.from_buffers(pa.large_string(), count, [*parts, text])
+    if shape.kind == Kind.JSON:
+        return pa.ExtensionArray.from_storage(shape.type, strings)
     return strings.cast(shape.type) if shape.kind == Kind.REAL else strings
 
 
 def _excerpt(text: str) -> str:
     shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:_EXCERPT])
     return shown + "..." * (len(text) > _EXCERPT)
+
+
+def _malformed_element(problem: Problem, element: bytes, rest: bytes) -> str:
+    start, place = (_excerpt(" ".join(text[:1000].decode(errors="replace").split())) for text in (element, rest))
+    if problem == Problem.TOO_DEEP:
+        fault = f"is nested deeper than the limit of {NESTING_LIMIT} levels"
+    else:
+        fault = "is not an object" if problem == Problem.NOT_OBJECT else f"is not valid JSON at {place or 'its end'}"
+    return f"the array's element {start or 'after the comma'} {fault}; mend it" + OR_SKIP
 
 
 def _malformed(problem: Problem, line: bytes, at: int) -> str:
@@ -163,41 +183,46 @@ def _malformed(problem: Problem, line: bytes, at: int) -> str:
     return f"the line is not valid JSON from byte {at + 1}, at {rest}; " + mend
 
 
-def _misfit(problem: Problem, node: _Node, rest: str) -> str:
+def _misfit(problem: Problem, node: _Node, rest: str, line: bytes) -> str:
     """`rest` is the line from the key or value at fault."""
     shape, path = node
     value, end = json.JSONDecoder(parse_int=str).raw_decode(rest)
     if problem == Problem.NEW_KEY and not path:
         return (
             f"the key {_excerpt(value)!r} is not in the first lines, from which the columns were inferred; add it with "
-            + Option("types", {_excerpt(value): DOTS})
+            + Option("types", {_excerpt(value): type_name(infer([_value_of(value, line)]))})
             + ", or name the keys to read in "
             + Option("columns")
         )
     column, found = path[0], _excerpt(rest[:end])
     place = f"column {column!r}" + "".join("[...]" if key is None else f"[{key!r}]" for key in path[1:])
-    as_text = Option("types", {column: "str"}) + " to keep the values as text"
     if problem == Problem.REPEATED_KEY:
         return f"the key of {place} appears twice in one object; keep one" + OR_SKIP
     if problem == Problem.NEW_KEY:
-        return (
-            f"{place} has the key {_excerpt(value)!r}, which is not in the first lines; "
-            "declare its keys with a pyarrow.struct in " + Option("types") + ", or pass " + as_text
-        )
+        return f"{place} has the key {_excerpt(value)!r}, which is not in the first lines"
     if problem == Problem.WRONG_LENGTH:
         return (
             f"{place} has {len(value)} items, but is declared with {shape.type.list_size}; declare a list of any size"
         )
-    if len(path) > COLUMN_DEPTH:
-        return f"column {column!r} is nested deeper than the limit of {COLUMN_DEPTH} levels; pass " + as_text
+    as_text = Option("types", {column: "str"}) + " to keep the values as text"
+    if shape.kind == Kind.JSON:
+        return f"{place} has {found}, with an integer that is too long for Python; pass " + as_text
     names = {Kind.NOTHING: "no values", Kind.STRING: "strings", Kind.DIGITS: "integers"}
     held = (names | {Kind.LIST: "lists", Kind.OBJECT: "objects"}).get(shape.kind, str(shape.type))
     held = {"double": "float64", "float": "float32"}.get(held, held)
     rule = f"it is declared to hold {held}" if shape.declared else f"the first lines show it to hold {held}"
     if problem == Problem.INEXACT:
         rule += ", which would lose digits"
-    number = rest[0] in "-0123456789NI"
-    fractional = problem == Problem.WRONG_KIND and number and shape.kind == Kind.INTEGER
-    if (fractional or problem == Problem.INEXACT) and len(path) == 1:
-        return f"{place} has {found}, but {rule}; pass " + Option("types", {column: "float64"}) + ", or " + as_text
-    return f"{place} has {found}, but {rule}; give the column's type in " + Option("types") + ", or pass " + as_text
+    cause = f"{place} has {found}, but {rule}; pass "
+    as_written = Option("types", {column: "json"}) + " to take each value as it is"
+    fractional = problem == Problem.WRONG_KIND and shape.kind == Kind.INTEGER and rest[0] in "-0123456789NI"
+    if fractional and not any(path[1:]):
+        return cause + Option("types", {column: "float64" + "[]" * len(path[1:])}) + ", or " + as_written
+    return cause + as_written + ", or " + as_text
+
+
+def _value_of(key: str, line: bytes) -> Any:
+    try:
+        return json.loads(line)[key]
+    except ValueError:  # Python refuses an integer of thousands of digits
+        return ""

@@ -1,28 +1,39 @@
-"""JSON Lines files as a source: a row for each object, and a column for each key."""
+"""JSON Lines files and JSON arrays as a source: a row for each object, and a column for each key."""
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed import ordering
 from raydata_feed.checks import column_names
-from raydata_feed.errors import DOTS, Option
+from raydata_feed.errors import DOTS, DataError, Option
 from raydata_feed.formats.declarations import by_column, with_default
 from raydata_feed.formats.file_source import OnError
-from raydata_feed.formats.jsonl.parser import ONE_ARRAY, JsonParser, Problem
-from raydata_feed.formats.jsonl.shapes import Shape, by_key, declare, infer, object_shape
+from raydata_feed.formats.jsonl.arrays import MORE_FOLLOWS, ArrayFraming, opens_array
+from raydata_feed.formats.jsonl.parser import BOM_OR_SPACE, ONE_ARRAY, JsonParser, Problem
+from raydata_feed.formats.jsonl.shapes import Kind, Shape, by_key, declare, infer, object_shape
+from raydata_feed.formats.jsonl.structs import Structs, struct_shape
 from raydata_feed.formats.records.framing import Records
 from raydata_feed.formats.records.lines import LineFraming, LineSource
 from raydata_feed.formats.records.source import Decoded
+from raydata_feed.storage.base import Ints
+from raydata_feed.storage.compression import InflateError, spread
 from raydata_feed.storage.listing import Paths
 from raydata_feed.storage.tuning import tuning_of
 
-KEY_LIMIT = 10_000  # in all of an inferred schema: every row has room for each
+KEY_LIMIT = 10_000  # inferred columns: every row has room for each
+_HEAD_BYTES = 4096  # that tell an array from lines
+_JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
+_OPEN_TYPES = (pa.null(), pa.large_list(pa.null()))
+_MISFITS = 256  # lines that are made Python objects at a time, to widen the columns
 
 
 class _JsonFraming(LineFraming):
@@ -32,7 +43,7 @@ class _JsonFraming(LineFraming):
 
 
 class JsonlSource(LineSource):
-    """Types that are not given are inferred from the sample. With `columns`, other keys are passed over."""
+    """Types that are not given are inferred from all of small data, and otherwise from the sample."""
 
     kind = "read_jsonl"
 
@@ -54,41 +65,135 @@ class JsonlSource(LineSource):
         super().__init__(paths, framing, on_error=on_error, key_column=key_column)
         objects = self._sampled_objects()
         found = by_key(objects)
-        names = columns or list(found | declared)
-        for name in names:
-            # A default is proof enough that a selected name is meant, and tells its type.
+        self._sampled = columns or list(found | declared)
+        filled = {name: [json.loads(text)] for name, text in fills.items()}
+        structs = {
+            name: declared.get(name) or struct_shape(found.get(name, []) + filled.get(name, []))
+            for name in self._sampled
+        }
+        whole = self._is_small() and self._look_at_all(found, columns, declared)
+        shapes = _shapes(found, columns, declared, whole)
+        for name in list(shapes):
+            if name in filled and name not in declared:
+                # A default may settle or widen a type, but one of another kind is a mistake.
+                wider = infer(found.get(name, []) + filled[name], whole)
+                if wider.kind != Kind.JSON or infer(found.get(name, [])).type in _OPEN_TYPES:
+                    shapes[name] = wider
+            # A default is proof enough that a selected name is meant.
             if objects and name not in found and name not in declared and name not in fills:
                 raise _unknown_key("columns", name, found)
         for name in fills:
-            if name not in names:
+            if name not in shapes:
                 raise _unknown_key("defaults", name, found)
-        shapes = {
-            name: declared.get(name) or infer([*found.get(name, ()), json.loads(fills.get(name, "null"))])
-            for name in names
-        }
-        self._check_keys(shapes, bool(objects))
+        if objects and not shapes:
+            raise ValueError(
+                "the first lines are all {}, so there is no column; declare the columns in " + Option("types")
+            )
         root = object_shape(shapes, declared=columns is not None)
-        self._parser = JsonParser(root)
+        self._parser = JsonParser(root, self._in_arrays)
         self._defaults = {name: _default(name, text, shapes[name]) for name, text in fills.items()}
+        self.structs, self._struct_root = Structs(structs, shapes), object_shape(structs, root.declared)
+        self._struct_parser: JsonParser | None = None
         self.set_columns(pa.schema(list(root.type)))  # given the type itself, Arrow cuts a name at a zero byte
+
+    def prepare(self) -> None:
+        filled = np.flatnonzero(self.storage.sizes)
+        named = np.array([shard for shard in filled.tolist() if _JSON_NAME.search(self.names[shard])], np.int64)
+        chosen = {shard for some in (filled, named) for shard in spread(some, ordering.RECORD_SAMPLE_FILES).tolist()}
+        self._in_arrays = any(opens_array(self._first_bytes(shard)) for shard in sorted(chosen))
+        if self._in_arrays:
+            self.framing = ArrayFraming(self.storage.tuning)
+
+    def bound_columns(self) -> list[str]:
+        """Those of the sample. The files decide the others."""
+        return [*self._sampled, *filter(None, [self.key_column])]
+
+    def skipping_as_structs(self) -> JsonlSource:
+        """The source for a run that has skipped the lines that do not fit `structs`, and so must go on doing it."""
+        if self.on_error != "skip":
+            return self
+        source = copy.copy(self)
+        source._struct_parser = JsonParser(self._struct_root)
+        return source
+
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        if self._in_arrays:  # whose records are no lines
+            return DataError(cause, self.storage.paths[shard], offset)
+        return super().error(shard, offset, cause)
 
     def decode(self, records: Records) -> Decoded:
         self.refuse_utf16(records)
-        parsed = self._parser.parse(records.data, records.starts, records.stops)
+        if self._struct_parser is None:
+            return self._decode(self._parser, records, self._defaults)
+        _, errors, blank, _ = self._decode(self._struct_parser, records, {})
+        kept = np.delete(np.arange(len(records.starts)), [index for index, _ in errors])
+        rows, more, _, _ = self._decode(self._parser, records.select(kept), self._defaults)
+        return Decoded(rows, [*errors, *((int(kept[index]), cause) for index, cause in more)], blank)
+
+    def _decode(self, parser: JsonParser, records: Records, defaults: Mapping[str, pa.Array]) -> Decoded:
+        parsed = parser.parse(records.data, records.starts, records.stops)
         rows = parsed.rows
-        for name, default in self._defaults.items():
+        for name, default in defaults.items():
             if (column := rows.column(name)).null_count:
                 rows = rows.set_column(rows.schema.get_field_index(name), name, with_default(column, default))
         errors = [
-            (index, self._parser.explain(parsed, index, records.data, records.starts[index], records.stops[index]))
+            (index, parser.explain(parsed, index, records.data, records.starts[index], records.stops[index]))
             for index in np.flatnonzero(parsed.problems > Problem.BLANK).tolist()
         ]
         blank = np.flatnonzero(parsed.problems == Problem.BLANK)
         return Decoded(rows, errors, blank if len(blank) else None)
 
+    def _first_bytes(self, shard: int) -> bytes:
+        if not self.shards.streamed[shard]:
+            return self.storage.read(shard, 0, _HEAD_BYTES).tobytes()
+        head, size = b"", int(self.storage.sizes[shard])
+        with closing(self.contents(shard)) as contents, suppress(InflateError):
+            for stop in range(_HEAD_BYTES, size + _HEAD_BYTES, _HEAD_BYTES):
+                for part in contents.inflate(min(stop, size)):
+                    if len(head := head + part[:_HEAD_BYTES]) >= _HEAD_BYTES:
+                        return head
+        return head
+
+    def _is_small(self) -> bool:
+        records, stored, _ = self.heads
+        inflation = max(1, len(records.data) / max(stored.sum(), 1))
+        sizes = np.maximum(self.storage.sizes * inflation, ordering.JSON_LEAST_FILE_BYTES)
+        return bool(sizes.sum() <= self.storage.tuning.always_scan_bytes)
+
+    def _look_at_all(self, found: dict[str, list[Any]], columns: list[str] | None, declared: dict[str, Shape]) -> bool:
+        """Adds to `found` the values that need another column or a wider one. False if the data proves large."""
+        if columns is not None and all(name in declared for name in columns):
+            return True
+        self.storage.keep(np.flatnonzero(self.storage.sizes))
+        shapes, before = _shapes(found, columns, declared, True), None
+        while shapes != before:  # a wider type may not hold what the narrower one did, as floats and long integers
+            before, room = shapes, 4 * self.storage.tuning.always_scan_bytes
+            parser = JsonParser(object_shape(shapes, columns is not None), self._in_arrays)
+            for records in self._all_records():
+                if (room := room - int((records.stops - records.starts).sum())) < 0:
+                    return False
+                left = _misfits(parser, records, np.arange(len(records.starts)))
+                while len(left):
+                    more, left = by_key(_objects(parser, records.select(left[:_MISFITS]))), left[_MISFITS:]
+                    wider = found | {name: [*found.get(name, ()), *values] for name, values in more.items()}
+                    if (widened := _shapes(wider, columns, declared, True)) != shapes:
+                        found.update(wider)
+                        shapes = widened
+                        parser = JsonParser(object_shape(shapes, columns is not None), self._in_arrays)
+                        left = _misfits(parser, records, left)
+        return True
+
+    def _all_records(self) -> Iterator[Records]:
+        """Damage is passed over here, and reported when it is read for an epoch."""
+        for shard in np.flatnonzero(self.storage.sizes).tolist():
+            with closing(self.scan(shard)) as scan, suppress(DataError):
+                yield from (found for found in scan if isinstance(found, Records))
+
     def _sampled_objects(self) -> list[dict[str, Any]]:
         records = self.first_records()
-        checker = JsonParser(object_shape({}, declared=True))
+        if (damage := self.heads.damage) and damage.cause == MORE_FOLLOWS:  # its elements may not be meant as rows
+            raise damage
+        checker = JsonParser(object_shape({}, declared=True), self._in_arrays)
         parsed = checker.parse(records.data, records.starts, records.stops)
         fine = parsed.problems == Problem.FINE
         # Skipping its way through a JSON document would pick out the few lines that happen to be objects.
@@ -97,39 +202,42 @@ class JsonlSource(LineSource):
             if not len(lines) or fine[lines[0]]:
                 continue
             first, start, stop = int(lines[0]), records.starts[lines[0]], records.stops[lines[0]]
-            opens = records.data[start:stop].tobytes().strip(b"\xef\xbb\xbf \t\r\n")
+            opens = records.data[start:stop].tobytes().strip(BOM_OR_SPACE)
             document = (opens == b"{" or opens.startswith(b"[")) and 2 * fine[lines].sum() < len(lines)
             if document or not fine.any():
                 cause = checker.explain(parsed, first, records.data, start, stop)
                 raise self.error(shard, int(records.offsets[first]), cause)
-        objects = []
-        for start, stop in zip(records.starts[fine].tolist(), records.stops[fine].tolist(), strict=True):
-            # Python refuses an integer of thousands of digits, and Arrow a key with half a surrogate pair.
-            with suppress(ValueError):
-                objects.append(json.loads(records.data[start:stop].tobytes(), object_hook=_with_text_keys))
-        return objects
+        return _objects(checker, records.select(fine))
 
-    def _check_keys(self, shapes: dict[str, Shape], has_rows: bool) -> None:
-        if has_rows and not shapes:
-            raise ValueError(
-                "the first lines are all {}, so there is no column; declare the columns in " + Option("types")
-            )
-        counts = {name: 1 + _inferred_keys(shape) for name, shape in shapes.items()}
-        if (total := sum(counts.values())) > KEY_LIMIT:
-            widest = max(counts, key=counts.__getitem__)
-            cause = f"the first lines have {total:,} different keys, over the limit of {KEY_LIMIT:,}; "
-            fix = "name those to read in " + Option("columns") + ", or keep an object whose keys vary as text, as in "
-            raise ValueError(cause + fix + Option("types", {widest: "str"}))
+
+def _shapes(
+    found: dict[str, list[Any]], columns: list[str] | None, declared: dict[str, Shape], whole: bool
+) -> dict[str, Shape]:
+    names = columns or list(found | declared)
+    if columns is None and len(found) > KEY_LIMIT:
+        cause = f"the objects have {len(found):,} different keys, over the limit of {KEY_LIMIT:,}; "
+        raise ValueError(cause + "name those to read in " + Option("columns"))
+    return {name: declared.get(name) or infer(found.get(name, []), whole) for name in names}
+
+
+def _misfits(parser: JsonParser, records: Records, among: Ints) -> Ints:
+    """The records that are sound JSON, but do not fit the parser's columns."""
+    return among[parser.parse(records.data, records.starts[among], records.stops[among]).problems >= Problem.NEW_KEY]
+
+
+def _objects(parser: JsonParser, records: Records) -> list[dict[str, Any]]:
+    objects = []
+    for start, stop in zip(records.starts.tolist(), records.stops.tolist(), strict=True):
+        # Python refuses an integer of thousands of digits, and Arrow a key with half a surrogate pair.
+        with suppress(ValueError):
+            objects.append(_with_text_keys(json.loads(parser.bare(records.data[start:stop].tobytes()))))
+    return objects
 
 
 def _with_text_keys(item: dict[str, Any]) -> dict[str, Any]:
     """Raises UnicodeEncodeError, a ValueError, for a key that UTF-8 cannot hold."""
     "".join(item).encode()
     return item
-
-
-def _inferred_keys(shape: Shape) -> int:
-    return 0 if shape.declared else sum(1 + _inferred_keys(child) for child in shape.children.values())
 
 
 def _by_column(option: str, values: object, columns: list[str] | None) -> Mapping[str, Any]:

@@ -11,7 +11,16 @@ import pyarrow as pa
 from pyarrow import types
 
 from raydata_feed.columns import buffers
-from raydata_feed.columns.buffers import is_bytes, is_list, number_dtype, present_items, running_total, validity
+from raydata_feed.columns.buffers import (
+    is_bytes,
+    is_json,
+    is_list,
+    number_dtype,
+    present_items,
+    running_total,
+    validity,
+)
+from raydata_feed.columns.casts import Misfit, typed
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import Option
 from raydata_feed.formats.tfrecord.example_encoding import checked_kind, message_class
@@ -49,7 +58,13 @@ def encode_rows(rows: Rows, sequence_columns: Collection[str] = ()) -> list[byte
 def _fields(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     """The column with its structs and maps taken apart, at any depth."""
     type = array.type
-    if types.is_struct(type):
+    if is_json(type):
+        try:
+            array = typed(array)
+        except Misfit as misfit:
+            raise TypeError(f"column {name!r} cannot be a feature: {misfit}; make it text with json.dumps") from None
+        yield from _fields(name, array)
+    elif types.is_struct(type):
         for field, values in zip(type, array.flatten(), strict=True):
             yield from _fields(f"{name}/{field.name}", values)
     elif types.is_map(type) or (is_list(type) and _has_fields(type)):
@@ -61,7 +76,9 @@ def _fields(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
 
 
 def _has_fields(type: pa.DataType) -> bool:
-    return _has_fields(type.value_type) if is_list(type) else bool(types.is_struct(type) or types.is_map(type))
+    if is_list(type):
+        return _has_fields(type.value_type)
+    return bool(types.is_struct(type) or types.is_map(type) or is_json(type))
 
 
 def _is_ragged(type: pa.DataType) -> bool:

@@ -1,4 +1,4 @@
-"""Batches with text, which become Python objects only as the trainer takes them.
+"""Batches with text or JSON, which become Python objects only as the trainer takes them.
 
 Making those objects needs the GIL on any thread. Made megabytes ahead, they have left the processor's cache before they
 are used or freed, and take up to twice the time.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import PerSchema
+from raydata_feed.columns.buffers import PerSchema, is_json
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import total_size
 
@@ -48,4 +48,4 @@ def has_text(schema: pa.Schema) -> bool:
 
 def _holds_text(type: pa.DataType) -> bool:
     inner = (type.field(index).type for index in range(type.num_fields))
-    return pa.types.is_large_string(type) or any(map(_holds_text, inner))
+    return pa.types.is_large_string(type) or is_json(type) or any(map(_holds_text, inner))

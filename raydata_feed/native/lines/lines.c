@@ -3,8 +3,7 @@
 
 enum { SEARCH_STEP = 4096 };
 
-/* The position after the end of the line that holds `at`, or -1 if the bytes at hand do not show it. */
-static int64_t line_end(const uint8_t *data, int64_t at, const Span *span, int split_on_cr) {
+int64_t line_end(const uint8_t *data, int64_t at, const Span *span, int split_on_cr) {
     /* In steps, so that a file with only one kind of line end is not searched to its end for the other. */
     for (; at < span->end; at += SEARCH_STEP) {
         size_t size = span->end - at < SEARCH_STEP ? span->end - at : SEARCH_STEP;
@@ -20,18 +19,18 @@ static int64_t line_end(const uint8_t *data, int64_t at, const Span *span, int s
     return span->end >= span->file_end ? span->end : -1;
 }
 
-static bool frame_span(const uint8_t *data, const Span *span, int split_on_cr, int64_t limit, Outcome *outcome,
-                       Growing *starts, Growing *stops) {
-    /* The byte before a cut shows whether a line starts right at it. */
-    int64_t at = span->guess ? line_end(data, span->begin - 1, span, split_on_cr) : span->begin;
+static bool frame_span(const uint8_t *data, const Span *span, int split_on_cr, int in_arrays, int64_t limit,
+                       Outcome *outcome, Growing *starts, Growing *stops) {
+    /* The byte before a cut shows whether a line starts right at it. Nothing shows that of an array's element. */
+    int64_t at = !span->guess ? span->begin : in_arrays ? -1 : line_end(data, span->begin - 1, span, split_on_cr);
     if (at < 0) {
         *outcome = (Outcome){.first = -1, .next = span->begin, .state = BROKEN};
         return true;
     }
     *outcome = (Outcome){.first = at, .next = at, .state = DONE};
     while (at < span->file_end) {
-        int64_t end = line_end(data, at, span, split_on_cr);
-        if ((end < 0 ? span->end : end) - at > limit) outcome->state = BROKEN;
+        int64_t end = in_arrays ? element_end(data, at, span) : line_end(data, at, span, split_on_cr);
+        if (end == NO_RECORD || (end < 0 ? span->end : end) - at > limit) outcome->state = BROKEN;
         else if (end < 0) outcome->state = SHORT;
         /* The line past `stop` is measured too: if it is over the limit, that is this block's to report. */
         if (outcome->state != DONE || at >= span->stop || end == at) break;
@@ -42,12 +41,12 @@ static bool frame_span(const uint8_t *data, const Span *span, int split_on_cr, i
     return true;
 }
 
-/* frame_lines(data, spans, outcomes, split_on_cr, limit) -> (starts, stops), each the bytes of an int64 array. */
+/* frame_lines(data, spans, outcomes, split_on_cr, limit, in_arrays=False) -> (starts, stops), as bytes of int64. */
 static PyObject *frame_lines(PyObject *self, PyObject *args) {
     Py_buffer data, table, out;
-    int split_on_cr;
+    int split_on_cr, in_arrays = false;
     long long limit;
-    if (!PyArg_ParseTuple(args, "y*y*w*pL", &data, &table, &out, &split_on_cr, &limit)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*y*w*pL|p", &data, &table, &out, &split_on_cr, &limit, &in_arrays)) return NULL;
     const Span *spans = table.buf;
     Py_ssize_t count = table.len / (Py_ssize_t)sizeof *spans;
     Growing starts = {0}, stops = {0};
@@ -56,7 +55,8 @@ static PyObject *frame_lines(PyObject *self, PyObject *args) {
     for (Py_ssize_t i = 0; valid && room && i < count; i++) {
         Span span = spans[i];
         valid = within(span.begin, span.end, data.len) && span.begin >= (span.guess != 0);
-        if (valid) room = frame_span(data.buf, &span, split_on_cr, limit, (Outcome *)out.buf + i, &starts, &stops);
+        if (valid)
+            room = frame_span(data.buf, &span, split_on_cr, in_arrays, limit, (Outcome *)out.buf + i, &starts, &stops);
     }
     Py_END_ALLOW_THREADS
     PyObject *result = !valid  ? PyErr_Format(PyExc_ValueError, "a span lies outside its buffer")

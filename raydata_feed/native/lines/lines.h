@@ -1,4 +1,4 @@
-/* What lines.c and lines_json.c share. */
+/* What the readers of lines and of JSON share. */
 #ifndef RAYDATA_FEED_LINES_H
 #define RAYDATA_FEED_LINES_H
 
@@ -10,6 +10,13 @@
 #include <string.h>
 
 PyObject *parse_json_lines(PyObject *self, PyObject *args);
+
+/* The position after the end of the line that holds `at`, or -1 if the bytes at hand do not show it. */
+int64_t line_end(const uint8_t *data, int64_t at, const Span *span, int split_on_cr);
+
+/* The same for the record that starts at `at`, where a file may be one JSON array; or NO_RECORD if none can. */
+int64_t element_end(const uint8_t *data, int64_t at, const Span *span);
+enum { NO_RECORD = -2 };
 
 /* A buffer that grows without the GIL. It may start in borrowed memory. Its owner calls `discard`. */
 typedef struct {

@@ -1,15 +1,11 @@
 /* Parses lines of JSON into columns whose types are known. A line at fault leaves nothing behind, and costs the others
- * nothing. formats/jsonl/parser.py makes the plan, and has the same kinds and problems in the same order. */
-#include "lines.h"
+ * nothing. formats/jsonl/parser.py makes the plan, and has the same kinds in the same order. */
+#include "json_tokens.h"
 
 #include <float.h>
 
-enum { NOTHING, FLAG, INTEGER, REAL, STRING, DIGITS, ANYTHING, LIST, OBJECT };
-typedef enum {
-    FINE, BLANK, SYNTAX, NOT_TEXT, TOO_DEEP, TRAILING, NOT_OBJECT, REPEATED_KEY, NEW_KEY, WRONG_KIND, OUT_OF_RANGE,
-    INEXACT, WRONG_LENGTH, NO_MEMORY,
-} Problem;
-enum { NESTING_LIMIT = 256 };
+enum { NOTHING, FLAG, INTEGER, REAL, STRING, DIGITS, ANYTHING, JSON, LIST, OBJECT };
+enum { MOST_DIGITS = 4300 }; /* that Python makes an integer of */
 
 typedef struct {
     int64_t kind, first_child, children, key, key_size;
@@ -17,170 +13,13 @@ typedef struct {
     int64_t declared; /* if so, an object passes over other keys, and a real number may round a long integer */
 } Plan;
 
-typedef struct {
+typedef struct Node {
     Plan plan;
     Growing valid;  /* a byte a value */
     Growing values; /* an int64 a value: the integer or flag, or where its text or items end */
     Growing text;
     int depth;
 } Node;
-
-typedef struct {
-    Node *nodes;
-    const uint8_t *keys, *at, *end;
-    Growing key;
-    const Node *faulty;
-} Parser;
-
-typedef struct {
-    const uint8_t *digits; /* of the whole part */
-    int64_t count, exponent;
-    bool negative, finite, integer, whole; /* 3 is an integer; 3.0 is only whole */
-} Number;
-
-#define TRY(call) do { Problem problem_ = (call); if (problem_) return problem_; } while (0)
-#define PUT(buffer, bytes, size) do { if (!append(buffer, bytes, size)) return NO_MEMORY; } while (0)
-
-static inline int current(const Parser *p) { return p->at < p->end ? *p->at : -1; }
-static inline bool take(Parser *p, int byte) { return current(p) == byte && (p->at++, true); }
-static inline bool at_digit(const Parser *p) { return (unsigned)(current(p) - '0') < 10; }
-
-/* The next byte that is not white space, or -1. */
-static inline int peek(Parser *p) {
-    int byte;
-    while ((byte = current(p)) <= ' ' && (byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n')) p->at++;
-    return byte;
-}
-
-static inline bool take_mark(Parser *p, int byte) { return peek(p) == byte && (p->at++, true); }
-
-static inline bool take_word(Parser *p, const char *word) {
-    int64_t size = strlen(word);
-    return p->end - p->at >= size && !memcmp(p->at, word, size) && (p->at += size, true);
-}
-
-static int32_t take_hex(Parser *p) {
-    int32_t code = 0;
-    for (int i = 0; i < 4; i++, p->at++) {
-        int letter = (current(p) | 0x20) - 'a';
-        if (!at_digit(p) && (letter < 0 || letter > 5)) return -1;
-        code = code << 4 | (at_digit(p) ? *p->at - '0' : letter + 10);
-    }
-    return code;
-}
-
-/* What follows a backslash. */
-static Problem read_escape(Parser *p, Growing *out) {
-    static const char meanings[256] = {['"'] = '"',  ['\\'] = '\\', ['/'] = '/',  ['b'] = '\b',
-                                       ['f'] = '\f', ['n'] = '\n',  ['r'] = '\r', ['t'] = '\t'};
-    if (!take(p, 'u')) {
-        if (p->at == p->end || !meanings[*p->at]) return SYNTAX;
-        if (out) PUT(out, meanings + *p->at, 1);
-        p->at++;
-        return FINE;
-    }
-    int32_t code = take_hex(p);
-    if (code < 0 || !out) return code < 0 ? SYNTAX : FINE;
-    if ((code & 0xF800) == 0xD800) {
-        int32_t low = code < 0xDC00 && take_word(p, "\\u") ? take_hex(p) : 0;
-        if ((low & 0xFC00) != 0xDC00) return NOT_TEXT;
-        code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
-    }
-    int size = 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    uint8_t bytes[4];
-    for (int i = size - 1; i > 0; i--, code >>= 6) bytes[i] = 0x80 | (code & 0x3F);
-    bytes[0] = size == 1 ? code : 0xFF00 >> size | code;
-    PUT(out, bytes, size);
-    return FINE;
-}
-
-static inline bool is_plain(uint8_t byte) { return byte >= ' ' && byte != '"' && byte != '\\'; }
-
-/* How many of the next STEP bytes come before a quote, a backslash or a control character. */
-#ifdef __x86_64__
-#include <emmintrin.h>
-enum { STEP = 32 };
-
-static inline uint64_t special_bits(const uint8_t *at) {
-    __m128i bytes = _mm_loadu_si128((const __m128i *)at);
-    __m128i marks = _mm_cmpeq_epi8(bytes, _mm_set1_epi8('"')) | _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\'));
-    return _mm_movemask_epi8(marks | _mm_cmpeq_epi8(bytes, _mm_min_epu8(bytes, _mm_set1_epi8(' ' - 1))));
-}
-
-static inline int plain_bytes(const uint8_t *at) {
-    uint64_t bits = special_bits(at) | special_bits(at + 16) << 16;
-    return __builtin_expect(!bits, true) ? STEP : __builtin_ctzll(bits);
-}
-#else
-enum { STEP = 8 };
-
-static inline int plain_bytes(const uint8_t *at) {
-    const uint64_t ones = 0x0101010101010101;
-    uint64_t word;
-    int count = 0;
-    memcpy(&word, at, 8);
-    if (!((((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones) | (word - ones * ' ')) & ~word & ones * 0x80))
-        return STEP;
-    while (is_plain(at[count])) count++;
-    return count;
-}
-#endif
-
-/* Passes over text up to the next quote, backslash or control character, and appends it unless `out` is NULL. */
-static inline Problem read_plain(Parser *p, Growing *out) {
-    const uint8_t *at = p->at, *end = p->end;
-    Growing text = out ? *out : (Growing){0}; /* a copy, which the compiler can keep in registers */
-    int count = STEP;
-    /* A whole step is copied before it is known how much of it counts. */
-    while (end - at >= STEP && (!out || text.room - text.size > STEP)) {
-        if (out) memcpy(text.data + text.size, at, STEP);
-        if ((count = plain_bytes(at)) < STEP) {
-            at += count, text.size += count;
-            break;
-        }
-        at += STEP, text.size += STEP;
-    }
-    if (out) out->size = text.size;
-    p->at = at;
-    if (count < STEP) return FINE;
-    while (p->at < end && is_plain(*p->at)) p->at++;
-    if (out) PUT(out, at, p->at - at);
-    return FINE;
-}
-
-/* Appends a string's text to `out`, unless that is NULL. */
-static Problem read_string(Parser *p, Growing *out) {
-    if (!take_mark(p, '"')) return SYNTAX;
-    for (;;) {
-        TRY(out ? read_plain(p, out) : read_plain(p, NULL));
-        if (take(p, '"')) return FINE;
-        if (!take(p, '\\')) return SYNTAX;
-        TRY(read_escape(p, out));
-    }
-}
-
-/* NaN and the infinities are no JSON, but Python writes them. */
-static inline Problem read_number(Parser *p, Number *n) {
-    *n = (Number){.negative = take(p, '-')};
-    if (!at_digit(p)) return take_word(p, "Infinity") || (!n->negative && take_word(p, "NaN")) ? FINE : SYNTAX;
-    n->digits = p->at;
-    if (!take(p, '0'))
-        while (at_digit(p)) p->at++;
-    n->count = p->at - n->digits;
-    n->finite = n->integer = n->whole = true;
-    if (take(p, '.')) {
-        if (!at_digit(p)) return SYNTAX;
-        for (n->integer = false; at_digit(p); p->at++) n->whole &= *p->at == '0';
-    }
-    if (take(p, 'e') || take(p, 'E')) {
-        bool negative = !take(p, '+') && take(p, '-');
-        if (!at_digit(p)) return SYNTAX;
-        for (n->integer = n->whole = false; at_digit(p); p->at++)
-            if (n->exponent < INT32_MAX) n->exponent = n->exponent * 10 + (*p->at - '0');
-        if (negative) n->exponent = -n->exponent;
-    }
-    return FINE;
-}
 
 /* Whether the whole part, without its sign, is at most `most`. */
 static inline bool magnitude(const Number *n, uint64_t most, uint64_t *value) {
@@ -208,8 +47,12 @@ static Problem skip_value(Parser *p, int depth) {
     int first = peek(p);
     Number number;
     if (first == '"') return read_string(p, NULL);
-    if (first != '{' && first != '[')
-        return take_word(p, "true") || take_word(p, "false") || take_word(p, "null") ? FINE : read_number(p, &number);
+    if (first != '{' && first != '[') {
+        if (take_word(p, "true") || take_word(p, "false") || take_word(p, "null")) return FINE;
+        TRY(read_number(p, &number));
+        if (number.integer && number.count > p->most_digits) p->most_digits = number.count;
+        return FINE;
+    }
     if (depth >= NESTING_LIMIT) return TOO_DEEP;
     int last = first == '{' ? '}' : ']';
     p->at++;
@@ -225,7 +68,7 @@ static Problem skip_value(Parser *p, int depth) {
 }
 
 static inline Node *children(const Parser *p, const Node *node) { return p->nodes + node->plan.first_child; }
-static inline bool holds_text(const Node *node) { return node->plan.kind >= REAL && node->plan.kind <= ANYTHING; }
+static inline bool holds_text(const Node *node) { return node->plan.kind >= REAL && node->plan.kind <= JSON; }
 
 static inline Problem finish(Parser *p, Node *node, uint8_t valid, uint64_t value) {
     if (holds_text(node)) value = node->text.size;
@@ -324,13 +167,17 @@ static Problem read_value(Parser *p, Node *node, int depth) {
     const uint8_t *start = p->at;
     int64_t kind = node->plan.kind;
     if (first == 'n' && take_word(p, "null")) return put_null(p, node);
+    /* pandas writes NaN for a missing value of any column. */
+    if (first == 'N' && depth == 1 && kind != REAL && kind != NOTHING && take_word(p, "NaN")) return put_null(p, node);
     if (kind == INTEGER || kind == REAL || kind == DIGITS) return read_numeric(p, node);
     if (first == '"' && (kind == STRING || kind == ANYTHING)) {
         TRY(read_string(p, &node->text));
         return finish(p, node, 1, 0);
     }
-    if (kind == ANYTHING) {
+    if (kind == ANYTHING || kind == JSON) {
+        p->most_digits = 0;
         TRY(skip_value(p, depth));
+        if (kind == JSON && p->most_digits > MOST_DIGITS) return refuse(p, node, start, OUT_OF_RANGE);
         PUT(&node->text, start, p->at - start);
         return finish(p, node, 1, 0);
     }
@@ -341,13 +188,26 @@ static Problem read_value(Parser *p, Node *node, int depth) {
     return refuse(p, node, start, WRONG_KIND);
 }
 
+/* Leaves out the marks around an element of an array. False for the one record of an empty array. */
+static bool unwrap(Parser *p) {
+    bool first = take(p, '[');
+    if (!first && !take(p, ',')) return true;
+    while (p->end > p->at && is_space(p->end[-1])) p->end--;
+    if (p->end > p->at && p->end[-1] == ']') {
+        /* The bracket may be the element's own. */
+        Parser element = *p;
+        if (peek(&element) != '[' || skip_value(&element, 0) || element.at < p->end) p->end--;
+    }
+    return peek(p) >= 0 || !first;
+}
+
 static Problem read_line(Parser *p) {
     if (!is_utf8(p->at, p->end)) return NOT_TEXT;
     take_word(p, "\xEF\xBB\xBF"); /* on any line, since files are often joined end to end */
-    if (peek(p) < 0) return BLANK;
+    if (peek(p) < 0 || (p->in_arrays && !unwrap(p))) return BLANK;
     Parser again = *p;
     int64_t rows = p->nodes->valid.size;
-    Problem problem = *p->at == '{' ? read_value(p, p->nodes, 0) : NOT_OBJECT;
+    Problem problem = current(p) == '{' ? read_value(p, p->nodes, 0) : NOT_OBJECT;
     if (!problem && peek(p) < 0) return FINE;
     cut_back(p, p->nodes, rows);
     /* That a line is no JSON at all says more than the first value of it that did not fit. */
@@ -395,15 +255,17 @@ static PyObject *columns_of(const Node *nodes, Py_ssize_t count) {
     return list;
 }
 
-/* parse_json_lines(plan, keys, data, starts, stops, outcomes, rooms) -> (valid, values, text) for each node.
+/* parse_json_lines(plan, keys, data, starts, stops, outcomes, rooms, in_arrays) -> (valid, values, text) for each node.
  * A line's outcome is three int64: its problem, the node at fault, and the position in `data`. */
 PyObject *parse_json_lines(PyObject *self, PyObject *args) {
     Py_buffer plan, keys, data, from, to, out;
     PyObject *rooms;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*O!", &plan, &keys, &data, &from, &to, &out, &PyTuple_Type, &rooms))
+    int in_arrays;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*O!p", &plan, &keys, &data, &from, &to, &out, &PyTuple_Type, &rooms,
+                          &in_arrays))
         return NULL;
     Py_ssize_t count = plan.len / (Py_ssize_t)sizeof(Plan);
-    Parser parser = {.nodes = calloc(count + 1, sizeof(Node)), .keys = keys.buf};
+    Parser parser = {.nodes = calloc(count + 1, sizeof(Node)), .keys = keys.buf, .in_arrays = in_arrays};
     const int64_t *starts = from.buf, *stops = to.buf;
     const uint8_t *bytes = data.buf;
     bool room = parser.nodes;

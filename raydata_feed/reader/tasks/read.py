@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, counts_from, origin_hashes
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.errors import portable
+from raydata_feed.formats.jsonl.source import JsonlSource
+from raydata_feed.formats.jsonl.structs import Structs
 from raydata_feed.formats.source import Boundaries
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.plan.windows import Lane
@@ -97,13 +99,14 @@ class Read(Task[Pieces]):
     def _alone(self, reader: Reader, share: Share) -> tuple[Runs, list[Piece]]:
         name = (self.source, self.window, self.attempt, share.lane.number, share.lane.streamed)
         staged = bool(reader.work.chains[self.chain].stages)
+        sized = self._sized(reader)
         pieces = reader.unfinished.pop((self.epoch, (name, share.piece)), None)
         if pieces is None:
             blocks = Blocks(reader, self.source, self.chain, self.epoch, share.lane.streamed, self.proved)
             # Joining gives a type, and so a size, to a column that a stage left empty. There it shapes the order.
             least = max(RUN_BYTES, COLUMN_RUN_BYTES * len(reader.work.sources[self.source].schema))
             run_bytes = reader.survey.plan_sizes.rules.call_bytes if staged else least
-            pieces = _pieces(blocks.lane(share.lane, afresh=self.attempt > 0), share.limit, run_bytes)
+            pieces = _pieces(blocks.lane(share.lane, afresh=self.attempt > 0), share.limit, run_bytes, sized)
             for _ in range(share.piece):  # such a share has its call to itself
                 next(pieces)
                 reader.report.clear()
@@ -115,7 +118,15 @@ class Read(Task[Pieces]):
         digest = sum(int(origin_hashes(rows).sum()) for rows in runs) if staged or code else 0
         if self.gathered:  # a window may hold no row of a file that is under way
             digest += code
-        return runs, [Piece(sum(rows.num_rows for rows in runs), sum(map(total_size, runs)), more, digest)]
+        size = sum(total_size(sized(rows)) for rows in runs)
+        return runs, [Piece(sum(rows.num_rows for rows in runs), size, more, digest)]
+
+    def _sized(self, reader: Reader) -> Callable[[Rows], Rows]:
+        """Gives rows the form in which their size shapes the order."""
+        if reader.survey.plan_sizes.rules.json_as_text:
+            return lambda rows: rows
+        source = reader.work.sources[self.source]
+        return (source.structs if isinstance(source, JsonlSource) else Structs({}, {})).of
 
     def _neighbours(self, reader: Reader) -> Iterator[list[Share]]:
         """Groups the lanes that are worth decoding in one go. A call to a source costs as much as a megabyte does."""
@@ -143,7 +154,7 @@ class Read(Task[Pieces]):
         ):
             runs.append(rows)
             counts += (found := counts_from(rows, starts))
-            sizes += np.diff(running_total(row_sizes(rows))[running_total(found)])
+            sizes += np.diff(running_total(row_sizes(self._sized(reader)(rows)))[running_total(found)])
             if (sizes > limits).any():
                 reader.report.restore(before)
                 reader.uneven.add(self.source)
@@ -189,7 +200,9 @@ def _cpu_seconds() -> float:
         return time.thread_time()
 
 
-def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tuple[Runs, bool], None, None]:
+def _pieces(
+    batches: Iterable[Rows], limit: int, run_bytes: int, sized: Callable[[Rows], Rows]
+) -> Generator[tuple[Runs, bool], None, None]:
     """Cuts rows by their decoded size alone, and says with each piece whether another may follow.
 
     Batches are joined into runs of `run_bytes` or more, since each has a cost in all that follows.
@@ -207,9 +220,9 @@ def _pieces(batches: Iterable[Rows], limit: int, run_bytes: int) -> Generator[tu
     for rows in batches:
         if not rows.num_rows:
             continue
-        size, start, used = total_size(rows), 0, 0
+        size, start, used = total_size(sized(rows)), 0, 0
         if size > room:
-            ends = running_total(row_sizes(rows))
+            ends = running_total(row_sizes(sized(rows)))
             while True:
                 # A piece holds at least one row, however large.
                 stop = max(int(np.searchsorted(ends, used + room, "right")) - 1, start + (not small and not runs))

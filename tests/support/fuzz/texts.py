@@ -19,9 +19,13 @@ from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.framing import CsvFraming, Dialect
 from raydata_feed.formats.csv.layout import Layout
+from raydata_feed.formats.jsonl.arrays import ArrayFraming
 from raydata_feed.formats.jsonl.parser import JsonParser, Problem
-from raydata_feed.formats.jsonl.shapes import Kind, declare, infer, object_shape
+from raydata_feed.formats.jsonl.shapes import Kind, declare, object_shape
+from raydata_feed.formats.jsonl.structs import struct_shape
+from raydata_feed.formats.records.framing import Spans, State
 from raydata_feed.formats.records.lines import LineFraming
+from raydata_feed.storage.tuning import Tuning
 
 MARK = b"\xef\xbb\xbf"
 WORDS = (b"\n", b"\r", b"\r\n", b"\0", b" ", MARK, b"\xc0\x80", b"\xed\xa0\x80", b"\xf4\x90\x80\x80", b"\xf0\x9f\x98")
@@ -220,7 +224,7 @@ def check_jsonl(case):
     type, make = json_object_maker(case, 0)
     objects = [make(case) for _ in range(5)]
     declared = object_shape({field.name: declare(field.name, field.type) for field in type}, case.one_in(2))
-    root = infer(objects) if case.one_in(2) and any(objects) else declared
+    root = struct_shape(objects) if case.one_in(2) and any(objects) else declared
     lines, parser = [], JsonParser(root)
     for item in case.choices(objects, k=40):
         lines.append(json.dumps(item, ensure_ascii=case.one_in(2)).encode())
@@ -246,3 +250,16 @@ def check_jsonl(case):
     assert next(rows, None) is None
     case.counts.update(lines=len(lines), refused=int((parsed.problems > Problem.BLANK).sum()))
     case.read(rf.read_jsonl, types={"a": "str"}, on_error=case.choice(["raise", "skip"]))
+    check_json_array(case, objects)
+
+
+def check_json_array(case, objects):
+    """An array is read to its end without a fault only if Python reads it too."""
+    text = json.dumps(objects, indent=case.choice([None, 1])).encode()
+    data = exact(b"[" + (case.mutate(text[1:], JSON_WORDS) if case.one_in(2) else text[1:]))
+    frames = ArrayFraming(Tuning()).frame(data, Spans.one(len(data), 0, file_end=len(data)))
+    parsed = JsonParser(object_shape({}, True), in_arrays=True).parse(data, frames.starts, frames.stops)
+    if frames.state[0] == State.DONE and (parsed.problems <= Problem.BLANK).all():
+        assert len(loads(data.tobytes().decode())) == parsed.rows.num_rows
+    else:
+        assert data.tobytes() != text

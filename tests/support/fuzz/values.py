@@ -1,5 +1,6 @@
 """A target for the loops between columns and Python's values, against plain Python that does the same."""
 
+import json
 import math
 from itertools import pairwise
 
@@ -18,6 +19,32 @@ def check_values(case):
     check_strings(case)
     check_numbers(case)
     check_rows(case)
+    check_json(case)
+
+
+def check_json(case):
+    def value(depth):
+        if depth > 3 or case.one_in(3):
+            return case.choice([*NUMBERS[:-1], text(), 1e22, -0.0])
+        items = [value(depth + 1) for _ in range(case.randrange(4))]
+        return items if case.one_in(2) else {text(): item for item in items}
+
+    def text():
+        return "".join(case.choices('ab"\\\n\0é한😀\ud83d', k=case.choice([0, 1, 2, 24, 70])))
+
+    values = [value(0) for _ in range(4)]
+    offsets, data = _native.dump_json(values, lambda _: None)
+    offsets = np.frombuffer(offsets, np.int64)
+    assert repr([json.loads(data[start:stop] or "null") for start, stop in pairwise(offsets)]) == repr(values)
+    assert repr(_native.load_json(exact(data), offsets, json.loads)) == repr(values)
+    data = case.mutate(json.dumps(values).encode()) or b" "
+    results = []
+    for load in (json.loads, lambda data: _native.load_json(exact(data), np.array([0, len(data)]), json.loads)[0]):
+        try:
+            results.append(repr(load(data)))
+        except ValueError:
+            results.append(None)
+    assert results[0] == results[1]
 
 
 def check_strings(case):

@@ -16,7 +16,7 @@ from raydata_feed.columns.nested_gathering import gather_nested
 from raydata_feed.columns.to_numpy import to_rows
 from raydata_feed.columns.types import SchemaError
 from raydata_feed.formats.jsonl.parser import JsonParser
-from raydata_feed.formats.jsonl.shapes import infer
+from raydata_feed.formats.jsonl.structs import struct_shape
 
 GRID = np.arange(12, dtype=np.int16).reshape(3, 4)
 
@@ -121,7 +121,7 @@ def test_a_nested_gather_equals_take(gaps, chunk_rows):
 
 
 def test_json_text_is_right_whether_or_not_it_fits_the_room_that_the_last_call_suggests():
-    draw, parser, results = random.Random(0), JsonParser(infer([{"a": "", "b": ""}])), []
+    draw, parser, results = random.Random(0), JsonParser(struct_shape([{"a": "", "b": ""}])), []
 
     def text(size):
         return "".join(draw.choices('x\n"\\é😀', [80, 1, 1, 1, 1, 1], k=draw.randrange(size)))

@@ -2,6 +2,7 @@ import gzip
 import json
 import math
 import random
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,16 @@ import pytest
 from feeding import run, sequence
 
 import raydata_feed as rf
+from raydata_feed.columns.buffers import JSON
+from raydata_feed.storage.tuning import TunedPaths, Tuning
 
 SAMPLE = '{"n": 1, "x": 0.5, "s": "a", "o": {"k": [1]}, "none": null}\n' * 1100
+
+
+def values_of(table):
+    """Its rows, with the JSON that Arrow gives as text parsed."""
+    nested = [field.name for field in table.schema if isinstance(field.type, pa.JsonType)]
+    return [row | {name: json.loads(row[name] or "null") for name in nested} for row in table.to_pylist()]
 
 
 def table(data):
@@ -20,9 +29,10 @@ def table(data):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **options):
+    def read(content, large=False, **options):
         (tmp_path / "a.jsonl").write_bytes(content.encode(errors="surrogateescape"))
-        return table(rf.read_jsonl(tmp_path / "a.jsonl", **options))
+        paths = TunedPaths([tmp_path / "a.jsonl"], Tuning(always_scan_bytes=0) if large else Tuning())
+        return table(rf.read_jsonl(paths, **options))
 
     return read
 
@@ -54,8 +64,8 @@ def test_random_rows_in_many_blocks(tmp_path, end):
         lines = [random_line(rng, row) for row in rows[300 * index :][:300]]
         (tmp_path / str(index)).write_bytes(pack(("\ufeff" + end.join(lines) + end * index).encode()))
     data = rf.read_jsonl(tmp_path)
-    assert table(data).to_pylist() == rows
-    assert table(data.shuffle(buffer_bytes=30_000)).sort_by("id").to_pylist() == rows
+    assert values_of(table(data)) == rows
+    assert values_of(table(data.shuffle(buffer_bytes=30_000)).sort_by("id")) == rows
 
 
 def test_damaged_lines_agree_with_pythons_parser(tmp_path):
@@ -100,7 +110,13 @@ def test_resume(tmp_path):
         ("1e-999 0.001e310", pa.float64(), [0.0, 1e307]),
         ("null null", pa.null(), [None, None]),
         ("[] [1,2.5]", pa.large_list(pa.float64()), [[], [1.0, 2.5]]),
-        ("{} null", pa.struct([]), [{}, None]),
+        ("{} null", JSON, ["{}", None]),
+        ('1 "N/A" NaN', JSON, ["1", '"N/A"', None]),
+        ('[1] ["a"]', JSON, ["[1]", '["a"]']),
+        ("0.5 9007199254740993", JSON, ["0.5", "9007199254740993"]),
+        ('NaN "a"', pa.large_string(), [None, "a"]),
+        ("true NaN", pa.bool_(), [True, None]),
+        ('NaN ["a"]', pa.large_list(pa.large_string()), [None, ["a"]]),
     ],
 )
 def test_inferred_types(read, values, type, expected):
@@ -127,25 +143,44 @@ def test_defaults_columns_and_types(read):
     ]
 
 
+def test_nan_for_missing_text_is_missing_in_large_data_and_with_a_type(read):
+    assert read(SAMPLE + '{"s": NaN}', large=True)["s"][-1].as_py() is None
+    assert read('{"s": NaN}\n{"s": "NaN"}', types={"s": "str"})["s"].to_pylist() == [None, "NaN"]
+
+
 @pytest.mark.parametrize(
-    ("line", "cause", "fix", "expected"),
+    ("line", "cause", "fix"),
     [
-        ('{"new": 1}', r"key 'new'.*types=.*columns=", {"new": "int32"}, 1),
-        ('{"n": 1.5}', r"'n' has 1.5.*int64.*'float64'", {"n": "float64"}, 1.5),
-        ('{"n": "2"}', r"'n' has \"2\".*'str'", {"n": "str"}, "2"),
-        ('{"n": 9223372036854775808}', r"'n' has 9223372036854775808", {"n": "uint64"}, 2**63),
-        ('{"x": 9007199254740993}', r"lose digits.*'str'", {"x": "str"}, "9007199254740993"),
-        ('{"x": 1e999}', r"'x' has 1e999", {"x": "str"}, "1e999"),
-        ('{"s": true}', r"'s' has true.*strings", {"s": "str"}, "true"),
-        ('{"none": 1}', r"'none' has 1.*no values.*types=", {"none": int}, 1),
-        ('{"o": {"k": [1, "a"]}}', r"'o'\['k'\]\[...\] has \"a\"", {"o": "str"}, '{"k": [1, "a"]}'),
-        ('{"o": {"j": 1}}', r"'o' has the key 'j'", {"o": pa.struct([("j", pa.int8())])}, {"j": 1}),
+        ('{"new": 1}', "key 'new'", {"new": "int64"}),
+        ('{"new": [[0.5]]}', "key 'new'", {"new": "float64[][]"}),
+        ('{"new": [{}]}', "key 'new'", {"new": "json"}),
+        ('{"n": 1.5}', "'n' has 1.5.*int64", {"n": "float64"}),
+        ('{"n": "2"}', "'n' has \"2\"", {"n": "json"}),
+        ('{"n": 9223372036854775808}', "'n' has 9223372036854775808", {"n": "json"}),
+        ('{"x": 9007199254740993}', "lose digits", {"x": "json"}),
+        ('{"s": ["a"]}', "'s' has .*strings", {"s": "json"}),
+        ('{"ids": [1.5]}', "'ids'.* has 1.5", {"ids": "float64[]"}),
+        ('{"none": "text"}', None, None),
+        ('{"o": {"j": 1, "k": [1, "a"]}}', None, None),
     ],
 )
-def test_what_first_appears_after_the_sample(read, line, cause, fix, expected):
-    with pytest.raises(rf.DataError, match=rf"a\.jsonl, line 1101.*{cause}"):
-        read(SAMPLE + line)
-    assert read(SAMPLE + line, types=fix)[next(iter(fix))][-1].as_py() == expected
+def test_what_first_appears_after_the_sample(read, line, cause, fix):
+    content, written = SAMPLE.replace("{", '{"ids": [1], ', 1) + line, json.loads(line).items()
+    assert written <= values_of(read(content))[-1].items()
+    if fix:
+        with pytest.raises(rf.DataError, match=rf"a\.jsonl, line 1101.*{cause}.*{re.escape(f'types={fix}')}"):
+            read(content, large=True)
+    assert written <= values_of(read(content, large=True, types=fix))[-1].items()
+
+
+def test_small_data_is_looked_at_whole(tmp_path):
+    rows = [{"id": id, "n": 2**60 if id == 7 else 1} for id in range(40)]
+    rows[21] |= {"n": 0.5, "note": "late"}  # which would make n a float, but for the long integer
+    for id, row in enumerate(rows):
+        (tmp_path / f"{id:02}.jsonl").write_bytes((gzip.compress if id % 2 else bytes)(json.dumps(row).encode()))
+    assert repr(list(rf.read_jsonl(tmp_path))) == repr([row | {"note": row.get("note")} for row in rows])
+    assert [row["note"] for row in rf.read_jsonl(tmp_path, columns=["note"])][20:22] == [None, "late"]
+    assert [row["note"] for row in rf.read_jsonl(tmp_path, defaults={"note": ""})][20:22] == ["", "late"]
 
 
 BAD_LINES = {
@@ -161,6 +196,7 @@ BAD_LINES = {
     '{"s": "\\ud83d"}': "surrogate",
     '{"\\ud83d": 1}': "surrogate",
     '{"n": ' + "9" * 5000 + "}": "999...",
+    '{"o": [' + "9" * 5000 + "]}": "999...",
     '{"o": ' + "[" * 100_000 + "}": "limit of 256 levels",
 }
 
@@ -169,7 +205,7 @@ def test_bad_lines_are_named_and_cost_no_good_one(read, caplog):
     good = '{"n": 1.0, "s": "a", "o": {"k": [1]}}\n'
     content = SAMPLE + "".join(f"{line}\n{good}" for line in BAD_LINES)
     found = read(content, on_error="skip").select(["n", "s", "o"])
-    assert found.to_pylist() == [{"n": 1, "s": "a", "o": {"k": [1]}}] * (1100 + len(BAD_LINES))
+    assert values_of(found) == [{"n": 1, "s": "a", "o": {"k": [1]}}] * (1100 + len(BAD_LINES))
     for index, cause in enumerate(BAD_LINES.values()):
         (message,) = [message for message in caplog.messages if f"line {1101 + 2 * index}," in message]
         assert cause in message
@@ -178,16 +214,15 @@ def test_bad_lines_are_named_and_cost_no_good_one(read, caplog):
 @pytest.mark.parametrize("line", list(BAD_LINES), ids=range(len(BAD_LINES)))
 def test_a_bad_line_in_the_sample(read, line):
     with pytest.raises(rf.DataError, match="line 3,"):
-        read('{"n": 1, "s": "a"}\n' * 2 + line)
+        read('{"n": 1, "s": "a", "o": {}}\n' * 2 + line)
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (json.dumps([{"a": 1}, {"a": 2}]), "one JSON array"),
-        (json.dumps([{"a": 1}, {"a": 2}], indent=1), "one JSON array"),
-        ('[\n{"a": 1},\n{"a": 2}\n]', "one JSON array"),
+        ("[1, 2]", "holds an array"),
+        ('[{"a": 1}, {"a": 2}]\n[{"a": 3}]', "holds an array"),
         (json.dumps({"a": [{}]}, indent=1), "pretty-printed"),
         ("a,b\n1,2\n", "holds a,b, not an object"),
     ],
@@ -197,12 +232,13 @@ def test_files_of_another_kind(read, content, cause, on_error):
         read(content, on_error=on_error)
 
 
-def test_deep_and_wide_values_can_be_read_as_text(read):
+def test_deep_and_wide_values(read):
     deep, wide = "[" * 200 + "]" * 200, json.dumps(dict.fromkeys(range(10_001), 0))
-    for value, error, cause in [(deep, rf.DataError, "48 levels"), (wide, ValueError, "limit of 10,000")]:
-        with pytest.raises(error, match=cause):
-            read(f'{{"v": {value}}}')
+    for value in (deep, wide):
+        assert values_of(read(f'{{"v": {value}}}')) == [{"v": json.loads(value)}]
         assert read(f'{{"v": {value}}}', types={"v": "str"})["v"].to_pylist() == [value]
+    with pytest.raises(ValueError, match="limit of 10,000"):
+        read(wide)
 
 
 @pytest.mark.parametrize(
