@@ -26,6 +26,9 @@ def gather_column(
 # values.c
 def make_dicts(columns: dict[str, list[Any]], count: int, /) -> list[dict[str, Any]]: ...
 def make_strings(data: object, offsets: NDArray[np.int64], /) -> list[str]: ...
+def pack_strings(
+    values: tuple[str, ...], offsets: NDArray[np.int64], allocate: Callable[[int], pa.Buffer], /
+) -> pa.Buffer: ...
 def pack_numbers(values: list[Any], floats: bool, out: NDArray[Any], /) -> bool:
     """Fills float64 or int64 `out`, and returns True, if all the values are plain floats, or plain ints that fit."""
 

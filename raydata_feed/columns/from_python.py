@@ -61,10 +61,10 @@ def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) 
     return from_columns(dict(zip(names, table.columns, strict=True)), like)
 
 
-def hints_from(given: Rows, made: Mapping[str, Any]) -> pa.Schema:
+def hints_from(given: Rows, made: Mapping[str, Any], like: pa.Schema | None) -> pa.Schema:
     """The schema of the rows that a function was given, with no type for JSON that it has made into something else."""
     hints = given.schema
-    for index, field in enumerate(given.schema):
+    for index, field in enumerate(given.schema if like is None else ()):
         if is_json(field.type) and not _still_json(given.column(index), made.get(field.name)):
             hints = hints.set(index, field.with_type(UNKNOWN))
     return hints

@@ -72,7 +72,9 @@ def from_values(values: Sequence[Any], hint: pa.DataType = UNKNOWN) -> pa.Array:
     if kind is type(None):
         return pa.nulls(len(values), hint)
     if issubclass(kind, str):
-        return buffers.binary(list(map(str.encode, values))).view(pa.large_string())
+        offsets = np.empty(len(values) + 1, np.int64)
+        text = _native.pack_strings(tuple(values), offsets, pa.allocate_buffer)
+        return pa.Array.from_buffers(pa.large_string(), len(values), [None, pa.py_buffer(offsets), text])
     if issubclass(kind, bytes | bytearray | memoryview):
         array = buffers.binary(values if kind is bytes else list(map(bytes, values)))
         return _if_fits(array, hint) if types.is_fixed_size_binary(hint) else array

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.buffers import is_json, wrap
 from raydata_feed.columns.origin import MADE, Rows, has_origin, origin, visible, with_origin
 from raydata_feed.columns.padding import dimensions
 from raydata_feed.columns.types import conform, unify
@@ -165,6 +165,8 @@ def shared_schema(schemas: Sequence[pa.Schema | None]) -> pa.Schema | None:
     for name in known[0][1].names if known else ():
         typed = [(number, schema.field(name).type) for number, schema in known]
         typed = [(number, type) for number, type in typed if dimensions(type)[1] != pa.null()]
+        if any(is_json(dimensions(type)[1]) for _, type in typed):
+            continue  # the others' values become JSON too
         for (one, ours), (other, theirs) in product(typed[:1], typed[1:]):
             (our_sizes, our_item), (their_sizes, their_item) = dimensions(ours), dimensions(theirs)
             # A tensor may stand beside a ragged column, since inference can make either of the same data.

@@ -101,7 +101,7 @@ class Apply(RowStage):
         batch = pa.Table.from_batches([pa.concat_batches([visible(rows)])]) if arrow else to_numpy(rows)
         rngs = [list(_generators(context.row_keys(rows)))] if self.random else []
         try:
-            made = batch_rows(self._stage.apply(batch, *rngs), like, rows.schema)
+            made = batch_rows(self._stage.apply(batch, *rngs), like, rows)
         except Exception as error:
             error.add_note(str(context.error(rows, 0, f"{self.label} had {rows.num_rows} rows, from this one on")))
             raise

@@ -172,8 +172,7 @@ class MapBatches(FunctionStage):
             )
         with self._noted("in the result of"):
             if isinstance(result, Mapping):
-                hints = rows.schema if context.schema else hints_from(rows, result)
-                made = from_columns(result, _like(context), hints=hints)
+                made = from_columns(result, _like(context), hints=hints_from(rows, result, _like(context)))
             else:
                 made = from_table(result, _like(context))
         if made.num_rows == rows.num_rows and not (context.rules.follows_moves and is_permuted(rows, made)):
@@ -197,7 +196,7 @@ def _like(context: Context) -> pa.Schema | None:
 
 def _hints(rows: Rows, columns: Mapping[str, Iterable[Any]], context: Context) -> pa.Schema:
     """The input's schema, with a tensor in place of each ragged column that the function pads to one length."""
-    hints = rows.schema if context.schema else hints_from(rows, columns)
+    hints = hints_from(rows, columns, _like(context))
     for index, field in enumerate(rows.schema if context.schema is None else ()):
         values = list(columns.get(field.name, [None]))
         if pa.types.is_large_list(field.type) and all(isinstance(value, np.ndarray) and value.ndim for value in values):

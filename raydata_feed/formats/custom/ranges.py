@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import checks, ordering
-from raydata_feed.columns.from_python import from_columns, from_table
+from raydata_feed.columns.from_python import from_columns, from_table, hints_from
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, visible, with_origin
 from raydata_feed.columns.sizes import total_size
@@ -101,10 +101,10 @@ class RangeReadingSource(planned.Source):
         return with_origin(rows, shard, np.arange(start, stop))
 
 
-def batch_rows(batch: object, like: pa.Schema | None, hints: pa.Schema | None = None) -> Rows:
-    """A copy of a batch that a user's code has returned."""
+def batch_rows(batch: object, like: pa.Schema | None, given: Rows | None = None) -> Rows:
+    """A copy of a batch that a user's code has returned, perhaps for the rows `given`."""
     if isinstance(batch, Mapping):
-        return from_columns(batch, like, hints=hints)
+        return from_columns(batch, like, hints=None if given is None else hints_from(given, batch, like))
     if isinstance(batch, pa.Table | pa.RecordBatch):
         return from_table(batch, like)
     raise TypeError(f"a batch is a dict of column names to arrays, or a pyarrow.Table, not a {type(batch).__name__}")

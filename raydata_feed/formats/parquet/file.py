@@ -46,6 +46,7 @@ def open_reader(file: object, pre_buffer: bool = False, **options: object) -> An
         list_type=pa.LargeListType,
         coerce_int96_timestamp_unit="us",  # in nanoseconds, a date such as 9999-12-31 would wrap around
         page_checksum_verification=True,
+        arrow_extensions_enabled=True,  # or a column of JSON would be text
         **options,
     )
     return reader

@@ -19,8 +19,12 @@ static PyObject *load_string(Loader *loader) {
     read_plain(p, NULL);
     int64_t size = p->at - text;
     if (!take(p, '"')) {
-        p->at = text - 1, p->key.size = 0;
-        return read_string(p, &p->key) ? NULL : PyUnicode_DecodeUTF8((char *)p->key.data, p->key.size, NULL);
+        p->key.size = 0;
+        if (!append(&p->key, text, size)) return NULL;
+        do
+            if (!take(p, '\\') || read_escape(p, &p->key) || read_plain(p, &p->key)) return NULL;
+        while (!take(p, '"'));
+        return PyUnicode_DecodeUTF8((char *)p->key.data, p->key.size, NULL);
     }
     if (!size || size > SHORT_TEXT) return PyUnicode_DecodeUTF8((const char *)text, size, NULL);
     __auto_type slot = loader->recent + (size * 31 + text[0] * 7 + text[size / 2] * 3 + text[size - 1]) % RECENT;

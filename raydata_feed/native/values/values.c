@@ -69,6 +69,30 @@ static PyObject *make_strings(PyObject *self, PyObject *args) {
     return list;
 }
 
+/* pack_strings(values, offsets, allocate) -> the UTF-8 of a tuple of str, side by side. It fills `offsets`. */
+static PyObject *pack_strings(PyObject *self, PyObject *args) {
+    PyObject *values, *allocate;
+    Py_buffer bounds;
+    if (!PyArg_ParseTuple(args, "O!w*O", &PyTuple_Type, &values, &bounds, &allocate)) return NULL;
+    Py_ssize_t count = PyTuple_Size(values), size = 0;
+    int64_t *offsets = bounds.buf, total = 0;
+    PyObject *owners = PyList_New(0);
+    bool sound = owners && (bounds.len == 8 * (count + 1) || PyErr_Format(PyExc_ValueError, "offsets do not fit"));
+    for (Py_ssize_t i = 0; sound && i < count; i++, total += size)
+        sound = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(values, i), &size);
+    char *out = sound ? new_buffer(allocate, owners, total) : NULL;
+    if (out) offsets[0] = total = 0;
+    for (Py_ssize_t i = 0; out && i < count; i++) {
+        const char *text = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(values, i), &size); /* which the str has kept */
+        memcpy(out + total, text, size);
+        offsets[i + 1] = total += size;
+    }
+    PyObject *result = out ? Py_NewRef(PyList_GetItem(owners, 0)) : NULL;
+    Py_XDECREF(owners);
+    PyBuffer_Release(&bounds);
+    return result;
+}
+
 /* pack_numbers(values, floats, out) -> whether all are plain floats, or plain ints that int64 holds. */
 static PyObject *pack_numbers(PyObject *self, PyObject *args) {
     PyObject *values;
@@ -90,6 +114,7 @@ static PyObject *pack_numbers(PyObject *self, PyObject *args) {
 PyMethodDef values_methods[] = {
     {"make_dicts", make_dicts, METH_VARARGS, NULL},
     {"make_strings", make_strings, METH_VARARGS, NULL},
+    {"pack_strings", pack_strings, METH_VARARGS, NULL},
     {"pack_numbers", pack_numbers, METH_VARARGS, NULL},
     {0},
 };

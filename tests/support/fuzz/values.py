@@ -5,6 +5,7 @@ import math
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 
 from fuzz.cases import exact
 from raydata_feed import _native
@@ -51,6 +52,9 @@ def check_strings(case):
     texts = ["".join(case.choices("ab\0é😀", k=case.choice([0, 1, 2, 3, 16, 17]))) for _ in range(case.randrange(30))]
     data, offsets = "".join(texts).encode(), np.cumsum([0, *(len(text.encode()) for text in texts)])
     assert _native.make_strings(exact(data), offsets) == texts
+    ends = np.empty_like(offsets)
+    assert _native.pack_strings(tuple(texts), ends, pa.allocate_buffer).to_pybytes() == data
+    assert ends.tolist() == offsets.tolist()
     case.counts.update(strings=len(texts))
     if case.one_in(2):
         data = case.mutate(data)

@@ -207,7 +207,18 @@ def test_anything_that_numpy_can_read():
 
 @pytest.mark.parametrize(
     "values",
-    [[object()], [1, "a"], [b"a", "a"], [2**70], [2**53 + 1, 0.5], np.ones(1, complex), 5, "abc", np.int8(1), [{1: 2}]],
+    [
+        [object()],
+        [1, b"a"],
+        [b"a", "a"],
+        [2**70],
+        [2**53 + 1, 0.5],
+        np.ones(1, complex),
+        5,
+        "abc",
+        np.int8(1),
+        [{1: 2}],
+    ],
 )
 def test_bad_columns_are_named(values):
     with pytest.raises((TypeError, ValueError), match="column 'x'"):

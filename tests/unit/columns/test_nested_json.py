@@ -29,6 +29,10 @@ def shown(rows):
     return [repr(row) for row in sorted(rows, key=lambda row: row["id"])]
 
 
+def same(value):
+    return value
+
+
 def lines_of(file):
     return map(json.loads, file)
 
@@ -45,16 +49,20 @@ SOURCES = {
     "generator": lambda _: rf.from_generator(lambda: iter(CHATS)),
     "files": lambda path: rf.from_files(path, lines_of),
     "map": lambda _: rf.range(150).map(lambda row: chat(row["id"])),
-    "passed_on": lambda path: rf.read_jsonl(path).map(dict).cache(),
-    "map_batches": lambda path: rf.read_jsonl(path).map_batches(dict),
-    "map_tables": lambda path: rf.read_jsonl(path).map_batches(lambda table: table, format="arrow"),
-    "mix": lambda path: rf.mix([rf.read_jsonl(path).take(75), rf.from_items(CHATS[75:])], [1, 1], until="all"),
+    "passed_on": lambda path: rf.read_jsonl(path).map(same).cache(),
+    "map_batches": lambda path: rf.read_jsonl(path).map_batches(same),
+    "map_tables": lambda path: rf.read_jsonl(path).map_batches(same, format="arrow"),
 }
 
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_rows_from_any_source(source, path):
     assert shown(SOURCES[source](path).shuffle()) == shown(CHATS)
+
+
+def test_a_mixture(path):
+    mixed = rf.mix([rf.read_jsonl(path).take(75), rf.from_items(CHATS[75:]).shuffle()], [1, 1], until="all")
+    assert shown(mixed) == shown(CHATS)
 
 
 @pytest.mark.parametrize("format", ["numpy", "torch"])
@@ -66,8 +74,8 @@ def test_batches(path, format):
         assert repr([value for batch in batches for value in batch[name]]) == repr([row[name] for row in CHATS])
 
 
-def test_reader_processes_and_ray(path, mode):
-    with rf.Feed(rf.read_jsonl(path).shuffle().map(dict), epochs=1, mode=mode) as feed:
+def test_in_every_mode(path, mode):
+    with rf.Feed(rf.read_jsonl(path).shuffle().map(same), epochs=1, mode=mode) as feed:
         assert shown(feed.loader()) == shown(CHATS)
 
 
@@ -109,7 +117,7 @@ def test_what_a_map_makes_of_json_gets_its_own_type(path):
 
 def test_lists_of_numbers_are_arrays(tmp_path):
     (tmp_path / "a").write_text('{"ids": [1, 2], "grid": [[0.5], [1.5]], "inner": {"ids": [3]}}')
-    (row,) = rf.read_jsonl(tmp_path).map(dict)
+    (row,) = rf.read_jsonl(tmp_path).map(same)
     assert (row["ids"].dtype, row["grid"].shape, repr(row["inner"])) == (np.int64, (2, 1), "{'ids': [3]}")
 
 

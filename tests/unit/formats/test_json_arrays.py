@@ -44,7 +44,7 @@ def test_one_order_and_resume(tmp_path, pack):
     (tmp_path / "a").write_bytes(pack(json.dumps(make_rows(range(600))).encode()))
     data = rf.read_jsonl(TunedPaths([tmp_path], SMALL_STEPS), columns=["id"]).shuffle(buffer_bytes=1500).batch(50)
     steps = run(data, epochs=1, readers=1)
-    assert sorted(sequence(steps)) == list(range(600)) != sequence(steps)
+    assert sorted(sequence(steps)) == [(0, id) for id in range(600)] != sequence(steps)
     assert sequence(run(data, epochs=1, readers=3, resume=steps[5][2])) == sequence(steps[6:])
 
 
