@@ -16,6 +16,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", nested.CASES)
 def test_resumes(name, folder):
     before = nested.steps(name, folder, 3, RECORDED[name]["checkpoint"])

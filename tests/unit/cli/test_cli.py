@@ -124,10 +124,18 @@ def test_the_fix_that_an_error_names_can_be_typed(cli):
     Path("a.csv").write_text("1,2\n3,4\n")
     assert "--no-header" in cli("head a.csv")[2][0] and len(head(cli, "a.csv --no-header")) == 2
     Path("a.jsonl").write_text('{"my n": 1}\n' * 2000 + '{"my n": " raw=True"}\n')
-    status, _, (error,) = cli("inspect a.jsonl")
-    fix = "--types 'my n=str'"
+    status, _, (error,) = cli("inspect a.jsonl --types 'my n=int64'")
+    fix = "--types 'my n=json'"
     assert status == 1 and "line 2001" in error and fix in error and '" raw=True"' in error
     assert pasted(cli, f"a.jsonl {fix}")[1].count() == 2001
+
+
+def test_a_json_array_is_told_by_its_text(cli):
+    rows = [{"call": {"when": "noon"}}, {"call": {"when": 1200, "to": [1.5, "x"]}}]
+    Path("calls").write_text(json.dumps(rows, indent=2))
+    assert head(cli, "calls") == rows
+    assert ["call", "json"] in [line.split()[-2:] for line in cli("inspect calls")[1]]
+    assert cli("verify calls")[0] == 0
 
 
 def test_large_data_is_estimated_unless_counted(cli):

@@ -13,6 +13,7 @@ from raydata_feed.cli import main
 from raydata_feed.cli.flags import OPTIONS
 from raydata_feed.cli.messages import describe
 from raydata_feed.errors import DOTS, OR_SKIP, Option, portable
+from raydata_feed.storage.tuning import TunedPaths, Tuning
 
 PACKAGE = Path(rf.__file__).parent
 MODULES = [path for folder in ("storage", "formats", "columns", "cli") for path in (PACKAGE / folder).rglob("*.py")]
@@ -69,8 +70,8 @@ def test_an_option_in_both_spellings_after_crossing_processes(option, python, wo
 def test_a_feed_raises_its_fixes(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"a": 1}\n' * 2000 + '{"a": 1.5}\n')
     with pytest.raises(rf.DataError) as caught:
-        list(rf.read_jsonl(tmp_path).batch(5000))
-    assert [(fix.name, fix.value) for fix in caught.value.fixes] == [("types", {"a": t}) for t in ("float64", "str")]
+        list(rf.read_jsonl(TunedPaths([tmp_path], Tuning(always_scan_bytes=0))).batch(5000))
+    assert [(fix.name, fix.value) for fix in caught.value.fixes] == [("types", {"a": t}) for t in ("float64", "json")]
     assert len(list(rf.read_jsonl(tmp_path, types=caught.value.fixes[0].value).batch(5000))) == 1
 
 

@@ -55,6 +55,7 @@ def test_arrays_give_the_same_column_by_row_as_in_a_list(values):
         ([2.5, 1], pa.float64()),
         ([1, None], pa.int64()),
         ([True, False], pa.bool_()),
+        (["", ""], pa.large_string()),
     ],
 )
 def test_numbers_keep_their_values(values, type):
