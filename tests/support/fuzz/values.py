@@ -1,9 +1,11 @@
 """A target for the loops between columns and Python's values, against plain Python that does the same."""
 
+import json
 import math
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 
 from fuzz.cases import exact
 from raydata_feed import _native
@@ -18,12 +20,41 @@ def check_values(case):
     check_strings(case)
     check_numbers(case)
     check_rows(case)
+    check_json(case)
+
+
+def check_json(case):
+    def value(depth):
+        if depth > 3 or case.one_in(3):
+            return case.choice([*NUMBERS[:-1], text(), 1e22, -0.0])
+        items = [value(depth + 1) for _ in range(case.randrange(4))]
+        return items if case.one_in(2) else {text(): item for item in items}
+
+    def text():
+        return "".join(case.choices('ab"\\\n\0é한😀\ud83d', k=case.choice([0, 1, 2, 24, 70])))
+
+    values = [value(0) for _ in range(4)]
+    offsets, data = _native.dump_json(values, lambda _: None)
+    offsets = np.frombuffer(offsets, np.int64)
+    assert repr([json.loads(data[start:stop] or "null") for start, stop in pairwise(offsets)]) == repr(values)
+    assert repr(_native.load_json(exact(data), offsets, json.loads)) == repr(values)
+    data = case.mutate(json.dumps(values).encode()) or b" "
+    results = []
+    for load in (json.loads, lambda data: _native.load_json(exact(data), np.array([0, len(data)]), json.loads)[0]):
+        try:
+            results.append(repr(load(data)))
+        except ValueError:
+            results.append(None)
+    assert results[0] == results[1]
 
 
 def check_strings(case):
     texts = ["".join(case.choices("ab\0é😀", k=case.choice([0, 1, 2, 3, 16, 17]))) for _ in range(case.randrange(30))]
     data, offsets = "".join(texts).encode(), np.cumsum([0, *(len(text.encode()) for text in texts)])
     assert _native.make_strings(exact(data), offsets) == texts
+    ends = np.empty_like(offsets)
+    assert _native.pack_strings(tuple(texts), ends, pa.allocate_buffer).to_pybytes() == data
+    assert ends.tolist() == offsets.tolist()
     case.counts.update(strings=len(texts))
     if case.one_in(2):
         data = case.mutate(data)
