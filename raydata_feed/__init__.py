@@ -1,5 +1,6 @@
 """Feeds training jobs from files in place, in one reproducible order."""
 
+from raydata_feed.api.arrays import read_arrow, read_numpy, read_tokens
 from raydata_feed.api.connecting import connect, load
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.api.extending import from_files, from_source
@@ -56,13 +57,16 @@ __all__ = [
     "load",
     "mix",
     "range",
+    "read_arrow",
     "read_csv",
     "read_fixed_length",
     "read_images",
     "read_jsonl",
+    "read_numpy",
     "read_parquet",
     "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
     "write_parquet",
     "write_tfrecord",

@@ -97,6 +97,12 @@ FIXED_SAMPLE_ROWS = 128  # of each file
 FIXED_SAMPLE_BYTES = 128 << 10  # of each file
 FIXED_SAMPLE_TOTAL_BYTES = 32 << 20  # large records are taken from fewer files
 
+# numpy, Arrow and token files take the same sample as fixed-length records
+FORTRAN_GRAIN_ROWS, FORTRAN_GRAIN_BYTES = 4096, 16 << 20  # the least in a block, where each column is a read
+NPZ_STEP_BYTES = 1 << 20  # that are inflated at a time; damage takes the rows from the start of its step
+ARROW_READ_BYTES, ARROW_GRAIN_BYTES = 16 << 10, 4 << 20  # the least in a block for each buffer, and for all
+ARROW_SAMPLE_FILES = 2  # where a whole batch is decoded for its first rows
+
 PARQUET_SCHEMA_FILES = 16
 PARQUET_SEARCHED_FILES = 256  # while no row, or no type for some column, has been seen
 PARQUET_SAMPLE_FILES = 8

@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from raydata_feed.api.dataset import Dataset
+from raydata_feed.cli.array_formats import array_format
 from raydata_feed.cli.detection import detect
 from raydata_feed.cli.flags import READERS, flag, given_options
 from raydata_feed.cli.terminal import remark
@@ -31,6 +32,7 @@ class Call:
     def of(cls, arguments: argparse.Namespace, *, lenient: bool = False) -> Call:
         """`lenient` is as for `detect`."""
         format, paths, options = arguments.format, arguments.paths, given_options(arguments)
+        format = format or array_format(paths, options)
         if format is None or (format == "fixed-length" and "dtype" not in options):
             told = detect(list_files(paths), options, lenient=lenient)
             format, options = format or told.format, dict(told.options) | options

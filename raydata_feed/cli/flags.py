@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.api import sources
+from raydata_feed.api import arrays, sources
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.formats.tfrecord.features import Feature, FixedLen, VarLen
 
@@ -23,6 +23,9 @@ READERS: dict[str, Callable[..., Dataset]] = {
     "webdataset": sources.read_webdataset,
     "fixed-length": sources.read_fixed_length,
     "images": sources.read_images,
+    "tokens": arrays.read_tokens,
+    "numpy": arrays.read_numpy,
+    "arrow": arrays.read_arrow,
 }
 
 
@@ -135,7 +138,7 @@ def _either(help: str) -> dict[str, Any]:
 OPTIONS = {
     "on_error": {"choices": ("raise", "skip"), "help": "whether a bad record is an error (the default) or is left out"},
     "key_column": _one(str, "NAME", "add a column with each row's file and offset"),
-    "columns": _many(names, "A,B", "csv, jsonl, parquet, webdataset: the columns to read"),
+    "columns": _many(names, "A,B", "csv, jsonl, parquet, webdataset, numpy, arrow: the columns to read"),
     "types": _many(_types, "A=TYPE,B=TYPE", "csv, jsonl: types such as str, int64 or float32"),
     "defaults": _many(_defaults, "A=VALUE,B=VALUE", "csv, jsonl, parquet: what stands in for a missing value"),
     "encoding": _one(str, "NAME", "csv, text: such as cp1252; the default is utf-8"),
@@ -157,10 +160,17 @@ OPTIONS = {
     "features": _many(_feature, "NAME=SPEC", "tfrecord: a dtype, FixedLen(...) or VarLen(...); repeat it for each"),
     "sequence_features": _many(_feature, "NAME=SPEC", "tfrecord: the same for a feature list"),
     "dtype": _one(
-        _literal, "DTYPE", "fixed-length: a numpy dtype, such as \"[('label', 'u1'), ('image', 'u1', 3072)]\""
+        _literal,
+        "DTYPE",
+        "fixed-length, tokens: a numpy dtype, such as u2 or \"[('label', 'u1'), ('image', 'u1', 3072)]\"",
     ),
     "header_bytes": _one(whole, "N", "fixed-length: the bytes before each file's records"),
     "footer_bytes": _one(whole, "N", "fixed-length: the bytes after them"),
+    "length": _one(whole, "N", "tokens: the tokens in a window; without it, a row is a document"),
+    "overlap": _one(whole, "N", "tokens: how many of them a window shares with the one before it"),
+    "eos": _one(whole, "ID", "tokens: the token that ends each document"),
+    "bos": _one(whole, "ID", "tokens: the token that starts each document"),
+    "split": _one(str, "NAME", "arrow: the split of a saved DatasetDict"),
     "classes": _many(names, "A,B", "images: the folders' names, in label order"),
 }
 

@@ -11,7 +11,9 @@ from raydata_feed.cli.call import Call
 from raydata_feed.cli.flags import add_source_arguments
 from raydata_feed.cli.terminal import Progress, counted, printable, say
 from raydata_feed.cli.walking import Notifying, estimate, walk
+from raydata_feed.formats.file_source import FileSource
 from raydata_feed.formats.source import Source
+from raydata_feed.storage.base import Ints
 
 _QUICK_BYTES, _QUICK_FILES = 64 << 20, 1000  # data within these, stored and decoded, is counted unasked
 _SHOWN_CLASSES = 20
@@ -36,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     rows, compressed = _rows(source, arguments.count), int(source.shards.streamed.sum())
     say(f"format   {call.format}")
     say(f"files    {len(source.shards.sizes):,}" + f" ({compressed:,} read as streams)" * bool(compressed))
-    say(f"bytes    {int(source.shards.sizes.sum()):,}")
+    say(f"bytes    {int(_stored(source).sum()):,}")
     say(f"rows     {rows}")
     if call.format == "images":
         classes = dataset.classes
@@ -51,13 +53,19 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _stored(source: Source) -> Ints:
+    """Each file's bytes. Some formats count their shards in rows."""
+    assert isinstance(source, FileSource)
+    return source.storage.sizes
+
+
 def _rows(source: Source, exact: bool) -> str:
     if (known := source.known_count()) is not None:
         return f"{known:,}"
     sizes = source.shards.sizes
     if not exact:
         rows, decoded = estimate(source) or (0, 0)
-        if max(decoded, int(sizes.sum())) > _QUICK_BYTES or len(sizes) > _QUICK_FILES:
+        if max(decoded, int(_stored(source).sum())) > _QUICK_BYTES or len(sizes) > _QUICK_FILES:
             guess = (
                 f"about {int(float(f'{rows:.2g}')):,} (estimated from the first rows" if rows else "unknown (no sample"
             )

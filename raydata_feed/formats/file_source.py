@@ -12,7 +12,7 @@ from raydata_feed.columns.buffers import strings, wrap
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
 from raydata_feed.errors import DataError
 from raydata_feed.formats.source import Report, Source
-from raydata_feed.storage.base import Ints
+from raydata_feed.storage.base import Ints, Storage
 from raydata_feed.storage.listing import Paths, list_files, relative_names
 
 OnError: TypeAlias = Literal["raise", "skip"]
@@ -21,14 +21,14 @@ OnError: TypeAlias = Literal["raise", "skip"]
 class FileSource(Source):
     """A subclass sets `shards` (with `names`), calls `set_columns` once, and passes each batch through `finish`."""
 
-    def __init__(self, paths: Paths, *, on_error: OnError = "raise", key_column: str | None = None):
+    def __init__(self, paths: Paths | Storage, *, on_error: OnError = "raise", key_column: str | None = None):
         checks.on_error(on_error)
         if key_column is not None and not isinstance(key_column, str):
             raise TypeError(f"key_column is {key_column!r}; it must be the name of a new column, such as 'key'")
         if key_column == "":
             raise ValueError("key_column is empty; it must be the name of a new column, such as 'key'")
         self.on_error, self.key_column = on_error, key_column
-        self.storage = list_files(paths)
+        self.storage = paths if isinstance(paths, Storage) else list_files(paths)
         self.names = relative_names(self.storage.paths)
 
     def set_columns(self, columns: pa.Schema) -> None:

@@ -5,32 +5,29 @@ A record's place follows from its number, so nothing is framed or guessed. It be
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from raydata_feed import ordering
 from raydata_feed.checks import whole
-from raydata_feed.columns import buffers
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.file_source import FileSource, OnError
-from raydata_feed.formats.records.framing import REST_IS_LOST, binary_column
+from raydata_feed.formats.numbered import ORIGIN_BYTES, RECORD_LIMIT, Runs, read_items
+from raydata_feed.formats.numpy.columns import fields_of
+from raydata_feed.formats.records.framing import REST_IS_LOST
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream, block_table
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.compression import Compressions, InflateError, Inflater, other_compression, spread
 from raydata_feed.storage.listing import Paths
 
-RECORD_LIMIT = 1 << 30
-_ORIGIN_BYTES = 32  # what a row costs besides its record while a batch is made
-_WIDE_FIELD = 512  # bytes, from which the compiled copy is quicker than numpy's
 _MAGIC = (b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # gzip, and zlib at each level
 
 
@@ -56,7 +53,7 @@ class FixedLengthSource(FileSource):
         self.compressions = Compressions(self.storage, _is_plain)
         self.shards = Shards(self.names, self.storage.sizes, self.compressions.compressed())
         self.set_columns(columns)
-        self.batch_rows = max(self.storage.tuning.batch_bytes // (self.dtype.itemsize + _ORIGIN_BYTES), 1)
+        self.batch_rows = max(self.storage.tuning.batch_bytes // (self.dtype.itemsize + ORIGIN_BYTES), 1)
         bodies = self.storage.sizes - self.header - self.footer
         self._counts: Ints = np.maximum(bodies, 0) // self.dtype.itemsize
         self._uneven = (self._counts * self.dtype.itemsize != bodies) & (self.storage.sizes > 0) & ~self.shards.streamed
@@ -86,8 +83,7 @@ class FixedLengthSource(FileSource):
                 with closing(_FixedStream(self, shard)) as stream:
                     rows, ratio = stream.head(count)
             else:
-                first = np.array([[shard], [0], [min(count, self._counts[shard])]], np.int64)
-                rows, ratio = self._read_runs(*first), 1.0
+                rows, ratio = self._read_runs(Runs.one(shard, 0, min(count, self._counts[shard]))), 1.0
             parts.append(rows)
             stored += rows.num_rows * size * ratio
         return Sample(join(parts) if stored else parts[0], stored)
@@ -100,11 +96,7 @@ class FixedLengthSource(FileSource):
         firsts, lasts = (
             np.clip(-((self.header - cuts) // self.dtype.itemsize), 0, self._counts[shards]) for cuts in (starts, stops)
         )
-        bounds = buffers.running_total(lasts - firsts)
-        for low in range(0, int(bounds[-1]), self.batch_rows):
-            part = np.clip(bounds, low, low + self.batch_rows)
-            counts, begins = np.diff(part), firsts + part[:-1] - bounds[:-1]
-            yield self._read_runs(shards[counts > 0], begins[counts > 0], counts[counts > 0])
+        yield from map(self._read_runs, Runs(shards, firsts, lasts - firsts).batches(self.batch_rows))
 
     def stream(self, segment: Block) -> Stream:
         self.compressions.check(np.array([segment.shard]))
@@ -130,24 +122,13 @@ class FixedLengthSource(FileSource):
             )
             self.reject(shard, self.header + body - left, cause, report)
 
-    def _read_runs(self, shards: Ints, firsts: Ints, counts: Ints) -> Rows:
-        """`counts[i]` records from number `firsts[i]` of `shards[i]`, with one read for them all."""
-        size, bounds = self.dtype.itemsize, buffers.running_total(counts)
-        starts, places = self.header + firsts * size, bounds[:-1] * size
-        data = buffers.allocate([int(bounds[-1]) * size])
-        self.storage.read_ranges(shards, starts, starts + counts * size, data, places)
-        offsets = np.repeat(starts - places, counts) + np.arange(0, len(data), size)
-        return self.rows(data, np.repeat(shards, counts), offsets)
+    def _read_runs(self, runs: Runs) -> Rows:
+        size = self.dtype.itemsize
+        data = read_items(self.storage, runs.shards, self.header + runs.firsts * size, runs.counts * size, np.uint8)
+        return self.rows(data, runs.shards.repeat(runs.counts), self.header + runs.numbers() * size)
 
     def _columns(self, data: Bytes) -> Rows:
-        records, columns = data.view(self.dtype), {}
-        for name in self.dtype.names or ():
-            values, (field, offset, *_) = records[name], cast(Any, self.dtype.fields)[name]
-            if _WIDE_FIELD <= field.itemsize < self.dtype.itemsize:
-                starts = np.arange(offset, len(data), self.dtype.itemsize)
-                copy = binary_column(data, starts, starts + field.itemsize).buffers()[2]
-                values = np.ndarray(values.shape, values.dtype, copy)
-            columns[name] = _column(name, values)
+        columns = fields_of(data.view(self.dtype))
         return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
@@ -245,28 +226,3 @@ def _is_plain(head: bytes) -> bool:
     except zlib.error:
         return True
     return False
-
-
-def _column(name: str, values: NDArray[Any]) -> pa.Array:
-    """Copies a field at most once, and not at all if it is the whole record, in this machine's byte order."""
-    dtype, count = values.dtype, math.prod(values.shape)
-    if dtype.names:
-        fields = {
-            field: _column(f"{name}.{field}", values[field].reshape(-1, *dtype[field].shape)) for field in dtype.names
-        }
-        return buffers.tensor(buffers.struct(fields, count), values.shape)
-    if not dtype.itemsize or dtype.kind not in "biufSV" or (dtype.kind == "f" and dtype.itemsize > 8):
-        raise TypeError(
-            f"the field {name!r} is {dtype}; it must be a boolean, an integer, a float of up to 64 bits, "
-            "or bytes of some length, such as 'S8' or 'V8'"
-        )
-    if not (values.flags.c_contiguous and values.flags.aligned and dtype.isnative):
-        copy = buffers.allocate(values.shape, dtype.newbyteorder("="))
-        copy[...] = values
-        values = copy
-    flat = values.reshape(-1)
-    if dtype.kind in "SV":
-        starts = np.arange(count) * dtype.itemsize
-        lengths = np.strings.str_len(flat) if dtype.kind == "S" else dtype.itemsize
-        return buffers.tensor(binary_column(flat.view(np.uint8), starts, starts + lengths), values.shape)
-    return buffers.tensor(buffers.wrap(flat), values.shape)

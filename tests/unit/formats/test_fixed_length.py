@@ -89,7 +89,7 @@ def test_dtypes(tmp_path, dtype, expected):
         assert next(iter(loader)).to_pylist() == expected
 
 
-@pytest.mark.parametrize("dtype", [None, "O", "U3", "c8", "S", "pixels", [("a", "M8[s]")], ("u8", 200_000_000)])
+@pytest.mark.parametrize("dtype", [None, "O", "U", "c8", "S", "pixels", [("a", "M8[ps]")], ("u8", 200_000_000)])
 def test_dtypes_that_are_refused(tmp_path, dtype):
     with pytest.raises((TypeError, ValueError), match="must"):
         rf.read_fixed_length(tmp_path, dtype)
