@@ -1,6 +1,6 @@
 """Every workload and measure, by name."""
 
-from benchmarks import packing
+from benchmarks import arrays, packing
 from benchmarks.cifar import CIFAR
 from benchmarks.clicks import CLICKS, CLICKS_GZIP
 from benchmarks.documents import CHAT, CHAT_MAP, JSONL, PARQUET_TEXT
@@ -18,6 +18,7 @@ from benchmarks.tokens import TOKENS
 WORKLOADS = {workload.name: workload for workload in [CLICKS, TOKENS, CSV, PARQUET, CIFAR, JPEG, CLICKS_GZIP]}
 WORKLOADS |= {workload.name: workload for workload in [MAP, JSONL, CHAT, CHAT_MAP, PARQUET_TEXT]}
 WORKLOADS |= {workload.name: workload for workload in [PYTHON, PNG, FLAT_TOKENS, WEBDATASET, FOLDER]}
+WORKLOADS |= {workload.name: workload for workload in arrays.WORKLOADS}
 MEASURES = {
     "trainer-share": trainer_share.measure,
     "trainer-cost": trainer_cost.measure,

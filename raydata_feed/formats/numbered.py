@@ -187,7 +187,7 @@ class NumberedSource(FileSource):
         counts = self.counts[shards]
         for shard in shards[(starts <= counts) & (counts < stops)].tolist():
             self.report_end(shard, report)
-        return self._read(Runs(shards, starts, np.maximum(np.minimum(stops, counts) - starts, 0)), report)
+        yield from self._read(Runs(shards, starts, np.maximum(np.minimum(stops, counts) - starts, 0)), report)
 
     def stream(self, segment: Block) -> Stream:
         return _Segment(self, segment)

@@ -18,10 +18,10 @@ class SeekableFile(io.RawIOBase):
 
     mode = "rb"
 
-    def __init__(self, storage: Storage, shard: int):
+    def __init__(self, storage: Storage, shard: int, page_bytes: int | None = None):
         self._storage, self._shard, self._offset = storage, shard, 0
         self.name, self._size = storage.paths[shard], int(storage.sizes[shard])
-        self._page_bytes = PAGE_BYTES if storage.local else REMOTE_PAGE_BYTES
+        self._page_bytes = page_bytes or (PAGE_BYTES if storage.local else REMOTE_PAGE_BYTES)
         self._pages: dict[int, Bytes] = {}  # by start, the latest last
         self.failure: Exception | None = None  # of the storage; a library may hide it, or raise another in its place
 

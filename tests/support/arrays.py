@@ -10,7 +10,7 @@ import raydata_feed as rf
 
 def read_all(data):
     """One epoch as a table, and the feed's figures."""
-    with rf.Feed(data.batch(10_000), epochs=1) as feed:
+    with rf.Feed(data.batch(10_000), epochs=1, max_skipped_share=1) as feed:
         tables = list(feed.loader(format="arrow"))
         return pa.concat_tables(tables), feed.stats()
 

@@ -105,7 +105,8 @@ class ArrowSource(NumberedSource):
         data = allocate([int(places[-1])])
         data[: len(file.schema)] = np.frombuffer(file.schema, np.uint8)
         self.storage.read_ranges(np.full_like(starts, shard), starts, stops, data, places[:-1])
-        fields = [index for index, name in enumerate(_schema(file.schema).names) if name in self.columns.names]
+        wanted = set(self.columns.names)
+        fields = [index for index, name in enumerate(_schema(file.schema).names) if name in wanted]
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         with _as_damage():
             rows = pa.ipc.open_stream(pa.py_buffer(data), options=options).read_next_batch()
@@ -198,7 +199,9 @@ class _WholeBatches:
 def _schema(message: bytes) -> pa.Schema:
     """A source keeps only the message, since a pickled extension type would need its library on every reader."""
     with _as_damage():
-        return pa.ipc.read_schema(pa.py_buffer(message))
+        schema = pa.ipc.read_schema(pa.py_buffer(message))
+        normal_type(pa.struct(schema))  # a name that is not UTF-8 would raise at some later use
+        return schema
 
 
 @contextmanager

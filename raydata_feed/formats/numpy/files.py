@@ -123,7 +123,7 @@ def _parsed(text: bytes, version: int) -> tuple[np.dtype[Any], tuple[int, ...], 
 
 def zip_members(storage: Storage, shard: int) -> dict[str, Member]:
     """The arrays of a `.npz` file, by name. Raises Damage."""
-    file = SeekableFile(storage, shard)
+    file = SeekableFile(storage, shard, _FIRST_STEP)
     try:
         with zipfile.ZipFile(file) as archive:
             infos = [info for info in archive.infolist() if info.filename.endswith(".npy")]

@@ -34,6 +34,7 @@ _NOT_TOKENS = re.compile(
     rb"|(?P<zip>PK\x03\x04)|(?P<Parquet>PAR1\x15)|(?P<Arrow>ARROW1)|(?P<pointer>version https://git-lfs)"
 )
 _TOKEN_NAME = re.compile(r".*\.(bin|npy)([-_.]\d+)?(\.(gz|zst|xz|bz2))?", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"(doc|document|dataset|sample|shuffle)_(idx|index)\.npy$")  # as Megatron writes them
 _SIDE_NAME = re.compile(r".*(\.(md|txt|json|jsonl|ya?ml|py|pkl|csv|csv\.gz|log|index|metadata)|/README|/LICENSE)")
 _HEAD_BYTES = 64
 
@@ -68,7 +69,7 @@ class TokenSource(NumberedSource):
         given, paths = _token_dtype(dtype), with_partners(paths)
         listed = list_files(paths)
         indexes = {path: shard for shard, path in enumerate(listed.paths) if path.endswith(".idx")}
-        found = select(listed, paths, _wanted(listed, bool(indexes)))
+        found = select(listed, paths, _wanted(listed))
         storage = Selection(found, [shard for shard, path in enumerate(found.paths) if path not in indexes])
         for path in sorted(set(indexes) - {_index_path(path) for path in storage.paths})[:1]:
             raise DataError("the .bin file that this index describes is missing; copy it again", path)
@@ -111,11 +112,9 @@ def _index_path(path: str) -> str | None:
     return path.removesuffix(".bin") + ".idx" if path.endswith(".bin") else None
 
 
-def _wanted(storage: Storage, indexed: bool) -> list[bool]:
+def _wanted(storage: Storage) -> list[bool]:
     """Bare tokens have no signature, so they are told from what lies beside them by name."""
-    if indexed:  # Megatron keeps its caches there, as .npy files
-        return [path.endswith(".bin") for path in storage.paths]
-    named = [bool(_TOKEN_NAME.fullmatch(path)) for path in storage.paths]
+    named = [bool(_TOKEN_NAME.fullmatch(path)) and not _CACHE_NAME.search(path) for path in storage.paths]
     return named if any(named) else [not _SIDE_NAME.fullmatch(path) for path in storage.paths]
 
 

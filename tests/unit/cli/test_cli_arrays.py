@@ -32,7 +32,7 @@ def test_every_command(tmp_path, capsys, write, flags, format):
     size = max(path.stat().st_size for path in (tmp_path / "data").iterdir() if path.suffix != ".idx")
     (tmp_path / "data" / "README.md").write_text("Four rows")
     shown, names = lines("inspect"), {}
-    assert (shown[0], shown[2], shown[3]) == (f"format   {format}", f"bytes    {size}", "rows     4")
+    assert (shown[0], shown[2], shown[3]) == (f"format   {format}", f"bytes    {size:,}", "rows     4")
     exec("\n".join(shown[-2:]), names)
     assert values(names["data"], "tokens") == ROWS.tolist()
     assert [json.loads(line)["tokens"] for line in lines("head", "-n", "2")] == ROWS[:2].tolist()

@@ -29,6 +29,15 @@ def test_windows_of_every_kind_of_file_and_their_tails(tmp_path, length, overlap
     assert stats["rows_ignored"] == 1 + 4 * (starts[-1] + length < len(TOKENS))
 
 
+def test_a_named_folder_is_never_passed_over(tmp_path):
+    for name in ("one/a.bin", "other/a.tokens"):
+        (tmp_path / name).parent.mkdir()
+        TOKENS.tofile(tmp_path / name)
+    with pytest.raises(rf.DataError, match="other: no file in this folder"):
+        rf.read_tokens([tmp_path / "one", tmp_path / "other"], 1003, dtype="u2")
+    assert len(list(rf.read_tokens([tmp_path / "one", tmp_path / "other/a.tokens"], 1003, dtype="u2"))) == 2
+
+
 def test_the_dtype_is_stated_and_never_guessed(tmp_path):
     TOKENS.tofile(tmp_path / "bare.bin")
     write_llmc(tmp_path / "wide.bin", np.arange(70_000, 70_004, dtype="<u4"), 20240801, 7)
