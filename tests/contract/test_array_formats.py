@@ -39,6 +39,16 @@ def test_the_promises(tmp_path, kind):
     check_source(written(kind, tmp_path / "data")(tmp_path / "data"))
 
 
+@pytest.mark.slow
+def test_ray_gives_the_same_order(tmp_path, ray_cluster):
+    parts = [written(kind, tmp_path / kind)(tmp_path / kind).shuffle(buffer_bytes=20_000) for kind in KINDS]
+    data = rf.mix(
+        [part.map_batches(lambda rows: {"key": rows["key"]}) for part in parts], [1] * len(parts), until="first"
+    )
+    here, there = (run(data.batch(500), "key", epochs=1, mode=mode, readers=1) for mode in ("local", "ray"))
+    assert sequence(here) == sequence(there) != []
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_on_disk_resumes_from_a_store(tmp_path, kind):
     read = written(kind, tmp_path / "data")

@@ -160,7 +160,8 @@ def _message(storage: Storage, shard: int, start: int) -> _Message | None:
 
 def _collected(schema: bytes, schema_table: _Table, messages: Iterator[_Message]) -> Messages:
     dictionaries: list[Dictionary] = []
-    spans, counts, nodes, buffers, plain = [], [], [], [], schema_table.number(0, "h") == 0
+    buffers: list[Ints] = []
+    spans, counts, nodes, plain = [], [], [], schema_table.number(0, "h") == 0
     for kind, header, start, body, stop in messages:
         if kind == _DICTIONARY:
             dictionaries.append(Dictionary(start, stop, header.number(0, "q"), bool(header.number(2, "?"))))

@@ -78,8 +78,9 @@ class Slicer:
             items = self.read(type.value_type, firsts * type.list_size, counts * type.list_size)
             return pa.Array.from_buffers(pa.list_(items.type, type.list_size), total, [bits], children=[items])
         if _is_bytes(type):
-            sizes, *inner = self._offsets(type, firsts, counts)
-            parts = [bits, pa.py_buffer(running_total(sizes)), pa.py_buffer(self._values(*inner, np.uint8))]
+            sizes, starts, spans = self._offsets(type, firsts, counts)
+            data = self._values(starts, spans, np.uint8)
+            parts = [bits, pa.py_buffer(running_total(sizes)), pa.py_buffer(data)]
             return pa.Array.from_buffers(normal_type(type), total, parts)
         if types.is_list(type) or types.is_large_list(type):
             sizes, *inner = self._offsets(type, firsts, counts)

@@ -8,16 +8,20 @@ import struct
 import zipfile
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype
-from zlib_ng import zlib_ng
 
 from raydata_feed.columns.buffers import allocate
 from raydata_feed.formats.numbered import Damage
 from raydata_feed.storage.base import Bytes, Storage
 from raydata_feed.storage.seekable import SeekableFile
+
+if TYPE_CHECKING:  # as in storage/compression.py
+    import zlib
+else:
+    from zlib_ng import zlib_ng as zlib
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 _HEADER_LIMIT = 1 << 20
@@ -59,7 +63,7 @@ class Contents:
 
     def __init__(self, storage: Storage, shard: int, member: Member):
         self._storage, self._shard, self._member = storage, shard, member
-        self._inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS) if member.deflated else None
+        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS) if member.deflated else None
         self._next, self._held, self._crc = member.start, b"", 0
         self.offset = 0
 
@@ -68,7 +72,7 @@ class Contents:
         while done < size:
             part = self._part(min(size - done, _INFLATE_STEP))
             out[done : done + len(part)] = np.frombuffer(part, np.uint8)
-            done, self._crc = done + len(part), zlib_ng.crc32(part, self._crc)
+            done, self._crc = done + len(part), zlib.crc32(part, self._crc)
         self.offset += size
         if self.offset == self._member.size and self._member.crc not in (None, self._crc):
             raise Damage("an array fails its checksum, so its earlier rows may be wrong too; copy the file again")
@@ -87,7 +91,7 @@ class Contents:
         else:
             try:
                 part, self._held = self._inflater.decompress(given, most), self._inflater.unconsumed_tail
-            except zlib_ng.error as error:
+            except zlib.error as error:
                 raise Damage(f"an array's compressed data is damaged ({error}); copy the file again") from None
         if not part and (not given or given == self._held):
             raise Damage("an array ends too soon; copy the file again")

@@ -108,8 +108,9 @@ def _token_dtype(given: DTypeLike | None) -> np.dtype[Any] | None:
     raise TypeError(f"dtype is {given!r}; it must be an integer dtype, such as 'uint16' or 'uint32'")
 
 
-def _index_path(path: str) -> str | None:
-    return path.removesuffix(".bin") + ".idx" if path.endswith(".bin") else None
+def _index_path(path: str) -> str:
+    """Empty for a file that can have none."""
+    return path.removesuffix(".bin") + ".idx" if path.endswith(".bin") else ""
 
 
 def _wanted(storage: Storage) -> list[bool]:
