@@ -29,9 +29,8 @@ _LLMC_HEADER_BYTES = 1024
 _LLMC_OTHERS = {20240326, 20240327, 20240328, 20240520, 20240522, 20240801, 20240803}  # models, tokenizers, tests
 _INDEX_HEADER = struct.Struct("<9sQBQQ")
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_NOT_TOKENS = re.compile(
+_COMPRESSED = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08[\0-\x1f])|(?P<Zstandard>\(\xb5/\xfd)|(?P<xz>\xfd7zXZ\0)|(?P<bzip2>BZh[1-9]1AY&SY)"
-    rb"|(?P<zip>PK\x03\x04)|(?P<Parquet>PAR1\x15)|(?P<Arrow>ARROW1)|(?P<pointer>version https://git-lfs)"
 )
 _TOKEN_NAME = re.compile(r".*\.(bin|npy)([-_.]\d+)?(\.(gz|zst|xz|bz2))?", re.IGNORECASE)
 _CACHE_NAME = re.compile(r"(doc|document|dataset|sample|shuffle)_(idx|index)\.npy$")  # as Megatron writes them
@@ -159,10 +158,8 @@ def _flat(storage: Storage, shard: int, head: bytes, given: np.dtype[Any] | None
         return TokenFile(dtype, _LLMC_HEADER_BYTES, count)
     if int.from_bytes(head[:4], "little") in _LLMC_OTHERS and head[5:8] == bytes(3):
         raise DataError("it is a file of llm.c, but not one of training tokens; leave it out of the paths", path)
-    if other := _NOT_TOKENS.match(head):
-        if other.lastgroup == "pointer":
-            raise DataError("it is a Git LFS pointer, and not the data; run `git lfs pull`", path)
-        raise DataError(f"it is a {other.lastgroup} file, and not bare tokens; unpack it, or use its own reader", path)
+    if other := _COMPRESSED.match(head):
+        raise DataError(f"it is compressed with {other.lastgroup}, and tokens are read in place; unpack it", path)
     if given is None:
         raise DataError(
             "it does not say how wide its tokens are; pass " + Option("dtype", "uint16") + " for nanoGPT's files, "
