@@ -14,7 +14,7 @@ from raydata_feed.errors import DataError
 from raydata_feed.formats.side_files import without_side_files
 from raydata_feed.formats.signatures import Signature, first_bytes, signature_of
 from raydata_feed.formats.source import Report, Source
-from raydata_feed.storage.base import Ints
+from raydata_feed.storage.base import Ints, Storage
 from raydata_feed.storage.listing import Found, Paths, find_files, relative_names, storage_of
 from raydata_feed.storage.tuning import tuning_of
 
@@ -30,14 +30,17 @@ class FileSource(Source):
 
     kind = "files"
 
-    def __init__(self, paths: Paths, *, on_error: OnError = "raise", key_column: str | None = None):
+    def __init__(self, paths: Paths | Storage, *, on_error: OnError = "raise", key_column: str | None = None):
         checks.on_error(on_error)
         if key_column is not None and not isinstance(key_column, str):
             raise TypeError(f"key_column is {key_column!r}; it must be the name of a new column, such as 'key'")
         if key_column == "":
             raise ValueError("key_column is empty; it must be the name of a new column, such as 'key'")
         self.on_error, self.key_column = on_error, key_column
-        self.storage = storage_of(self.choose_files(find_files(paths)), tuning_of(paths))
+        if isinstance(paths, Storage):  # the format has chosen its files, and their order
+            self.storage = paths
+        else:
+            self.storage = storage_of(self.choose_files(find_files(paths)), tuning_of(paths))
         self.names = relative_names(self.storage.paths)
         self.check_formats()
 
