@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 WEIGHT_SUM = 1 << 62  # of the integers to which a mixture's weights are scaled. A checkpoint is bound to those
 TURN_SPREAD = 0x9E3779B1  # keeps the turns of a mixture within a mixture apart from the outer one's
+BZIP2_STEP = 4096  # compressed bytes that are decoded at a time
+DECODER_BUFFERS = 2  # the decoders of a shuffle's open files may take the memory of this many buffers
 
 
 class Rules(NamedTuple):

@@ -37,7 +37,7 @@ def read_tfrecord(
     key_column: str | None = None,
     filesystem: FileSystem | None = None,
 ) -> Dataset:
-    """Reads TFRecord files, plain, gzip or zlib, checking both CRCs of every record.
+    """Reads TFRecord files, plain or compressed, checking both CRCs of every record.
 
     Without `features` and `sequence_features`, they are inferred from the first records. `raw=True` gives each record's
     bytes in the column `record`. `scan=False` shuffles large files without first scanning them for record boundaries.
@@ -81,7 +81,7 @@ def read_webdataset(
     key_column: str | None = None,
     filesystem: FileSystem | None = None,
 ) -> Dataset:
-    """Reads plain or gzip tar files, as a row for each sample: `__key__` and a column for each extension.
+    """Reads plain or compressed tar files, as a row for each sample: `__key__` and a column for each extension.
 
     Members are bytes, but `.cls` is an integer, `.txt` and `.json` are text, and `.gz` is unzipped, unless `raw`.
     """
@@ -200,7 +200,7 @@ def read_csv(
     key_column: str | None = None,
     filesystem: FileSystem | None = None,
 ) -> Dataset:
-    """Reads CSV or TSV files, plain or gzip, matching their columns by name.
+    """Reads CSV or TSV files, plain or compressed, matching their columns by name.
 
     `names` or `header=False` is for files with no header, and `columns` selects. `types` and `defaults` are dicts by
     name, or lists with one entry a column. The delimiter, titles, types and the spelling of numbers are worked out from

@@ -10,6 +10,7 @@ import struct
 from collections import Counter
 from collections.abc import Collection
 from contextlib import closing, suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +25,12 @@ _FILES, _HEAD = 32, 32 << 10
 _SUFFIXES = {
     "tfrecord": r"tfrecords?|tfrec|tfr",
     "parquet": r"parquet|parq|pq",
-    "webdataset": r"tar|tgz",
+    "webdataset": r"tar|tgz|tzst|tbz2?|txz",
     "csv": r"csv|tsv|psv|tab",
     "jsonl": r"jsonl?|ndjson|ldjson",
     "images": r"jpe?g|png",
 }
-_AFTER_SUFFIX = r"(?:[-_.]\d+(?:-of-\d+)?)?(?:\.(?:gz|gzip|zlib|zz|z))?$"
+_AFTER_SUFFIX = r"(?:[-_.]\d+(?:-of-\d+)?)?(?:\.(?:gz|gzip|zlib|zz|z|zstd?|bz2|xz))?$"
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _ONLY_CSV = {"names", "header", "na_values", "delimiter", "quote", "decimal", "thousands", "skip_rows", "trim"}
 _ONLY_TEXT = {"skip_header_lines", "split_on_cr"}
@@ -96,7 +97,8 @@ def _head(storage: Storage, shard: int) -> tuple[bytes, bool]:
         return storage.read(shard, 0, _HEAD).tobytes(), False
     head = b""
     with closing(Inflater(storage, shard, compression)) as inflater, suppress(InflateError):
-        for part in inflater.inflate(_HEAD):
+        stops = range(_HEAD, int(storage.sizes[shard]) + _HEAD, _HEAD)  # bzip2 gives nothing until a block is whole
+        for part in chain.from_iterable(map(inflater.inflate, stops)):
             if len(head := head + part) >= _HEAD:
                 break
     return head[:_HEAD], True

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from raydata_feed import hashing
 from raydata_feed.formats.source import Block, Shards
-from raydata_feed.ordering import RULES_OF_VERSION_1, Rules
+from raydata_feed.ordering import DECODER_BUFFERS, RULES_OF_VERSION_1, Rules
 
 Ints: TypeAlias = NDArray[np.int64]
 
@@ -55,6 +55,7 @@ class Estimate(NamedTuple):
     guessed: bool = False  # whether a block's first boundary needs proof
     share: float = 1  # of the usual memory
     held: float = math.inf  # the bytes that an open stream holds of an unfinished record; unknown unless it inflates
+    decoder: int = 0  # the bytes that it takes to inflate, where those count
 
 
 def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules: Rules) -> Layout:
@@ -95,11 +96,14 @@ def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules:
 def _with_streams(layout: Layout, shards: Shards, estimate: Estimate, buffer_bytes: int, rules: Rules) -> Layout:
     """Has each window draw from enough places of the streams."""
     total, streams = int(shards.sizes.sum()), max(1, min(round(2 * rules.lanes * estimate.share), rules.lanes))
+    memory = DECODER_BUFFERS * max(buffer_bytes, int(rules.buffer_bytes * estimate.share))
+    decoders = max(1, memory // max(estimate.decoder, 1))
+    streams = min(streams, decoders)
     layout = layout._replace(streams=streams)
     if total <= 2 * layout.window:  # a window holds half of the data
         return layout
     fitting = int(buffer_bytes / max(rules.open_file_bytes, 4 * estimate.held))
-    if (files := min(rules.open_files, fitting, layout.window // layout.block)) > streams:
+    if (files := min(rules.open_files, fitting, decoders, layout.window // layout.block)) > streams:
         layout, streams = layout._replace(open_files=files), files
     sizes = shards.sizes if layout.segment else shards.sizes[shards.streamed]
     count = int(np.ceil(sizes / layout.segment).sum()) if layout.segment else len(sizes)

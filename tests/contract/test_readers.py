@@ -1,9 +1,7 @@
 """What several file readers share: compressions that they refuse, and the spellings of their options."""
 
-import bz2
 import datetime
 import io
-import lzma
 import zipfile
 
 import numpy as np
@@ -21,22 +19,13 @@ def zipped(data):
     return file.getvalue()
 
 
-PACKERS = {
-    "bzip2": bz2.compress,
-    "xz": lzma.compress,
-    "Zstandard": lambda data: pa.compress(data, "zstd", asbytes=True),
-    "zip": zipped,
-}
-
-
-@pytest.mark.parametrize("name", PACKERS)
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
-def test_other_compressions_are_named_and_never_read_as_records(tmp_path, name, on_error):
-    (tmp_path / "a").write_bytes(PACKERS[name](b'{"a": 1}\n' * 3))
+def test_a_zip_file_is_named_and_never_read_as_records(tmp_path, on_error):
+    (tmp_path / "a").write_bytes(zipped(b'{"a": 1}\n' * 3))
     for read in (rf.read_csv, rf.read_jsonl, rf.read_text, rf.read_tfrecord, rf.read_webdataset):
-        with pytest.raises(rf.DataError, match=f"compressed with {name}"):
+        with pytest.raises(rf.DataError, match="compressed with zip"):
             read(tmp_path, on_error=on_error)
-    with pytest.raises(rf.DataError, match=f"compressed with {name}"):
+    with pytest.raises(rf.DataError, match="compressed with zip"):
         rf.read_fixed_length(tmp_path, "u1", on_error=on_error)
 
 

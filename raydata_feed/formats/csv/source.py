@@ -139,7 +139,7 @@ class CsvSource(RecordSource):
         elif b"\0" in data[:8]:
             cause = f"the file starts with {data[:16]!r}, which is not {encoding.name} text; pass its "
             cause += Option("encoding") + ", such as 'utf-16-le', or, if it is a workbook or an archive, "
-            cause += "save it as CSV, plain or gzip"
+            cause += "save it as CSV, plain or compressed"
         else:
             return
         raise DataError(cause, self.storage.paths[shard])

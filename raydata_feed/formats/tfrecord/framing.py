@@ -52,7 +52,7 @@ class TFRecordFraming(Framing):
         if length is None and offset == 0:
             return (
                 f"the first record's length fails its CRC (the file starts with {head[:HEADER]!r}): either it is not "
-                "a plain, gzip or zlib TFRecord file, so leave it out, or it is damaged, so " + COPY_AGAIN
+                "a plain or compressed TFRecord file, so leave it out, or it is damaged, so " + COPY_AGAIN
             )
         if length is None:
             return "the record's length fails its CRC, so the file is damaged; " + COPY_AGAIN

@@ -183,8 +183,9 @@ class _Surveyor:
         stage_rows = self.chain_rows[node.chain] if stages else 0
         grouped = any(stage.takes_groups for stage in stages)
         decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
-        held = max(record, row_bytes) if isinstance(source, Compressible) else math.inf
-        estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share, held)
+        estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share)
+        if isinstance(source, Compressible):
+            estimate = estimate._replace(held=max(record, row_bytes), decoder=source.compressions.decoder_bytes)
         buffer = node.shuffle.buffer(self._rules, node.share) if node.shuffle else None
         layout = lay_out(source.shards, estimate, buffer, self._rules)
         if split:

@@ -1,4 +1,3 @@
-import bz2
 import gzip
 import io
 import pickle
@@ -225,11 +224,10 @@ def test_a_sample_over_the_limit_is_refused_unread(tmp_path):
     [
         (b"id,text\n" * 200, "not a tar file"),
         (b"{}", "not a tar file"),
-        (bz2.compress(tar([("a.cls", b"1")])), "bzip2"),
         (tar([("a.jpg", b"j"), ("b.jpg", b"j"), ("a.cls", b"1")]), "the key 'a' comes again .*--sort=name"),
         (tar([(f"{id}.{('jpg', 'cls')[id % 2]}", b"1") for id in range(40)]), "hardly ever share .*--sort=name"),
     ],
-    ids=["text", "short", "bzip2", "unsorted", "unsorted and large"],
+    ids=["text", "short", "unsorted", "unsorted and large"],
 )
 def test_other_files_are_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(rf.DataError, match=message):
