@@ -20,7 +20,7 @@ from raydata_feed.loader.loader import Loader, connected
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
-from raydata_feed.plan.identity import differences, identify
+from raydata_feed.plan.identity import as_checkpointed, differences, identify
 from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.protocol.messages import FeedSpec
@@ -189,8 +189,9 @@ def _keep_cluster() -> Attachment:
 
 def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options: dict[str, Any]) -> Loader:
     data_ranks = count_data_ranks(options["trainers"], options.get("replicas", 1))
-    name, identity = options["name"], identify(dataset.pipeline, data_ranks)
-    batching = compile_pipeline(dataset.pipeline, data_ranks).batching
+    pipeline = as_checkpointed(dataset.pipeline, options.get("resume"))
+    name, identity = options["name"], identify(pipeline, data_ranks)
+    batching = compile_pipeline(pipeline, data_ranks).batching
     wait = checks.seconds("connect_timeout", options.get("connect_timeout", CONNECT_TIMEOUT))
     with contextlib.ExitStack() as undo:
         link = find(name, options.get("address"), wait)

@@ -21,7 +21,7 @@ from raydata_feed.loader.loader import Ending, Loader, dismiss, ending_of, halt
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
-from raydata_feed.plan.identity import identify
+from raydata_feed.plan.identity import as_checkpointed, identify
 from raydata_feed.plan.program import Program, compile_pipeline, reads
 from raydata_feed.plan.stage_order import check_fresh
 from raydata_feed.plan.steps import Steps
@@ -95,17 +95,18 @@ class Feed:
         resources = checked_resources(reader_resources)
         timeout = checks.seconds("connect_timeout", connect_timeout)
 
-        program = compile_pipeline(dataset.pipeline, data_ranks)
-        identity = identify(dataset.pipeline, data_ranks)
+        pipeline = as_checkpointed(dataset.pipeline, resume)
+        program = compile_pipeline(pipeline, data_ranks)
+        identity = identify(pipeline, data_ranks)
         start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
-        for part in dataset.pipeline.parts() if start.plan_sizes is None else ():
+        for part in pipeline.parts() if start.plan_sizes is None else ():
             check_fresh(part.planned)
         # A gather's result is new memory, and in local mode nothing else holds it.
         gathered = all(node.shuffle for node in reads(program.graph.root)) and not program.graph.live
         private = mode == "local" and gathered and replicas == 1
         steps = replace(steps_of(program, data_ranks), replicas=self.trainers // data_ranks)
         self._functions, batching = program.batching.stages, replace(program.batching, stages=())
-        steady = dataset.pipeline.steady
+        steady = pipeline.steady
         spec = FeedSpec(
             steps, epochs, batching, identity, start, program.graph.rows, private, steady, bool(self._functions)
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,12 @@ from raydata_feed.errors import DataError
 from raydata_feed.formats.source import Report, Source
 from raydata_feed.storage.base import Ints
 from raydata_feed.storage.listing import Paths, list_files, relative_names
+from raydata_feed.storage.revisions import Versioned
 
 OnError: TypeAlias = Literal["raise", "skip"]
 
 
-class FileSource(Source):
+class FileSource(Source, Versioned):
     """A subclass sets `shards` (with `names`), calls `set_columns` once, and passes each batch through `finish`."""
 
     def __init__(self, paths: Paths, *, on_error: OnError = "raise", key_column: str | None = None):
@@ -30,6 +31,9 @@ class FileSource(Source):
         self.on_error, self.key_column = on_error, key_column
         self.storage = list_files(paths)
         self.names = relative_names(self.storage.paths)
+        self.revisions = self.storage.revisions()
+        if not self.revisions:
+            self._made_with = (), {}
 
     def set_columns(self, columns: pa.Schema) -> None:
         """Sets `schema` to the format's own columns and the key column."""
@@ -48,6 +52,17 @@ class FileSource(Source):
         if self.key_column:
             rows = rows.append_column(self.key_column, self._keys(shards, offsets))
         return with_origin(rows, shards, offsets)
+
+    _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # its constructor's arguments, kept if it has revisions
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        source = super().__new__(cls)
+        source._made_with = args, kwargs
+        return source
+
+    def remade(self) -> Self:
+        args, kwargs = self._made_with
+        return type(self)(*args, **kwargs)
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(cause, self.storage.paths[shard], offset)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, islice
 from typing import Any, TypeAlias
 
+from raydata_feed.plan import revisions
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.program import Node, compile_pipeline
 from raydata_feed.stages.order import Batch
@@ -39,16 +39,27 @@ def identify(pipeline: Pipeline, trainers: int = 1) -> Identity:
 def to_state(description: Description) -> Description:
     """As a checkpoint has it: with the same keys for any pipeline, as torch.distributed.checkpoint loads by key."""
     state = dict(description)
-    state["files"] = [*state["files"], *state.pop("sources", ())]
+    state["files"] = [*state["files"], *state.pop("sources", ()), *state.pop("revisions", ())]
     return state
 
 
 def from_state(state: Description) -> Description:
     """Version 1 has a key for a mixture's sources, which now follow its files."""
     description = {key: state[key] for key in ("source", "options", "stages")} | {"files": state["files"][:3]}
-    if sources := state["files"][3:] or state.get("sources"):
+    if commits := [entry for entry in state["files"][3:] if str(entry).startswith(revisions.MARK)]:
+        description["revisions"] = commits
+    if sources := [entry for entry in state["files"][3:] if entry not in commits] or state.get("sources"):
         description["sources"] = sources
     return description
+
+
+def as_checkpointed(pipeline: Pipeline, state: Any) -> Pipeline:
+    """The pipeline at the commits that a checkpoint reads. Whether it is a sound checkpoint is told later."""
+    try:
+        saved = from_state(state["pipeline"]).get("revisions", ())
+    except (TypeError, KeyError):
+        return pipeline
+    return revisions.at_commits(pipeline, saved)
 
 
 def differences(theirs: Identity, ours: Identity) -> Iterable[str]:
@@ -68,8 +79,7 @@ def _before_skipping(pipeline: Pipeline) -> Iterator[Pipeline]:
 def _raising(pipeline: Pipeline, stages: Collection[Stage]) -> Pipeline:
     source = pipeline.source
     if isinstance(source, Mixture):
-        source = copy.copy(source)
-        source.pipelines = tuple(_raising(part, stages) for part in source.pipelines)
+        source = source.with_pipelines([_raising(part, stages) for part in source.pipelines])
     return replace(pipeline, source=source, raising=tuple(stages))
 
 
@@ -91,12 +101,16 @@ def _described(pipeline: Pipeline, trainers: int = 1) -> Description:
             " ".join(_digest(json.dumps(part[key]))[:8] for key in ("files", "options", "stages")) for part in parts
         ]
         identity["options"] = _digest(identity["options"], *(str(part.get("sources")) for part in parts))
+    if commits := revisions.entries(pipeline):
+        identity["revisions"] = commits
     return identity
 
 
 def described_differences(theirs: Description, ours: Description) -> Iterable[str]:
     if theirs["source"] != ours["source"]:
         yield f"its source is {theirs['source']}, and this one is {ours['source']}"
+    elif moved := list(revisions.differences(theirs.get("revisions", ()), ours.get("revisions", ()))):
+        yield from moved
     elif theirs["files"][:2] != ours["files"][:2]:
         yield "its data is {} files of total size {}, and this is {} files of total size {}".format(
             *theirs["files"][:2], *ours["files"][:2]

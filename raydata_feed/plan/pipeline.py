@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -119,9 +120,18 @@ class Mixture(Unread):
         column: str | None,
         schema: pa.Schema,
     ):
-        self.pipelines, self.until, self.column, self.schema = tuple(pipelines), until, column, schema
+        self.until, self.column, self.schema = until, column, schema
         edges = [0, *(int(part * WEIGHT_SUM / sum(weights)) for part in accumulate(weights))]
         self.weights = tuple(np.diff(edges).tolist())
+        self._set_pipelines(pipelines)
+
+    def with_pipelines(self, pipelines: Sequence[Pipeline]) -> Mixture:
+        mixture = copy.copy(self)
+        mixture._set_pipelines(pipelines)
+        return mixture
+
+    def _set_pipelines(self, pipelines: Sequence[Pipeline]) -> None:
+        self.pipelines = tuple(pipelines)
         sources = (pipeline.source for pipeline in pipelines)
         counts = (each.firsts[-1] if isinstance(each, Mixture) else len(each.shards.sizes) or 1 for each in sources)
         self.firsts: list[int] = [0, *accumulate(counts)]

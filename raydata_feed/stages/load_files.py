@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import errno
+import gzip
+import io
 import os
 import posixpath
 import stat
+import zlib
 from dataclasses import replace
+from typing import Self
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,12 +26,14 @@ from raydata_feed.stages.stage import Context, TooLarge
 from raydata_feed.storage.base import LocalStorage, Storage
 from raydata_feed.storage.listing import FileSystem, NoFilesError, Path, is_local, list_files
 from raydata_feed.storage.remote.address import URI, Address, is_remote, public
+from raydata_feed.storage.remote.clients.hub import hub_root
 from raydata_feed.storage.remote.objects import REQUEST_BYTES
 from raydata_feed.storage.remote.requests import current_caller, side_by_side
 from raydata_feed.storage.remote.store import Store, Stores
+from raydata_feed.storage.revisions import Revision, Versioned, pinned
 
 
-class LoadFiles(ColumnStage):
+class LoadFiles(ColumnStage, Versioned):
     """Reads the file that each row names. A path is taken as it is written: it is no glob."""
 
     kind = "load_files"
@@ -40,11 +47,18 @@ class LoadFiles(ColumnStage):
         self._remote_root: Address | None = None
         if self._filesystem is not None or is_remote(self.root):
             self._remote_root, self.root = Address.parse(self.root, self._filesystem), ""
+            self.revisions = _revisions_of(self._remote_root)
         elif not URI.fullmatch(self.root):
             # Fixed here, since a reader on Ray has another working directory.
             self.root = os.path.join(os.getcwd(), os.path.expanduser(self.root))
             if not os.path.isdir(self.root):
                 raise NoFilesError(f"root is {self.root!r}, which is not a folder; check the spelling")
+
+    def remade(self) -> Self:
+        assert self._remote_root
+        stage = copy.copy(self)
+        stage.revisions = _revisions_of(self._remote_root)
+        return stage
 
     def arguments(self) -> dict[str, object]:
         return {"column": self.column}
@@ -85,8 +99,18 @@ class LoadFiles(ColumnStage):
                 return name
         else:
             return os.path.join(self.root, name)
-        store = stores.of(address)
+        with pinned(self.revisions):
+            store = stores.of(address)
         return store, store.path_of(address)
+
+
+def _revisions_of(root: Address) -> tuple[Revision, ...]:
+    """Fixed when the stage is made, or each reader would take the commit that is newest when it starts."""
+    if not hub_root(root):
+        return ()
+    store = Store(root)
+    revision = store.ask(root.path, lambda: store.client.revision([]))
+    return (revision,) if revision else ()
 
 
 def _load(places: list[str | tuple[Store, str]], context: Context) -> pa.Array:
@@ -117,18 +141,30 @@ def _load(places: list[str | tuple[Store, str]], context: Context) -> pa.Array:
 
 
 def _download(store: Store, path: str) -> pa.Array:
-    with store.connection().open_input_file(path) as file:
-        size = file.size() if store.prefix == "s3://" else store.describe(path).size
-        if size > FILE_BYTES:
-            raise DataError(too_large(size), store.prefix + path)
-        parts = []
-        for start in range(0, size, REQUEST_BYTES):
-            current_caller().check_open()
-            parts.append(file.read_at(min(REQUEST_BYTES, size - start), start))
+    file, parts = store.client.open(path, None), []
+    if file.size > FILE_BYTES:
+        raise DataError(too_large(file.size), store.prefix + path)
+    for start in range(0, file.size, REQUEST_BYTES):
+        current_caller().check_open()
+        parts.append(file.read_at(min(REQUEST_BYTES, file.size - start), start))
     data = b"".join(parts)
-    if len(data) != size:
-        raise OSError(f"{len(data):,} of {size:,} bytes arrived")
-    return binary([data])
+    if len(data) != file.size:
+        raise OSError(f"{len(data):,} of {file.size:,} bytes arrived")
+    return binary([_unzipped(data, store.prefix + path) if file.gzipped else data])
+
+
+def _unzipped(data: bytes, path: str) -> bytes:
+    """The file that a store keeps with `Content-Encoding: gzip`."""
+    parts, size = [], 0
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while part := file.read(REQUEST_BYTES):
+                parts.append(part)
+                if (size := size + len(part)) > FILE_BYTES:
+                    raise DataError(f"the file unzips to over {FILE_BYTES:,} bytes, the limit for one value", path)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"its Content-Encoding is gzip, but it is damaged ({error}); upload it again", path) from None
+    return b"".join(parts)
 
 
 def _contents(storage: Storage) -> pa.Array:

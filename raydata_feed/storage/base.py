@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from raydata_feed import _native
 from raydata_feed.errors import DataError
+from raydata_feed.storage.revisions import Revision
 from raydata_feed.storage.tuning import DEFAULT, Tuning
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -79,6 +80,10 @@ class Storage(ABC):
 
     def confirm(self, shard: int) -> None:  # noqa: B027
         """Raises if the file has changed. It is for a store that cannot tell at every read."""
+
+    def revisions(self) -> tuple[Revision, ...]:
+        """One for each repository that the files are in."""
+        return ()
 
 
 class OpenFile:

@@ -23,7 +23,7 @@ from raydata_feed.storage.tuning import TunedPaths, Tuning, tuning_of
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path | Address]
-FileSystem: TypeAlias = Any  # a pyarrow.fs.FileSystem; that module is slow to import
+FileSystem: TypeAlias = Any  # of pyarrow.fs or fsspec, which are slow to import
 _NO_MATCH = "check the spelling (hidden files and markers such as _SUCCESS do not count)"
 
 
@@ -63,7 +63,7 @@ def entries(paths: Paths) -> list[Path | Address]:
 def located(paths: Paths, filesystem: FileSystem | None) -> Paths:
     """`paths` as places in `filesystem`, if there is one."""
     if filesystem is None or is_local(filesystem):
-        return paths
+        return list(paths) if isinstance(paths, Iterator) else paths  # a source may be made again from them
     return TunedPaths((Address.parse(_text(entry), filesystem) for entry in _as_list(paths)), tuning_of(paths))
 
 
@@ -71,11 +71,8 @@ def is_local(filesystem: FileSystem) -> bool:
     """Whether it is this machine's own. Raises TypeError if it is no file system."""
     from pyarrow import fs
 
-    if not isinstance(filesystem, fs.FileSystem):
-        raise TypeError(
-            f"filesystem is a {type(filesystem).__name__}; it must be a pyarrow.fs.FileSystem. "
-            "Wrap one from fsspec as PyFileSystem(FSSpecHandler(...))"
-        )
+    if not (isinstance(filesystem, fs.FileSystem) or hasattr(filesystem, "cat_file")):
+        raise TypeError(f"filesystem is a {type(filesystem).__name__}; it must be a file system of pyarrow or fsspec")
     return isinstance(filesystem, fs.LocalFileSystem)
 
 

@@ -7,8 +7,6 @@ import os
 import pickle
 import shutil
 import socket
-import subprocess
-import sys
 import tarfile
 import threading
 import time
@@ -19,7 +17,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from feeding import FEATURES, order, run, write_shards
-from places import SUPPORT
 from pyarrow import fs
 from s3_proxy import KEY, REGION, SECRET, Proxy
 from tuning import as_if_large, tuned
@@ -31,6 +28,8 @@ from raydata_feed.formats.tfrecord.framing import frame_payload
 from raydata_feed.storage.listing import list_files, located, relative_names
 from raydata_feed.storage.remote import objects as remote
 from raydata_feed.storage.remote import requests as remote_requests
+from raydata_feed.storage.remote.address import Address
+from raydata_feed.storage.remote.store import Store
 
 
 @pytest.fixture(scope="module")
@@ -280,7 +279,7 @@ def test_credentials_are_in_no_text(s3, tmp_path, caplog, capsys):
         loader = feed.loader()
         texts = [repr(list(loader)), json.dumps(loader.state_dict()), repr(feed.stats()), repr(feed), repr(data)]
     assert "s3://data/secret/shard-000" in caplog.text
-    for wrong in (signed(s3, "absent"), f"{uri}&token={SECRET}", f"ftp://{KEY}:{SECRET}@host/a", [[uri]]):
+    for wrong in (signed(s3, "absent"), f"{uri}&token={SECRET}", f"unknown://{KEY}:{SECRET}@host/a", [[uri]]):
         with pytest.raises((ValueError, TypeError)) as caught:
             rf.read_text(wrong)
         texts += traceback.format_exception(caught.value)
@@ -292,15 +291,28 @@ def test_credentials_are_in_no_text(s3, tmp_path, caplog, capsys):
     assert "hush" not in text
 
 
-def test_a_google_uri():
-    command = [sys.executable, SUPPORT / "gcs_stand_in.py"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        try:
-            uri = f"gs://anonymous@data/set?scheme=http&endpoint_override=127.0.0.1:{int(server.stdout.readline())}"
-            assert [row["text"] for row in rf.read_text(uri)] == ["one", "two"]
-            assert order(rf.from_items(["a"]).load_files("item", root=uri), column="item") == [b"one\ntwo\n"]
-        finally:
-            server.kill()
+def test_the_callers_region_is_not_taken_for_the_buckets(monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    assert Address.parse("s3://bucket/a").store_uri == "s3://bucket"  # for which pyarrow asks AWS
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    assert Address.parse("s3://bucket/a").store_uri == "s3://bucket?region=eu-west-1"
+
+
+def test_options_that_pyarrow_does_not_pickle_reach_every_connection(s3, monkeypatch):
+    s3.put("options/a", b"one\n")
+    s3.reset(delay=0, faults=0)
+    uri = "s3://data/options?tls_verify_certificates=false"
+    wanted = fs.FileSystem.from_uri(Address.parse(uri).store_uri)[0]
+    sent = pickle.dumps(Store(Address.parse(uri)))
+    assert order(rf.read_text(uri), column="text") == ["one"]
+    monkeypatch.delenv("AWS_ENDPOINT_URL")  # as on another node
+    assert pickle.loads(sent).client.connection().equals(wanted)
+
+    given = Store(Address.parse("data/options", wanted))
+    assert given.client.connection().equals(wanted)
+    with pytest.raises(TypeError, match="put its options in the path"):
+        pickle.dumps(given)
+    assert pickle.loads(pickle.dumps(Store(Address.parse("data", system(s3))))).matches("data/options/a")
 
 
 @pytest.mark.parametrize("late", [False, True])

@@ -1,1 +1,1 @@
-"""Object stores, and other file systems that pyarrow reaches."""
+"""Object stores, web servers, the Hugging Face Hub, and the file systems of pyarrow and fsspec."""

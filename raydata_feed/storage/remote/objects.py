@@ -1,7 +1,7 @@
-"""Files in an object store, or any other pyarrow.fs file system, where a request costs far more than a byte.
+"""Files in an object store, or anywhere else where a request costs far more than a byte.
 
-pyarrow cannot tie a read to one version of an object. So a file is compared with its listing when it is opened, and it
-is opened again for each new reader, after some seconds, after a failed read, and before damage in it is reported.
+Most clients cannot tie a read to one version of an object. So a file is compared with its listing when it is opened,
+and is opened again for each new reader, after some seconds, after a failed read, and before damage in it is reported.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from operator import itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -22,14 +21,16 @@ import numpy as np
 
 from raydata_feed.errors import DataError
 from raydata_feed.storage.base import CHANGED, Bytes, Ints, OpenFile, Storage
+from raydata_feed.storage.remote.clients.base import RemoteFile
 from raydata_feed.storage.remote.requests import REFUSED, current_caller, side_by_side
 from raydata_feed.storage.remote.store import Store
+from raydata_feed.storage.revisions import Revision
 from raydata_feed.storage.tuning import DEFAULT, Tuning
 
 REQUEST_BYTES = 4 << 20
 _LEAST_KEPT = 16 << 10  # what a smaller range counts as, so that there are few of them
 _GAP_SHARE = 32  # a gap is read with its neighbours if it is at most this fraction of the next range
-_OPEN_OBJECTS, _OPEN_FILES = 4096, 128  # an open S3 object is only a size; other files may hold a descriptor
+_OPEN_OBJECTS, _OPEN_FILES = 4096, 128  # where a client opens them cheaply, and where each may hold a descriptor
 _FIRST_AHEAD, _MOST_AHEAD = 64 << 10, 2 << 20
 _ALL_AHEAD = 64 << 20  # that a storage's open files share
 
@@ -51,7 +52,7 @@ class _Request:
 
 @dataclass
 class _Opened:
-    file: Any
+    file: RemoteFile
     when: float
     read: bool = False
 
@@ -68,7 +69,7 @@ class RemoteStorage(Storage):
         self._kept: dict[int, list[tuple[int, Bytes]]] = {}  # by shard; a list is replaced, never changed
         self._held: dict[int, dict[int, list[tuple[int, Bytes]]]] = {}  # the same for each open `holding`
         self.tuning, self._room = tuning, tuning.kept_bytes
-        self._most_open = _OPEN_OBJECTS if all(store.prefix == "s3://" for store in set(stores)) else _OPEN_FILES
+        self._most_open = _OPEN_OBJECTS if all(store.client.opens_cheaply for store in set(stores)) else _OPEN_FILES
         self._opened: OrderedDict[int, _Opened] = OrderedDict()
         self._lock = threading.Lock()
         self.reading: WeakSet[OpenFile] = WeakSet()
@@ -115,6 +116,12 @@ class RemoteStorage(Storage):
 
     def open(self, shard: int) -> OpenFile:
         return _ReadAhead(self, shard)
+
+    def revisions(self) -> tuple[Revision, ...]:
+        paths = defaultdict(list)
+        for shard, store in enumerate(self._stores):
+            paths[store].append(self._path(shard))
+        return tuple(filter(None, (store.client.revision(own) for store, own in paths.items())))
 
     def held_from(self, shard: int, start: int) -> Bytes | None:
         """The range that an open `holding` has from exactly there."""
@@ -187,13 +194,12 @@ class RemoteStorage(Storage):
             return opened
         now = time.monotonic()
         try:
-            file = self._stores[shard].connection().open_input_file(self._path(shard))
-            same = self._as_listed(shard, file)
+            file = self._stores[shard].client.open(self._path(shard), int(self.sizes[shard]))
         except FileNotFoundError:
             file = None
         if file is None:
             raise DataError("the file was removed after the dataset was made", self.paths[shard])
-        if not same:
+        if not self._as_listed(shard, file):
             raise DataError(CHANGED, self.paths[shard])
         opened = _Opened(file, now)
         with self._lock:  # a file closes once the last thread that reads it lets go
@@ -203,20 +209,14 @@ class RemoteStorage(Storage):
                 self._opened.popitem(last=False)
         return opened
 
-    def _as_listed(self, shard: int, file: Any) -> bool:
-        store, listed = self._stores[shard], int(self._modified[shard])
-        if store.prefix != "s3://":
-            info = store.describe(self._path(shard))
-            return bool((info.size, info.mtime_ns or 0) == (self.sizes[shard], listed))
-        if file.size() != self.sizes[shard]:
+    def _as_listed(self, shard: int, file: RemoteFile) -> bool:
+        listed = int(self._modified[shard])
+        moved = file.modified and listed and abs(file.modified - listed) >= file.precision
+        if file.size != self.sizes[shard] or moved:
             return False
-        headers = file.metadata()
-        tag = zlib.crc32(headers.get("ETag", b"")) or 1
+        tag = zlib.crc32(file.tag) or 1
         self._tags[shard] = self._tags[shard] or tag
-        # A header has whole seconds, where a listing may have more.
-        stamp = headers.get("Last-Modified")
-        moved = stamp and listed and abs(datetime.fromisoformat(stamp.decode()).timestamp() - listed / 1e9) >= 1
-        return bool(self._tags[shard] == tag and not moved)
+        return bool(self._tags[shard] == tag)
 
     def _forget(self, shard: int) -> None:
         with self._lock:

@@ -23,7 +23,7 @@ REFUSED = "the store refused the request"
 _GLANCE = 0.05  # how often a pause looks whether it is still wanted
 _LASTING = re.compile(
     r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|INVALID_OBJECT_STATE"
-    r"|PERMISSION_DENIED|UNAUTHENTICATED|HTTP status (301|401|403)"
+    r"|PERMISSION_DENIED|UNAUTHENTICATED|HTTP status (301|401|403)|CERTIFICATE_VERIFY_FAILED"
 )
 
 T = TypeVar("T")
@@ -99,7 +99,8 @@ def persist(request: Callable[[], R], path: str, scrub: Callable[[str], str], tu
         except Exception as error:  # a file system written in Python may raise anything
             text = scrub(str(error).strip() or type(error).__name__)
             refused = PermissionError | FileNotFoundError | IsADirectoryError | TypeError | pa.ArrowInvalid
-            lasting = isinstance(error, refused) or bool(_LASTING.search(text))
+            status = getattr(error, "status_code", None) or getattr(error, "status", None)  # Azure's, and aiohttp's
+            lasting = isinstance(error, refused) or status in (401, 403) or bool(_LASTING.search(text))
         if lasting:
             raise DataError(f"{REFUSED} ({text}); check the path, region and credentials", path)
         pause = min(tuning.first_pause * 2 ** (attempt - 1), tuning.longest_pause)

@@ -73,7 +73,7 @@ def test_no_match_is_an_error_even_beside_a_match(root, name):
 
 @pytest.mark.parametrize(
     ("paths", "error"),
-    [([], ValueError), ("", ValueError), ("ftp://host/a", ValueError), (None, TypeError), ([3], TypeError)],
+    [([], ValueError), ("", ValueError), ("unknown://host/a", ValueError), (None, TypeError), ([3], TypeError)],
 )
 def test_wrong_paths(paths, error):
     with pytest.raises(error):
