@@ -166,7 +166,9 @@ OPTIONS = {
 
 
 def add_source_arguments(parser: argparse.ArgumentParser, *, without: tuple[str, ...] = ()) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder or glob, or an s3:// or gs:// URI")
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a file, folder or glob, or a URI such as s3:// or hf://"
+    )
     group = parser.add_argument_group("reader options")
     group.add_argument("--format", choices=READERS, help="by default it is told by content and suffix")
     for option, settings in OPTIONS.items():

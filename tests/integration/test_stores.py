@@ -7,6 +7,7 @@ import pickle
 import random
 import traceback
 from base64 import b64encode
+from itertools import product
 
 import fsspec
 import pyarrow as pa
@@ -120,8 +121,11 @@ def test_an_epoch_has_the_order_of_the_disk_and_downloads_the_data_once(upload, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("upload", ["web", "google", "hub"], indirect=True)
-@pytest.mark.parametrize("format", ["jsonl", "zstd", "parquet", "tfrecord"])
+@pytest.mark.parametrize(
+    ("upload", "format"),
+    [("google", "jsonl"), *product(["web", "hub", "azure"], ["zstd", "parquet", "tfrecord"])],
+    indirect=["upload"],
+)
 def test_so_does_an_epoch_of_several_windows(upload, tmp_path, format):
     check_an_epoch(upload, tmp_path, format, 6000, 10 << 20)
 
@@ -286,6 +290,7 @@ def test_a_running_feed_takes_a_checkpoint_only_if_its_files_are_the_same(hub, t
         loader.load_state_dict(steps[3][2])
 
 
+@pytest.mark.slow
 def test_mixtures_and_load_files_resume_at_their_commits(hub):
     def mixed():
         names = rf.from_items(["0.jsonl"] * 50).load_files("item", root=f"{REPOSITORY}/data")

@@ -20,6 +20,14 @@ def children(files, folder):
     return sorted({"".join(name[len(folder) :].partition("/")[:2]) for name in files if name.startswith(folder)})
 
 
+def listed(files, query):
+    """What an object store lists for a prefix, with or without a delimiter."""
+    prefix = query.get("prefix", "")
+    if query.get("delimiter"):
+        return [prefix + name for name in children(files, prefix)]
+    return [name for name in sorted(files) if name.startswith(prefix)]
+
+
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
@@ -101,7 +109,9 @@ class Google(Handler):
     def serve(self, path, query):
         files, key = self.server.files, path.partition("/o/")[2]
         if path.endswith("/o"):
-            self.answer(200, {"items": [self.about(name) for name in files if name.startswith(query["prefix"])]})
+            names = listed(files, query)
+            items = [self.about(name) for name in names if name in files]
+            self.answer(200, {"items": items, "prefixes": [name for name in names if name not in files]})
         elif key not in files or query.get("generation") not in (None, self.about(key)["generation"]):
             self.answer(404, {})
         elif query.get("alt") != "media":
@@ -127,10 +137,7 @@ class Azure(Handler):
         files, key = self.server.files, path.removeprefix("account/data/")
         if query.get("comp") == "list":
             prefix = query.get("prefix", "")
-            names = [name for name in sorted(files) if name.startswith(prefix)]
-            if query.get("delimiter"):
-                names = [prefix + name for name in children(files, prefix)]
-            blobs = "".join(map(self.listed, names))
+            blobs = "".join(map(self.entry, listed(files, query)))
             top = f'<EnumerationResults ContainerName="data"><Prefix>{prefix}</Prefix><Delimiter>/</Delimiter>'
             page = f"{top}<Blobs>{blobs}</Blobs><NextMarker/></EnumerationResults>"
             self.answer(200, page.encode(), {"Content-Type": "application/xml"})
@@ -139,7 +146,7 @@ class Azure(Handler):
         else:
             self.answer(404, headers={"x-ms-error-code": "BlobNotFound"})
 
-    def listed(self, name):
+    def entry(self, name):
         if name.endswith("/"):
             return f"<BlobPrefix><Name>{name}</Name></BlobPrefix>"
         about = f"<Last-Modified>{DATE}</Last-Modified><Content-Length>{len(self.server.files[name])}</Content-Length>"

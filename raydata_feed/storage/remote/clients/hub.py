@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from raydata_feed.storage.remote.address import Address
 from raydata_feed.storage.remote.clients import http
@@ -43,6 +43,7 @@ class HubClient(Client):
         found, given = _ROOT.match(address.path), address.fsspec_system
         assert found
         self._root, self._kind, self._name = found[0], found["kind"] or "model", found["name"]
+        self._repository = self._name if self._kind == "model" else f"{self._kind}s/{self._name}"
         self._wanted = found["revision"] and unquote(found["revision"])
         self._endpoint = (given.endpoint if given else os.environ.get("HF_ENDPOINT", constants.ENDPOINT)).rstrip("/")
         self._token = given.token if given else None  # None stands for the login of each reader's machine
@@ -73,11 +74,9 @@ class HubClient(Client):
 
     def open(self, path: str, listed_size: int | None) -> RemoteFile:
         """A commit cannot change. So a file stays open, and its reads spare the Hub, which limits requests."""
-        from huggingface_hub import hf_hub_url
-
         if (file := self._files.get(path)) is None:
-            within, name = path[len(self._root) + 1 :], self.prefix + path
-            url = hf_hub_url(self._name, within, repo_type=self._kind, revision=self._pinned(), endpoint=self._endpoint)
+            within, name = quote(path[len(self._root) :]), self.prefix + path
+            url = f"{self._endpoint}/{self._repository}/resolve/{self._pinned()}{within}"
             size = http.size_in(http.first_byte(url, self._headers()), name) if listed_size is None else listed_size
             if len(self._files) >= _REMEMBERED_FILES:
                 self._files.clear()
@@ -111,8 +110,7 @@ class HubClient(Client):
         return self._commit
 
     def _inner(self, path: str) -> str:
-        kind = "" if self._kind == "model" else f"{self._kind}s/"
-        return f"{kind}{self._name}@{self._pinned()}{path[len(self._root) :]}"
+        return f"{self._repository}@{self._pinned()}{path[len(self._root) :]}"
 
     def _file_info(self, path: str, details: dict[str, Any]) -> FileInfo:
         if details["type"] == "directory":
