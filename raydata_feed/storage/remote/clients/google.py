@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 from raydata_feed.storage.remote.clients import http
 from raydata_feed.storage.remote.clients.arrow import BucketClient
-from raydata_feed.storage.remote.clients.base import SECOND, RemoteFile, missing_extra
+from raydata_feed.storage.remote.clients.base import SECOND, FileInfo, RemoteFile, file_info, missing_extra
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _signing_in = threading.Lock()
@@ -44,6 +44,18 @@ class GoogleClient(BucketClient):
         from pyarrow import fs
 
         return fs.GcsFileSystem(**self._options | {"retry_time_limit": timedelta(seconds=4)})
+
+    def listing(self, folder: str, recursive: bool) -> list[FileInfo]:
+        """pyarrow leaves out each folder that has no marker object, so folders are told from the files below them."""
+        infos, top = super().listing(folder, recursive=True), folder.rstrip("/")
+        files = [info for info in infos if info.is_file and (recursive or info.path.rpartition("/")[0] == top)]
+        folders = {info.path.rstrip("/") for info in infos if not info.is_file}
+        for path in {info.path.rpartition("/")[0] for info in infos}:
+            while len(path) > len(top):
+                folders.add(path)
+                path = path.rpartition("/")[0]
+        inside = [path for path in sorted(folders) if recursive or path.rpartition("/")[0] == top]
+        return files + [file_info(path, None) for path in inside]
 
     def open(self, path: str, listed_size: int | None) -> RemoteFile:
         bucket, _, key = path.partition("/")
