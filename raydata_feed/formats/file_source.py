@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +16,13 @@ from raydata_feed.formats.signatures import Signature, first_bytes, signature_of
 from raydata_feed.formats.source import Report, Source
 from raydata_feed.storage.base import Ints, Storage
 from raydata_feed.storage.listing import Found, Paths, find_files, relative_names, storage_of
+from raydata_feed.storage.revisions import Versioned
 from raydata_feed.storage.tuning import tuning_of
 
 OnError: TypeAlias = Literal["raise", "skip"]
 
 
-class FileSource(Source):
+class FileSource(Source, Versioned):
     """A subclass sets `shards` (with `names`), calls `set_columns` once, and passes each batch through `finish`.
 
     Its `kind` says which files of a folder are data (side_files.py) and which formats are its own (signatures.py). It
@@ -42,6 +43,9 @@ class FileSource(Source):
         else:
             self.storage = storage_of(self.choose_files(find_files(paths)), tuning_of(paths))
         self.names = relative_names(self.storage.paths)
+        self.revisions = self.storage.revisions()
+        if not self.revisions:
+            self._made_with = (), {}
         self.check_formats()
 
     def choose_files(self, found: list[Found]) -> list[Found]:
@@ -79,6 +83,17 @@ class FileSource(Source):
         if self.key_column:
             rows = rows.append_column(self.key_column, self._keys(shards, offsets))
         return with_origin(rows, shards, offsets)
+
+    _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # its constructor's arguments, kept if it has revisions
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        source = super().__new__(cls)
+        source._made_with = args, kwargs
+        return source
+
+    def remade(self) -> Self:
+        args, kwargs = self._made_with
+        return type(self)(*args, **kwargs)
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(cause, self.storage.paths[shard], offset)

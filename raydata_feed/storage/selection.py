@@ -12,6 +12,7 @@ from raydata_feed.errors import DataError
 from raydata_feed.storage.base import Bytes, Ints, OpenFile, Storage
 from raydata_feed.storage.listing import Paths, entries
 from raydata_feed.storage.remote.address import Address
+from raydata_feed.storage.revisions import Revision
 
 
 class Selection(Storage):
@@ -36,6 +37,9 @@ class Selection(Storage):
 
     def confirm(self, shard: int) -> None:
         self._storage.confirm(int(self._shards[shard]))
+
+    def revisions(self) -> tuple[Revision, ...]:
+        return self._storage.revisions()
 
 
 def select(storage: Storage, paths: Paths, wanted: Sequence[bool]) -> Storage:
