@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import pyarrow as pa
 import pytest
+from arrays import write_arrow
 from feeding import write_shards
 from places import SUPPORT
 
@@ -29,6 +30,16 @@ def written(folder, data):
     return folder
 
 
+def saved(path):
+    np.save(path, np.arange(200, dtype=np.uint16))
+    return path
+
+
+def stream(path):
+    write_arrow(path, pa.Table.from_pylist(ROWS), 30)
+    return path
+
+
 def archive():
     with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as tar:
         for id in range(60):
@@ -45,6 +56,9 @@ FORMATS = {
     "read_jsonl": lambda folder: rf.read_jsonl(written(folder, "\n".join(map(json.dumps, ROWS)).encode())),
     "read_text": lambda folder: rf.read_text(written(folder, "\n".join(map(str, ROWS)).encode())),
     "read_fixed_length": lambda folder: rf.read_fixed_length(written(folder, np.arange(200).tobytes()), np.int64),
+    "read_tokens": lambda folder: rf.read_tokens(saved(folder / "a.npy"), length=2),
+    "read_numpy": lambda folder: rf.read_numpy(saved(folder / "a.npy")),
+    "read_arrow": lambda folder: rf.read_arrow(stream(folder / "a.arrow")),
     "read_webdataset": lambda folder: rf.read_webdataset(written(folder, archive())),
     "read_images": lambda folder: rf.read_images(SUPPORT / "released" / "files" / "images"),
     "from_files": lambda folder: rf.from_files(written(folder, b"a\nb\n" * 99), lambda file: file),

@@ -15,6 +15,7 @@ import psutil
 import pyarrow as pa
 import pytest
 from feeding import FEATURES, on_every_rank, order, write_shards
+from tuning import as_if_large
 
 import raydata_feed as rf
 from raydata_feed.runtimes.ray.cluster import attach
@@ -174,7 +175,7 @@ def test_a_feature_after_the_sample_is_reported(tmp_path):
         for id in range(3000):
             writer.write({"id": id, "late": 1} if id == 2900 else {"id": id})
     with pytest.raises(rf.DataError, match=r"offset \d+.*'late'"):
-        list(rf.read_tfrecord(tmp_path).batch(100))
+        list(rf.read_tfrecord(as_if_large(tmp_path)).batch(100))
 
 
 def test_prefetch_crosses_epochs_and_stops_at_its_budget():

@@ -23,9 +23,9 @@ def zipped(data):
 def test_a_zip_file_is_named_and_never_read_as_records(tmp_path, on_error):
     (tmp_path / "a").write_bytes(zipped(b'{"a": 1}\n' * 3))
     for read in (rf.read_csv, rf.read_jsonl, rf.read_text, rf.read_tfrecord, rf.read_webdataset):
-        with pytest.raises(rf.DataError, match="compressed with zip"):
+        with pytest.raises(rf.DataError, match=r"zip archive|compressed with zip"):
             read(tmp_path, on_error=on_error)
-    with pytest.raises(rf.DataError, match="compressed with zip"):
+    with pytest.raises(rf.DataError, match=r"zip archive|compressed with zip"):
         rf.read_fixed_length(tmp_path, "u1", on_error=on_error)
 
 

@@ -56,7 +56,7 @@ def webdataset(id, bad):
 FORMATS = {
     "tfrecord": (b"", tfrecord, b"", rf.read_tfrecord, "id"),
     "csv": (b"id,text\n", csv, b"", lambda path, **rest: rf.read_csv(path, types={"id": "int64"}, **rest), "id"),
-    "jsonl": (b"", jsonl, b"", rf.read_jsonl, "id"),
+    "jsonl": (b"", jsonl, b"", lambda path, **rest: rf.read_jsonl(path, types={"id": "int64"}, **rest), "id"),
     "text": (b"", lambda id, bad: b"\xff" * bad + b"%d\n" % id, b"", rf.read_text, "text"),
     "webdataset": (b"", webdataset, bytes(1024), rf.read_webdataset, "cls"),
     "fixed": (

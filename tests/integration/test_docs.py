@@ -5,7 +5,8 @@ folder. So a block may use what earlier blocks of its page made, and nothing fro
 after `<!-- not run: reason -->` is only compiled. A traceback's line numbers are those of the page.
 
 The script has no `__main__` guard, so it cannot use multiprocessing's spawn. Only getting-started.md starts Ray:
-write other examples in local mode, or mark them as not run. A page in docs/frameworks/ is named for the package it needs.
+write other examples in local mode, or mark them as not run. A page in docs/frameworks/ is named for the package
+that it needs.
 """
 
 import importlib.util

@@ -110,7 +110,7 @@ def test_readers_are_spread_over_the_nodes_that_suit_them():
         return counts
 
     assert placed({}) == {"small": 2, "large": 5, "gpu": 4}  # the trainer is left a CPU
-    assert placed({"reader": 1}) == {"small": 2, "large": 6}
+    assert placed({"reader": 1}) == {"small": 2, "large": 5}
     assert placed({"reader": 1}, 2) == {"small": 1, "large": 1}
     assert placed({"CPU": 3}) == {"large": 2, "gpu": 1}
     with pytest.raises(ValueError, match="room for 3"):

@@ -93,7 +93,7 @@ def test_inference_looks_past_empty_compressed_files(tmp_path):
 def test_inference_on_a_file_that_starts_with_damage(tmp_path):
     path = write(tmp_path / "a", [{"id": 1}, {"id": 2}])
     path.write_bytes(b"junk" + path.read_bytes())
-    with pytest.raises(DataError, match=r"offset 0: .* not a plain, gzip or zlib TFRecord file"):
+    with pytest.raises(DataError, match=r"offset 0: .* not a plain or compressed TFRecord file"):
         TFRecordSource(path)
     assert read(TFRecordSource(path, on_error="skip")) == [{"id": 1}, {"id": 2}]
 

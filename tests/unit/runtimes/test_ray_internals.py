@@ -14,7 +14,10 @@ import raydata_feed
 from raydata_feed.runtimes.ray import internals
 
 INTERNALS = Path(internals.__file__)
-OTHERS = sorted(set(Path(raydata_feed.__file__).parent.rglob("*.py")) - {INTERNALS})
+PACKAGE = Path(raydata_feed.__file__).parent
+# These use their frameworks' private names, and never import Ray.
+ADAPTERS = {*(PACKAGE / "integrations").rglob("*.py"), *(PACKAGE / "loader" / "lightning").rglob("*.py")}
+OTHERS = sorted(set(PACKAGE.rglob("*.py")) - {INTERNALS} - ADAPTERS)
 
 # Each is module:attribute, with the keywords that it must take.
 NAMES = {
@@ -43,6 +46,7 @@ NAMES = {
 OF_A_HANDLE = ("_actor_id", "_ray_actor_creation_function_descriptor", "__ray_ready__")
 # Private names of others than Ray that the package uses on objects that are not its own.
 NOT_RAYS = {"_replace", "_make", "_fields", "_asdict", "_exit", "_current_frames", "_get_default_store"}
+NOT_RAYS.add("_strip_protocol")  # fsspec's
 PRIVATE_MODULE = re.compile(r"ray(\.\w+)*\.(_[a-z]\w*|generated|v2)(\.\w+)*")
 
 
