@@ -4,6 +4,8 @@ Each number of ranks has one launch, which runs its jobs from hugging_face_jobs.
 """
 
 import json
+import math
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
@@ -21,16 +23,21 @@ on_both = pytest.mark.parametrize("ranks", [1, 2])
 
 JOBS = ["known", "unknown", "single_rows", "evaluated", "replicated", "refused", "accelerated", "gathered"]
 JOBS += ["fine_tuned"] if find_spec("trl") else []
-ONE_RANK = ["counted", "batched", "other_layout", "interrupted", "evaluated_in_training", "misused"]
+ONE_RANK = ["counted", "batched", "interrupted", "saved_by_hand", "stopped", "open_ended", "evaluated_in_training"]
 STEPS_AFTER = [0, 2, 4, 6, 7, 9, 11, 13, 14, 16, 18]  # by the updates made: an epoch has 7 steps, in 4 updates
 
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
-    """By the number of ranks, each rank's findings. One rank goes last, to resume what two have saved."""
+    """By the number of ranks, each rank's findings."""
     folder, script = tmp_path_factory.mktemp("hugging_face"), SUPPORT / "hugging_face_jobs.py"
-    print(torchrun(script, folder, *JOBS, timeout=280, HF_HUB_OFFLINE="1"))
-    print(run_python(script, folder, *JOBS, *ONE_RANK, HF_HUB_OFFLINE="1"))
+    options = {"timeout": 400, "HF_HUB_OFFLINE": "1"}
+    with ThreadPoolExecutor() as pool:
+        two = pool.submit(torchrun, script, folder, *JOBS, "own_counts", "from_one_rank", **options)
+        try:
+            print(run_python(script, folder, *ONE_RANK, *JOBS, "other_layout", "misused", **options))
+        finally:
+            print(two.result())
     return {n: [json.loads((folder / f"{n}-{rank}.json").read_text()) for rank in range(n)] for n in (1, 2)}
 
 
@@ -80,11 +87,31 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_with_any_batch_size(found):
     assert {(each["epoch"], each["rate"]) for each in results.values()} == {(2, 0)}
 
 
+def test_a_checkpoint_of_one_rank_resumes_on_two(found):
+    for jobs, steps in zip(found[2], plain(filtered(), 2), strict=True):
+        result = jobs["from_one_rank"]
+        assert (result["seen"], result["updates"], result["rate"]) == (steps[4:], 8, 0)
+
+
 def test_a_rank_with_no_row_in_a_step_adds_nothing_to_the_gradient(found):
     alone = found[1][0]["single_rows"]
     for jobs, steps in zip(found[2], plain(sentences(5), 2, step_rows=2, epochs=1, remainder="keep"), strict=True):
         assert all(seen == step for seen, step in zip(jobs["single_rows"]["seen"], steps, strict=True) if step)
         assert jobs["single_rows"]["weights"] == pytest.approx(alone["weights"], abs=1e-6)
+        assert all(map(math.isfinite, jobs["own_counts"]["weights"]))
+
+
+def test_a_state_that_is_saved_after_training_holds_the_last_position(found):
+    assert found[1][0]["saved_by_hand"] == plain(sentences())[0]
+
+
+def test_a_stop_of_the_feed_ends_training_and_resumes_with_its_schedule(found):
+    result = found[1][0]["stopped"]
+    assert (result["seen"], result["updates"], result["rate"]) == (plain(sentences())[0], 8, 0)
+
+
+def test_an_epoch_of_unknown_length_ends_with_its_data(found):
+    assert found[1][0]["open_ended"] == plain(filtered())[0][: STEPS_AFTER[5]]
 
 
 def test_a_checkpoint_before_the_optimizers_step_gives_its_batches_again(found):
@@ -127,6 +154,7 @@ def test_with_no_adapter_every_rank_is_told_the_line_to_write(found, ranks):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        ("peek", "would take the rest of an epoch"),
         ("no position", "set ignore_data_skip=True"),
         ("other data", "belongs to another dataset"),
         ("wider filter", "more than the 27 rows that were counted"),

@@ -38,4 +38,5 @@ def test_two_ranks_share_each_step_once(tmp_path, backend):
             assert [[epoch, sorted(ids + more)] for (epoch, ids), (_, more) in steps] == first["plain"][done:]
     assert first["states"] == second["states"] == first["plain states"]
     assert first["mae"] == second["mae"] == pytest.approx([18.5 * 7 / 8] * 2)
+    assert first["predicted"] == second["predicted"] == list(range(36 if backend == "jax" else 37))
     assert first["replicas"] == second["replicas"] == first["plain"]

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import threading
+import weakref
 from importlib.metadata import entry_points
 
 import pytest
@@ -161,6 +163,55 @@ def test_a_second_fit_and_reloaded_loaders_go_on_with_the_next_epoch(known):
             twice.fit_loop.max_epochs = 3
             twice.fit(model, given)
             assert model.seen == plain(data(known))
+
+
+@lengths
+@pytest.mark.parametrize("estimate", [False, True], ids=["", "estimated_stepping_batches"])
+def test_a_resume_with_loaders_that_are_reloaded(tmp_path, known, estimate):
+    def run(resume=None, **options):
+        model, module = Model(estimate=estimate), DataModule(data(known))
+        trainer(max_epochs=2, reload_dataloaders_every_n_epochs=1, **options).fit(model, module, ckpt_path=resume)
+        return model
+
+    saver = SaveEverywhere(tmp_path, ["batch_end", "epoch_end"])
+    whole = run(callbacks=[saver])
+    assert whole.seen == plain(data(known), 2)
+    for path, done in saver.saved[3:8]:
+        model = run(path)
+        assert (model.seen, model.weight) == (whole.seen[done:], whole.weight), path.name
+
+
+def test_a_reloaded_loader_is_dropped_without_garbage_collection():
+    class Reloading(Model):
+        def train_dataloader(self):
+            loaders.add(loader := rf.load(data(known=False), format="torch"))
+            return loader
+
+    loaders = weakref.WeakSet()
+    gc.disable()
+    try:
+        trainer(reload_dataloaders_every_n_epochs=1).fit(Reloading())
+        assert len(loaders) <= 1
+    finally:
+        gc.enable()
+        for loader in list(loaders):
+            loader.close()
+
+
+@lengths
+@pytest.mark.parametrize("steps", [2, 5])
+def test_a_checkpoint_after_a_test_still_holds_the_position(tmp_path, known, steps):
+    model, first, module = Model(), trainer(max_steps=steps), DataModule(data(known), test=data(rows=7))
+    first.fit(model, module)
+    first.test(model, module, verbose=False)
+    first.save_checkpoint(tmp_path / "tested.ckpt")
+    assert model.seen + fit(data(known), tmp_path / "tested.ckpt").seen == plain(data(known))
+
+
+@lengths
+def test_overfit_batches_gives_the_same_batches_in_every_epoch(known):
+    first = plain(data(known), 1, 2)
+    assert fit(data(known), overfit_batches=2).seen == [[epoch, *step[1:]] for epoch in range(3) for step in first]
 
 
 @lengths

@@ -46,7 +46,7 @@ def model(dropout=0.0):
 
 def settings(name, size, **changes):
     return {
-        "output_dir": str(FOLDER / name),
+        "output_dir": str(FOLDER / f"{name}{WORLD}"),
         "use_cpu": True,
         "report_to": [],
         "disable_tqdm": True,
@@ -90,10 +90,9 @@ SAVING = {"save_strategy": "steps", "save_steps": 1}
 
 
 def resumed(name, data, saves, **options):
-    name = f"{name}{WORLD}"
     found = {"unbroken": train(name, data, dropout=0.5, **SAVING | options)}
     return found | {
-        str(save): train("again", data, f"{name}/checkpoint-{save}", dropout=0.5, **options) for save in saves
+        str(save): train("again", data, f"{name}{WORLD}/checkpoint-{save}", dropout=0.5, **options) for save in saves
     }
 
 
@@ -113,7 +112,14 @@ def batched():
     return resumed("batched", padded(sentences(), 4), [2], size=9, extra={"data_collator": None})
 
 
+def wait_for(job, ranks):
+    """The launches on one rank and on two run at once, and each resumes what the other has saved."""
+    while not (FOLDER / f"{job}{ranks}.ended").exists():
+        time.sleep(0.1)
+
+
 def other_layout():
+    wait_for("known", 2)
     return {
         "same step": train("again", sentences(), "known2/checkpoint-2"),
         "smaller step": train("again", sentences(), "known2/checkpoint-2", size=3),
@@ -122,9 +128,51 @@ def other_layout():
     }
 
 
+def from_one_rank():
+    wait_for("counted", 1)
+    return train("again", filtered(), "counted1/checkpoint-2")
+
+
 def single_rows():
     """On two ranks, the last step has no row for one of them."""
     return train("single", sentences(5), size=2 // WORLD, num_train_epochs=1)
+
+
+def own_counts():
+    """That rank counts no label of its own to divide its loss by."""
+    return train("single", sentences(5), size=1, num_train_epochs=1, average_tokens_across_devices=False)
+
+
+def after_step(step, act):
+    class Acting(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **others):
+            if state.global_step == step:
+                act(control, train_dataloader)
+
+    return Acting()
+
+
+def saved_by_hand():
+    """The state that is saved after training must not hold the position of the last checkpoint."""
+    save = after_step(1, lambda control, _: setattr(control, "should_save", True))
+    made = trainer("by hand", sentences(), max_steps=3, extra={"callbacks": [save]})
+    made.train()
+    made.save_model()
+    made.save_state()
+    return made.model.seen + train("again", sentences(), "by hand1")["seen"]
+
+
+def stopped():
+    stop = after_step(2, lambda _, inputs: inputs.loader.request_stop())
+    first = train("stopped", sentences(), extra={"callbacks": [stop]}, save_strategy="epoch")
+    second = train("again", sentences(), "stopped1/checkpoint-2")
+    return second | {"seen": first["seen"] + second["seen"]}
+
+
+def open_ended():
+    """An epoch of unknown length ends at once, however far off max_steps is."""
+    stop = after_step(5, lambda control, _: setattr(control, "should_training_stop", True))
+    return train("again", filtered(), max_steps=10**12, extra={"callbacks": [stop]})["seen"]
 
 
 def interrupted():
@@ -136,7 +184,7 @@ def interrupted():
 
     made = trainer("interrupted", sentences(), extra={"callbacks": [SaveEarly()]})
     error, closed = error_of(made.train), error_of(made.callback_handler.train_dataloader.loader.stats)
-    return {"error": error, "closed": closed, "resumed": train("again", sentences(), "interrupted/checkpoint-2")}
+    return {"error": error, "closed": closed, "resumed": train("again", sentences(), "interrupted1/checkpoint-2")}
 
 
 def first_tokens(prediction):
@@ -199,8 +247,10 @@ def misused():
     varying = sentences().random_map(lambda row, rng: row).filter(lambda row: True)
     wider = sentences(ROWS + 3).filter(lambda row: True)
     bare = {"extra": {"data_collator": None}}
+    peek = after_step(1, lambda _, inputs: next(iter(inputs)))
     return {
-        "no position": error_of(lambda: train("again", sentences(), "listed/checkpoint-1")),
+        "peek": error_of(lambda: train("again", sentences(), extra={"callbacks": [peek]})),
+        "no position": error_of(lambda: train("again", sentences(), "listed1/checkpoint-1")),
         "other data": error_of(lambda: train("again", sentences(12), "known1/checkpoint-1")),
         "wider filter": error_of(lambda: train("again", wider, "counted1/checkpoint-4")),
         "varying": error_of(lambda: train("again", varying)),
@@ -228,7 +278,7 @@ def fine_tuned():
 
     unbroken, again = made("sft", **SAVING), made("again")
     unbroken.train()
-    again.train(resume_from_checkpoint=str(FOLDER / "sft/checkpoint-3"))
+    again.train(resume_from_checkpoint=str(FOLDER / f"sft{WORLD}/checkpoint-3"))
     losses = [each.evaluate(sentences(11))["eval_loss"] for each in (unbroken, again)]
     unprepared = error_of(lambda: made("again", skip=False))
     return {"seen": unbroken.model.seen, "resumed": again.model.seen, "losses": losses, "unprepared": unprepared}
@@ -264,6 +314,7 @@ def accelerated():
     for step in (4, 7) if WORLD > 1 else (4, 7, 14):
         found[str(step)] = accelerate_loop(resume=f"accelerated{WORLD}-{step}")
     if WORLD == 1:
+        wait_for("accelerated", 2)
         found["from two ranks"] = accelerate_loop(resume="accelerated2-4")
     return found
 
@@ -284,8 +335,13 @@ if __name__ == "__main__":
     WORLD = state.num_processes
     transformers.logging.disable_progress_bar()
     findings = {}
-    for job in sys.argv[2:]:
-        started = time.monotonic()
-        findings[job] = globals()[job]()
-        print(f"{job} took {time.monotonic() - started:.1f} s", flush=True)  # shown if a later job fails
+    try:
+        for job in sys.argv[2:]:
+            started = time.monotonic()
+            findings[job] = globals()[job]()
+            (FOLDER / f"{job}{WORLD}.ended").touch()
+            print(f"{job} took {time.monotonic() - started:.1f} s", flush=True)  # shown if a later job fails
+    finally:
+        for job in sys.argv[2:]:  # after a failure, the other launch must not wait
+            (FOLDER / f"{job}{WORLD}.ended").touch()
     (FOLDER / f"{WORLD}-{state.process_index}.json").write_text(json.dumps(findings))

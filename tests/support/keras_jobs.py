@@ -8,6 +8,9 @@ import threading
 import warnings
 from pathlib import Path
 
+if os.environ["KERAS_BACKEND"] != "tensorflow":
+    sys.modules["tensorflow"] = None  # Keras would spend seconds on importing it
+
 import keras
 import numpy as np
 import pytest
@@ -232,6 +235,11 @@ def alone(folder):
     assert not feed_threads()
 
 
+def predictions(model, count):
+    with dataset(rf.from_arrays({"x": np.eye(ROWS, dtype=np.float32)[:count]}).batch(2), "x", readers=1) as test:
+        return model.predict(test, verbose=0)[:, 0].tolist()
+
+
 def together(folder):
     """Two ranks. In JAX the counts are of the global batch, and in torch of the rank's own."""
     if BACKEND == "jax":
@@ -258,6 +266,7 @@ def together(folder):
         for done in (7, STEPS):
             train.load_state_dict(trace.states[done - 1])
             found[done] = fit(model, train, epochs=2, initial_epoch=train.initial_epoch()).steps
+    found["predicted"] = predictions(model, 36 if BACKEND == "jax" else ROWS - 1)  # JAX's steps must be even
     # One model on both processes.
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], keras.distribution.list_devices())
     layouts = keras.distribution.LayoutMap(mesh)

@@ -38,7 +38,7 @@ def dataset(data: Dataset, inputs: Any, targets: Any = None, sample_weight: Any 
 
 
 class KerasDataset(DataAdapter):  # type: ignore[misc]
-    """It starts one feed for `fit` and one for the other calls, each at its first use, and keeps them until closed."""
+    """It starts a feed for each of `fit`, `evaluate` and `predict` at its first use, and keeps them until closed."""
 
     def __init__(self, data: Dataset, inputs: Any, targets: Any, sample_weight: Any, options: dict[str, Any]):
         check_dataset(data)
@@ -49,22 +49,22 @@ class KerasDataset(DataAdapter):  # type: ignore[misc]
         inspect.signature(Feed).bind(data, **{name: options[name] for name in set(options) - _LOADER_OPTIONS})
         self._data, self._options = data, options
         self._columns = Columns(inputs, targets, sample_weight, batch)
-        self._streams: dict[bool, Stream] = {}
+        self._streams: dict[str, Stream] = {}
         self._closed = False
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint of the steps that `fit` has trained on. It is a loader's, and the same on every rank."""
-        return self._stream(training=True).state
+        return self._stream("fit").state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Has the next `fit` go on from a checkpoint. Every rank must call it, with the same one."""
-        stream = self._stream(training=True)
+        stream = self._stream("fit")
         stream.seek(state)
         stream.resumed = True
 
     def initial_epoch(self, steps_per_epoch: int | None = None) -> int:
         """The `initial_epoch` with which `fit` goes on from the steps trained so far."""
-        return self._stream(training=True).next_epoch(steps_per_epoch)
+        return self._stream("fit").next_epoch(steps_per_epoch)
 
     def close(self) -> None:
         """Closes its feeds. `state_dict` goes on working."""
@@ -86,15 +86,21 @@ class KerasDataset(DataAdapter):  # type: ignore[misc]
         """Keras asks for this first, as it makes a call's EpochIterator. That gets an adapter of its own here."""
         return Call(sys._getframe(1), self._columns, self._stream).num_batches
 
-    def _stream(self, training: bool) -> Stream:
-        if training not in self._streams:
+    def _stream(self, method: str) -> Stream:
+        if method not in self._streams:
             if self._closed:
                 raise FeedError("this dataset is closed")
             if "rank" not in self._options:
                 _check_one_model()
-            options: dict[str, Any] = _place() | self._options | ({} if training else {"resume": None})
-            self._streams[training] = Stream(load(self._data, **options), options.get("resume") is not None)
-        return self._streams[training]
+            options: dict[str, Any] = _place() | self._options | ({} if method == "fit" else {"resume": None})
+            if method == "predict" and keras.backend.backend() == "torch" and "rank" not in options:
+                # Keras does not join the processes' predictions, so each must make them all.
+                launch = launchers.launch()
+                options |= {"mesh": None, "replicas": launch.world_size if launch else 1}
+            if options.get("name") and method != "fit":
+                options["name"] += f"-{method}"
+            self._streams[method] = Stream(load(self._data, **options), options.get("resume") is not None)
+        return self._streams[method]
 
 
 def _check_one_model() -> None:

@@ -31,7 +31,7 @@ _SAMPLE_BATCHES = 4  # from which TensorFlow is told the shapes
 class Call(DataAdapter):  # type: ignore[misc]
     """The data of one call of `fit`, `evaluate` or `predict`, or of the validation within a `fit`."""
 
-    def __init__(self, making: FrameType, columns: Columns, stream_for: Callable[[bool], Stream]):
+    def __init__(self, making: FrameType, columns: Columns, stream_for: Callable[[str], Stream]):
         """`making` is the frame that is making the call's EpochIterator. This becomes that iterator's adapter."""
         iterator = _iterator_of(making)
         frame = _trainer_frame()
@@ -40,7 +40,7 @@ class Call(DataAdapter):  # type: ignore[misc]
         self._training = self._method == "fit"
         metrics = getattr(names["self"], "_compile_metrics", None)
         columns.check_filling(self._method, has_unweighted_metrics=bool(metrics and metrics._user_metrics))
-        self._columns, self._stream, self._iterator = columns, stream_for(self._training), weakref.ref(iterator)
+        self._columns, self._stream, self._iterator = columns, stream_for(self._method), weakref.ref(iterator)
         iterator.data_adapter = self
         # Keras would keep one iterator through all epochs of `steps_per_epoch`, and could not begin within one.
         self._asked, iterator.steps_per_epoch = iterator.steps_per_epoch, None
@@ -128,6 +128,8 @@ class Call(DataAdapter):  # type: ignore[misc]
         def step_done(step: int, logs: Any = None) -> None:
             if (alive := call()) is not None:
                 alive._consume(step + 1)
+                if alive._method == "predict" and keras.backend.backend() == "jax":
+                    _gather_predictions(logs["outputs"])
             tell(listeners(), step, logs)
 
         setattr(callbacks, name, step_done)
@@ -136,6 +138,17 @@ class Call(DataAdapter):  # type: ignore[misc]
         done = min(done, self._steps or done)  # `steps_per_execution` may count beyond the epoch's end
         self._stream.consume(done - self._done, self._across_epochs)
         self._done = done
+
+
+def _gather_predictions(latest: Any) -> None:
+    """Keras ends `predict` by making numpy of each step's outputs, which fails where other processes hold a part."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    def gather(steps: list[Any]) -> None:
+        if not getattr(steps[-1], "is_fully_addressable", True):
+            steps[-1] = process_allgather(steps[-1], tiled=True)
+
+    keras.tree.map_structure_up_to(latest, gather, _trainer_frame().f_locals["outputs"])
 
 
 def _trainer_frame() -> FrameType:

@@ -13,6 +13,7 @@ from transformers.trainer_utils import unwrap_peft_model
 from raydata_feed.api import connecting
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.columns.to_numpy import to_rows
+from raydata_feed.errors import FeedError
 from raydata_feed.integrations.accelerate import Batches, with_replicas
 from raydata_feed.loader.loader import latest_rows
 from raydata_feed.loader.outputs.output import Format
@@ -57,6 +58,23 @@ class Inputs(Batches):
             with connecting.load(self._batched, rank=0, trainers=1, format=self._format, epochs=1) as loader:
                 self._spare = next(iter(loader))
         return self._spare
+
+
+class TrainingInputs(Inputs):
+    """Those of a call of `train`. Callbacks are given them too, and a pass of theirs would end the Trainer's epoch."""
+
+    due = False  # whether the Trainer is about to begin a pass
+    stopped = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.due:
+            raise FeedError(
+                "a pass over train_dataloader during training would take the rest of an epoch from the model. To look "
+                "at batches, use rf.load(data); for metrics on the training data, trainer.evaluate(data)"
+            )
+        self.due = False
+        yield from super().__iter__()
+        self.stopped = not self.loader.epoch_complete
 
 
 def batching_of(dataset: Dataset) -> Batch | None:

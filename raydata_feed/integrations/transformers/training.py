@@ -15,7 +15,7 @@ from transformers.trainer_callback import TrainerState
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.errors import FeedError
 from raydata_feed.integrations.transformers.base import Base, replaced
-from raydata_feed.integrations.transformers.inputs import Filler, Inputs
+from raydata_feed.integrations.transformers.inputs import Filler, Inputs, TrainingInputs
 from raydata_feed.integrations.transformers.progress import Schedule, rows_in_epoch, schedule
 from raydata_feed.loader.loader import next_start, spec_of
 from raydata_feed.plan.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ class _Place(NamedTuple):
 class _Run:
     """One call of `train`."""
 
-    inputs: Inputs
+    inputs: TrainingInputs
     epoch_rows: int | None
     schedule: Schedule
     rng_loaded: bool = False
@@ -57,6 +57,20 @@ class _Run:
             )
 
 
+class _Position:
+    """Stands in a TrainerState, and becomes the feed's position when that is copied, as each way of saving it does."""
+
+    def __init__(self, run: _Run, state: TrainerState):
+        self._run, self._state = run, state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        run = self._run
+        # A checkpoint on SIGTERM comes before the optimizer's step, so the batches in hand must come again.
+        start, rows = run.before.get(self._state.global_step) or run.place
+        feed = start.to_dict(spec_of(run.inputs.loader).identity)
+        return dict, ({"feed": feed, "rows": rows, "epoch_rows": run.epoch_rows},)
+
+
 class Training(Base):
     _feed_run: _Run | None = None
 
@@ -74,7 +88,7 @@ class Training(Base):
             if self._is_fed(self.train_dataset):
                 resume, saved, updates_done = self._saved_feed(self.train_dataset, resume_from_checkpoint)
                 options = {**self.feed_options, "resume": resume}
-                inputs = stack.enter_context(Inputs(self, self.train_dataset, batch_size, options))
+                inputs = stack.enter_context(TrainingInputs(self, self.train_dataset, batch_size, options))
                 inputs.rows, epoch_rows = saved.get("rows", 0), rows_in_epoch(inputs, args, saved.get("epoch_rows"))
                 self._train_batch_size = spec_of(inputs.loader).steps.batch
                 self._feed_run = _Run(inputs, epoch_rows, schedule(inputs, args, epoch_rows, updates_done))
@@ -112,6 +126,7 @@ class Training(Base):
         trained = super()._init_training_state(*args, **kwargs)
         if (run := self._feed_run) is None:
             return trained
+        self.state.stateful_callbacks[KEY] = _Position(run, self.state)
         finished = self.state.global_step >= run.schedule.max_updates
         return run.schedule.epochs if finished else run.schedule.first_epoch, 0
 
@@ -120,17 +135,21 @@ class Training(Base):
         super()._load_callback_state()
 
     def _run_epoch(self, **epoch: Any) -> None:
-        if (run := self._feed_run) is not None and epoch["epoch"] == run.schedule.first_epoch:
+        if (run := self._feed_run) is None:
+            super()._run_epoch(**epoch)
+            return
+        if epoch["epoch"] == run.schedule.first_epoch:
             # Trainer would do this after it has fetched batches, too late for a collator that draws random numbers.
             self._load_rng_state(epoch["resume_from_checkpoint"])
             run.rng_loaded, steps = True, run.schedule.first_steps
             epoch["steps_in_epoch"], epoch["steps_trained_in_current_epoch"] = steps, run.schedule.first_done
             epoch["num_update_steps_per_epoch"] = math.ceil(steps / self.args.gradient_accumulation_steps)
-        elif run is not None:
+        else:
             run.inputs.rows = 0
+        run.inputs.due = True
         super()._run_epoch(**epoch)
-        if run is not None:
-            run.check_count()
+        run.check_count()
+        self.control.should_training_stop |= run.inputs.stopped
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._feed_run is None or not self._feed_run.rng_loaded:
@@ -146,15 +165,8 @@ class Training(Base):
         batches, items = super().get_batch_samples(*args, **kwargs)
         if not batches:
             run.before = {}
+            self.control.should_epoch_stop = True  # with no length, Trainer would ask max_steps times more
         return batches, items
-
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        if (run := self._feed_run) is not None:
-            # A checkpoint on SIGTERM comes before the optimizer's step, so the batches in hand must come again.
-            start, rows = run.before.get(self.state.global_step) or run.place
-            feed = start.to_dict(spec_of(run.inputs.loader).identity)
-            self.state.stateful_callbacks[KEY] = {"feed": feed, "rows": rows, "epoch_rows": run.epoch_rows}
-        super()._save_checkpoint(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(inputs, Filler):
@@ -165,7 +177,10 @@ class Training(Base):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         counted = [_unlabelled(batch) if isinstance(batch, Filler) else batch for batch in batch_samples]
-        return super()._get_num_items_in_batch(counted, device)
+        items = super()._get_num_items_in_batch(counted, device)
+        if items is not None and all(isinstance(batch, Filler) for batch in batch_samples):
+            return items + (items == 0)  # the loss is divided by it, and even a filler's gradient would be NaN
+        return items
 
 
 def _unlabelled(batch: Filler) -> dict[str, Any]:

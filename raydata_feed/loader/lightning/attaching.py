@@ -87,6 +87,7 @@ def _set_up(loop: Any) -> None:
     given = [each.loader if isinstance(each, TrainingBatches) else each for each in combined.flattened]
     combined.flattened = [TrainingBatches(each, loop) if isinstance(each, Loader) else each for each in given]
     if not batches_in(loop):  # a later fit of this Trainer, on other data
+        vars(loop).pop("on_save_checkpoint", None)
         type(loop)._load_combined_loader_states(loop)
         return
     if len(given) > 1 and combined._mode == "max_size_cycle" and any(each.length is None for each in batches_in(loop)):
@@ -97,11 +98,26 @@ def _set_up(loop: Any) -> None:
     resume(loop)
     # Otherwise a Trainer that is past its first epoch would call iter() again, and drop the batch it has fetched ahead.
     loop._resuming_from_checkpoint = True
+    loop.on_save_checkpoint = partial(_on_save_checkpoint, loop, combined)
+
+
+def _on_save_checkpoint(loop: Any, trained_on: Any) -> Any:
+    """`validate`, `test` and `predict` drop the training loaders, whose position a later checkpoint still needs."""
+    current = loop._combined_loader
+    loop._combined_loader = trained_on if current is None else current
+    try:
+        return type(loop).on_save_checkpoint(loop)
+    finally:
+        loop._combined_loader = current
 
 
 def _load_state_dict(loop: Any, *args: Any, **kwargs: Any) -> None:
     """`trainer.estimated_stepping_batches` sets up the data before the checkpoint is read, and never again after."""
     type(loop).load_state_dict(loop, *args, **kwargs)
-    if batches_in(loop) and loop._data_fetcher is not None:
+    if not batches_in(loop) or loop._data_fetcher is None:
+        vars(loop).pop("on_save_checkpoint", None)  # an earlier fit's loaders say nothing of this checkpoint
+    elif loop.trainer.reload_dataloaders_every_n_epochs:
+        loop._combined_loader = None  # it was loaded for epoch 0, and Lightning would replace it after the resume
+    else:
         resume(loop)
         iter(loop._data_fetcher)

@@ -59,6 +59,8 @@ class TrainingBatches:
             self._rows_before = 0
         if not taken:
             self._marks.clear()
+            if loop.trainer.overfit_batches and not self.loader._spec.steps.eager:
+                self.go_to_epoch(0)  # it asks for the same batches in every epoch
         self._marks.setdefault(taken, (next_pass_start(self.loader), 0, None))
         self._epoch, self._ended = loop.epoch_progress.current.processed, False
         self._one_a_step = hasattr(loop._data_fetcher, "batches")  # false if training_step takes a dataloader_iter

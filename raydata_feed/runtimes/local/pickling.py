@@ -31,9 +31,10 @@ def modules_being_imported() -> list[ModuleType]:
 
     Pickling a name from one would also wait for its import to end, which may wait for the feed.
     """
-    tops, found = sys._current_frames(), []
+    found = []
     for thread in {threading.current_thread(), threading.main_thread()}:
-        for frame, _ in traceback.walk_stack(tops.get(thread.ident or 0)):
+        # A variable that held this frame would keep every caller's loader open until the next garbage collection.
+        for frame, _ in traceback.walk_stack(sys._current_frames().get(thread.ident or 0)):
             name, code = frame.f_globals.get("__name__", "__main__"), frame.f_code
             is_top_level = code.co_name == "<module>" and code.co_filename == frame.f_globals.get("__file__")
             if is_top_level and name != "__main__" and name in sys.modules:
