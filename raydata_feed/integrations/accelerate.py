@@ -31,8 +31,11 @@ def load(accelerator: Accelerator, dataset: Dataset, **options: Any) -> Batches:
 def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
     """Accelerate's own needs one shape on all ranks, and would hang or fail in an uneven step."""
     batches = accelerator.gradient_state.active_dataloader
-    if isinstance(batches, Batches) and not use_gather_object and _only_tensors(input_data):
-        return batches.gather(input_data)
+    if isinstance(batches, Batches):
+        if not use_gather_object and _only_tensors(input_data):
+            return batches.gather(input_data)
+        if accelerator.process_index not in batches._speakers:  # a replica's objects would come twice
+            input_data, use_gather_object = [], True
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
 
 

@@ -7,8 +7,8 @@ call, so all of them raise.
 
 from __future__ import annotations
 
-import inspect
 import sys
+import traceback
 
 from raydata_feed.errors import FeedError
 
@@ -34,8 +34,4 @@ def refuse_if_prepared() -> None:
 
 def _callers() -> set[str | None]:
     """The modules on this thread's stack."""
-    frame, modules = inspect.currentframe(), set()
-    while frame is not None:
-        modules.add(frame.f_globals.get("__name__"))
-        frame = frame.f_back
-    return modules
+    return {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe(1))}

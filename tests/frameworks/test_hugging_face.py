@@ -197,7 +197,7 @@ def test_accelerate_resumes_on_another_number_of_ranks(found):
 def test_gather_for_metrics_gives_each_row_once(found, ranks):
     rows = dict.fromkeys(["tensors", "objects"], order(numbers(11)))
     for jobs in found[ranks]:
-        assert jobs["gathered"] == {"keep": rows, "pad": rows, "afterwards": [1] * ranks}
+        assert jobs["gathered"] == {"keep": rows, "pad": rows, "replicas": rows, "afterwards": [1] * ranks}
 
 
 def test_no_framework_is_imported_unless_it_is_used():

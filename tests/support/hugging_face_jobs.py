@@ -15,6 +15,8 @@ import raydata_feed as rf
 from raydata_feed.integrations.accelerate import load
 from raydata_feed.integrations.transformers import FeedMixin, Trainer
 
+ONE_READER = {"readers": 1}  # on two ranks, starting readers takes most of the time
+
 
 def collate(rows):
     assert all(set(row) == {"input_ids", "labels"} for row in rows)
@@ -62,7 +64,8 @@ def settings(name, size, **changes):
 
 def trainer(name, data=None, size=None, *, dropout=0.0, kind=Trainer, extra=None, **changes):
     args = transformers.TrainingArguments(**settings(name, size or 4 // WORLD, **changes))
-    return kind(model(dropout), args, train_dataset=data, **{"data_collator": collate} | (extra or {}))
+    options = {"data_collator": collate} | ({"feed_options": ONE_READER} if kind is Trainer else {})
+    return kind(model(dropout), args, train_dataset=data, **options | (extra or {}))
 
 
 def weights(module):
@@ -207,7 +210,7 @@ def evaluated():
 
 def replicated():
     """Two processes that hold one model between them."""
-    extra = {"feed_options": {"replicas": WORLD}}
+    extra = {"feed_options": {"replicas": WORLD, **ONE_READER}}
     made = trainer("replicated", sentences(), 4, extra=extra, num_train_epochs=1)
     made.train()
     output = made.predict(filtered())
@@ -229,7 +232,7 @@ def evaluated_in_training():
 
 def refused():
     accelerator, stock = accelerate.Accelerator(cpu=True), {"kind": transformers.Trainer, "max_steps": 2}
-    with rf.load(numbers().batch(4 // WORLD), format="torch") as loader:
+    with rf.load(numbers().batch(4 // WORLD), format="torch", **ONE_READER) as loader:
         return {
             "loader": error_of(lambda: trainer("refused", loader, **stock).train()),
             "dataset": error_of(lambda: trainer("refused", sentences(), **stock).train()),
@@ -274,7 +277,7 @@ def fine_tuned():
     def made(name, skip=True, **changes):
         options = settings(name, 4 // WORLD, bf16=False, activation_checkpointing=False, **changes)
         args = trl.SFTConfig(dataset_kwargs={"skip_prepare_dataset": skip}, **options)
-        return SFTTrainer(model(), args, train_dataset=sentences(), processing_class=tokenizer)
+        return SFTTrainer(model(), args, train_dataset=sentences(), processing_class=tokenizer, feed_options=ONE_READER)
 
     unbroken, again = made("sft", **SAVING), made("again")
     unbroken.train()
@@ -290,7 +293,7 @@ def accelerate_loop(saves=(), resume=None):
     line = torch.nn.Linear(1, 1)
     line, optimizer = accelerator.prepare(line, torch.optim.SGD(line.parameters(), 1e-4))
     seen, updates = [], []
-    with load(accelerator, numbers().batch(4 // WORLD), epochs=2) as batches:
+    with load(accelerator, numbers().batch(4 // WORLD), epochs=2, **ONE_READER) as batches:
         accelerator.register_for_checkpointing(batches)
         if resume:
             accelerator.load_state(FOLDER / resume)
@@ -321,9 +324,10 @@ def accelerated():
 
 def gathered():
     accelerator, found = accelerate.Accelerator(cpu=True), {}
-    for remainder in ("keep", "pad"):
-        rows = found[remainder] = {"tensors": [], "objects": []}
-        with load(accelerator, numbers(11).batch(4 // WORLD, remainder=remainder)) as batches:
+    for name, remainder, replicas in [("keep", "keep", 1), ("pad", "pad", 1), ("replicas", "keep", WORLD)]:
+        rows = found[name] = {"tensors": [], "objects": []}
+        data = numbers(11).batch(4 // WORLD, remainder=remainder)
+        with load(accelerator, data, replicas=replicas, **ONE_READER) as batches:
             for batch in batches:
                 rows["tensors"] += accelerator.gather_for_metrics({"id": batch["id"]})["id"].tolist()
                 rows["objects"] += accelerator.gather_for_metrics(batch["id"].tolist())

@@ -259,7 +259,7 @@ def together(folder):
         dist.init_process_group("gloo")
         rank = dist.get_rank()
     model, found = new_model(weighted_metrics=["mae"]), {}
-    with dataset(rows().batch(2), "x", "y", readers=1) as train:
+    with dataset(rows().batch(2), "x", "y", readers=1, name="both") as train:  # its two feeds need two names
         trace = fit(model, train, epochs=2, validation_data=train)
         found["unbroken"], found["states"] = trace.steps, trace.states
         found["mae"] = model.history.history["val_mae"]

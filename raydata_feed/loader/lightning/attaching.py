@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
+import traceback
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -54,11 +55,10 @@ def _raising(message: str) -> Iterator[Any]:
 
 def _lightning_frames() -> list[tuple[str, Any]]:
     """Lightning's calls that led here, innermost first, each with its module's name within the package."""
-    found, frame = [], inspect.currentframe()
-    while frame is not None:
+    found = []
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         name = str(frame.f_globals.get("__name__"))
         found += [(name.removeprefix(package), frame) for package in _PACKAGES if name.startswith(package)]
-        frame = frame.f_back
     return found
 
 
