@@ -23,6 +23,7 @@ from raydata_feed.api.sources import (
     read_webdataset,
 )
 from raydata_feed.api.writing import write_parquet, write_tfrecord
+from raydata_feed.columns.ragged import Ragged
 from raydata_feed.errors import DataError, EpochLimitReached, FeedError, FeedTimeout, QueueClosed, TrainerLost
 from raydata_feed.formats.custom.ranges import Source
 from raydata_feed.formats.tfrecord.features import FixedLen, VarLen
@@ -41,6 +42,7 @@ __all__ = [
     "FixedLen",
     "Loader",
     "QueueClosed",
+    "Ragged",
     "RandomShuffleQueue",
     "Source",
     "Stage",

@@ -18,7 +18,7 @@ from raydata_feed.errors import FeedError
 from raydata_feed.loader import sending
 from raydata_feed.loader.loader import Loader, connected
 from raydata_feed.loader.options import LoaderOptions
-from raydata_feed.loader.outputs.output import Format
+from raydata_feed.loader.outputs.output import Format, RaggedForm
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import as_checkpointed, differences, identify
 from raydata_feed.plan.program import compile_pipeline
@@ -41,6 +41,7 @@ def connect(
     format: Format = "numpy",
     device: Any = None,
     sharding: Any = None,
+    ragged: RaggedForm = "objects",
     timeout: float | None = None,
     connect_timeout: float | None = CONNECT_TIMEOUT,
 ) -> Loader:
@@ -51,7 +52,7 @@ def connect(
     """
     if not isinstance(name, str):
         raise TypeError(f"connect takes the name of a feed, not a {type(name).__name__}. For a dataset, use load")
-    loader_options = LoaderOptions(format, timeout, device, sharding)
+    loader_options = LoaderOptions(format, timeout, device, sharding, ragged)
     wait = checks.seconds("connect_timeout", connect_timeout)
     rank, trainers = _place(rank, trainers)
     with contextlib.ExitStack() as undo:
@@ -75,6 +76,7 @@ def load(
     format: Format = "numpy",
     device: Any = None,
     sharding: Any = None,
+    ragged: RaggedForm = "objects",
     timeout: float | None = None,
     **options: Any,
 ) -> Loader:
@@ -87,7 +89,7 @@ def load(
     """
     check_dataset(dataset)
     inspect.signature(Feed).bind(dataset, **options)
-    loader_options = LoaderOptions(format, timeout, device, sharding)
+    loader_options = LoaderOptions(format, timeout, device, sharding, ragged)
     rank, trainers = _place(rank, options.get("trainers"))
     if trainers is None and rank is not None and (launch := launchers.launch()):
         trainers = launch.world_size

@@ -13,6 +13,8 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from raydata_feed import checks
+from raydata_feed.api import looking, showing
+from raydata_feed.api.columns import listed, renamed, selected, then_checked
 from raydata_feed.api.feed import Feed
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.file_source import OnError
@@ -32,7 +34,9 @@ from raydata_feed.stages.column_stage import ColumnStage
 from raydata_feed.stages.custom import Apply
 from raydata_feed.stages.custom import Stage as CustomStage
 from raydata_feed.stages.decode_raw import DecodeRaw
+from raydata_feed.stages.flat_map import FlatMap
 from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
+from raydata_feed.stages.hash import Hash
 from raydata_feed.stages.images.crops import Cropping
 from raydata_feed.stages.images.decode import DecodeImage
 from raydata_feed.stages.load_files import LoadFiles
@@ -40,6 +44,7 @@ from raydata_feed.stages.order import CACHE_BYTES, Batch, Cache, Remainder, Shuf
 from raydata_feed.stages.padding import CheckLengths, Padding, Shapes
 from raydata_feed.stages.parse_example import ParseExample
 from raydata_feed.stages.slices import Skip, Slice, Take
+from raydata_feed.stages.stack import Stack
 from raydata_feed.stages.stage import Stage
 from raydata_feed.stages.text.bucket import Bucket
 from raydata_feed.stages.text.pack import Pack, Token
@@ -78,6 +83,34 @@ class Dataset:
     def apply(self, stage: CustomStage) -> Dataset:
         """Runs an `rf.Stage` of your own over runs of rows, and holds it to the traits that it declares."""
         return self._then(Apply(stage))
+
+    def flat_map(self, fn: Callable[..., Any]) -> Dataset:
+        """Replaces each row with the rows that `fn(row)` returns in a list, or yields. There may be none."""
+        return self._then(FlatMap(fn))
+
+    def select(self, *columns: str | Sequence[str]) -> Dataset:
+        """Keeps these columns, in this order. Right after a source, it spares the decoding of the others."""
+        return Dataset(selected(self.pipeline, columns))
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> Dataset:
+        """Gives columns new names, all at once: `rename(old="new")`, or `rename({"old": "new"})`."""
+        return Dataset(renamed(self.pipeline, names, more))
+
+    def stack(
+        self, columns: Sequence[str], into: str, *, dtype: DTypeLike | None = None, fill: float | None = None
+    ) -> Dataset:
+        """Replaces columns of numbers with the one tensor `into`, of `dtype` or else of one that holds them all.
+
+        A missing value or NaN becomes `fill`. Without that it stays missing, which in a float is NaN.
+        """
+        return Dataset(then_checked(self.pipeline, Stack(listed(columns), into, dtype, fill)))
+
+    def hash(self, columns: str | Sequence[str], buckets: int | Sequence[int]) -> Dataset:
+        """Replaces text, bytes or integers with a bucket from 1 to `buckets - 1`, and a missing value with 0.
+
+        A value has the same bucket on every machine and in every release. `buckets` may have a number for each column.
+        """
+        return Dataset(then_checked(self.pipeline, Hash(listed(columns), buckets)))
 
     def load_files(self, column: str, *, root: Path | None = None, filesystem: FileSystem | None = None) -> Dataset:
         """Replaces each path in `column` with the file's bytes. Relative ones start at `root`, else where you are."""
@@ -241,6 +274,14 @@ class Dataset:
         known = rows.pipeline.known_rows()
         return sum(table.num_rows for table in rows._tables()) if known is None else known
 
+    def head(self, n: int = 5) -> list[dict[str, Any]]:
+        """The first `n` rows of the first epoch, before any batching. A notebook shows them as a table."""
+        return looking.head(self._again("head"), checks.whole("n", n, 0))
+
+    def reduce(self, initial: Any, fn: Callable[[Any, Any], Any]) -> Any:
+        """Folds the first epoch's rows, or its batches, into `initial`, by `state = fn(state, row)` in this process."""
+        return looking.reduced(self, initial, fn)
+
     def __iter__(self) -> Iterator[Any]:
         """One epoch in local mode, the next on each pass. Without `batch`, it yields rows."""
         refuse_if_prepared()
@@ -258,8 +299,10 @@ class Dataset:
         return Dataset, (self.pipeline,)
 
     def __repr__(self) -> str:
-        steps = [self.pipeline.source.kind, *(stage.kind for stage in self.pipeline.stages)]
-        return f"<Dataset {' -> '.join(steps)}>"
+        return showing.as_text(self.pipeline)
+
+    def _repr_html_(self) -> str:
+        return showing.as_html(self.pipeline)
 
     def _tables(self, most_rows: int = TABLE_ROWS) -> Generator[Rows, None, None]:
         """The first epoch's rows, in runs of any size."""

@@ -19,7 +19,7 @@ from raydata_feed.loader import sending
 from raydata_feed.loader.client import Client
 from raydata_feed.loader.loader import Ending, Loader, dismiss, ending_of, halt
 from raydata_feed.loader.options import LoaderOptions
-from raydata_feed.loader.outputs.output import Format
+from raydata_feed.loader.outputs.output import Format, RaggedForm
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import as_checkpointed, identify
 from raydata_feed.plan.program import Program, compile_pipeline, reads
@@ -142,13 +142,15 @@ class Feed:
         *,
         device: Any = None,
         sharding: Any = None,
+        ragged: RaggedForm = "objects",
     ) -> Loader:
         """The loader of one rank. In Ray mode it can be pickled to another process, before its first use.
 
         With `timeout`, a wait of more than that many seconds for a batch raises FeedTimeout. A loader with a
         `sharding` cannot be pickled, since its devices cannot: use `connect` there.
         """
-        return self._loader(rank, LoaderOptions(format, timeout, device, sharding).fitted(None, self._spec), None)
+        options = LoaderOptions(format, timeout, device, sharding, ragged)
+        return self._loader(rank, options.fitted(None, self._spec), None)
 
     def request_stop(self, error: BaseException | None = None) -> None:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""

@@ -88,6 +88,19 @@ def present_items(array: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
     return lengths * valid, unsliced(items).filter(wrap(np.repeat(valid, lengths)))
 
 
+def tensor_items(array: pa.Array, shape: list[int] | None = None) -> tuple[pa.Array, Mask]:
+    """The items of a tensor column in C order, and which are present. Each dimension's size is added to `shape`."""
+    valid = validity(array)
+    while pa.types.is_fixed_size_list(array.type):
+        size = array.type.list_size
+        array = array.values.slice(array.offset * size, len(array) * size)
+        own = validity(array)
+        valid = own if valid is None else valid.repeat(size) & (True if own is None else own)
+        if shape is not None:
+            shape.append(size)
+    return array, valid
+
+
 def running_total(lengths: NDArray[Any] | Sequence[int]) -> NDArray[np.int64]:
     """The offsets of runs with these lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)

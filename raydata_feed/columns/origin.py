@@ -18,7 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.buffers import running_total, wrap
 
 Rows: TypeAlias = pa.RecordBatch
 
@@ -65,6 +65,15 @@ def random_origin(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
 def visible(rows: Rows) -> Rows:
     """The user's columns. The origin, where there is one, is always the last two."""
     return rows.select(range(rows.num_columns - 2)) if has_origin(rows) else rows
+
+
+def with_child_origin(made: Rows, parents: Rows, counts: Sequence[int]) -> Rows:
+    """Gives the `counts[i]` rows made of parent i an origin: a hash of its own, and of each one's index among them."""
+    which = np.repeat(np.arange(parents.num_rows), counts)
+    indices = np.arange(made.num_rows) - running_total(counts)[which]
+    keys = hashing.scramble(hashing.key("child"), *random_origin(parents))
+    shards = np.minimum(origin(parents)[0], MADE)  # a parent that was made passes its digest on
+    return with_origin(made, shards[which], hashing.scramble(0, keys[which], indices).view(np.int64))
 
 
 def with_made_origin(made: Rows, inputs: Rows, content: int) -> Rows:

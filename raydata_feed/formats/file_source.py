@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -75,6 +77,23 @@ class FileSource(Source, Versioned):
             raise ValueError(f"key_column is {self.key_column!r}, but the data has such a column; choose another name")
         self.schema = columns.append(pa.field(self.key_column, pa.large_string())) if self.key_column else columns
 
+    def narrowed(self, names: Sequence[str]) -> Self:
+        columns = pa.schema([self.schema.field(name) for name in names if name != self.key_column])
+        # A record with a bad value in another column would no longer be skipped, and every later row would move.
+        if self.on_error == "skip" or not columns:
+            return self
+        source = copy.copy(self)
+        if not source.read_only(columns):
+            return self
+        source.key_column = self.key_column if self.key_column in names else None
+        source.set_columns(columns)
+        source._narrowed_to = names
+        return source
+
+    def read_only(self, columns: pa.Schema) -> bool:
+        """Makes a shallow copy decode just these of its columns, in their order. False if the format cannot."""
+        return False
+
     def finish(self, rows: Rows, shards: Ints, offsets: Ints) -> Rows:
         """Adds the key column and the origin.
 
@@ -85,6 +104,7 @@ class FileSource(Source, Versioned):
         return with_origin(rows, shards, offsets)
 
     _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # its constructor's arguments, kept if it has revisions
+    _narrowed_to: Sequence[str] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         source = super().__new__(cls)
@@ -93,7 +113,8 @@ class FileSource(Source, Versioned):
 
     def remade(self) -> Self:
         args, kwargs = self._made_with
-        return type(self)(*args, **kwargs)
+        source = type(self)(*args, **kwargs)
+        return source.narrowed(self._narrowed_to) if self._narrowed_to else source
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(cause, self.storage.paths[shard], offset)

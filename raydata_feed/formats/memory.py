@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -55,6 +56,16 @@ class ArraySource(_CountedSource):
             self._rows = from_columns({"item": arrays})
         if not self._rows.num_columns:
             raise ValueError("from_arrays was given no columns. Give it at least one, such as {'x': array}")
+        self._measure()
+
+    def narrowed(self, names: Sequence[str]) -> ArraySource:
+        source = copy.copy(self)
+        source._rows = self._rows.select(names)
+        source._measure()
+        vars(source).pop("_digest", None)
+        return source
+
+    def _measure(self) -> None:
         super().__init__(self._rows.num_rows, self._rows.schema)
         sizes = row_sizes(self._rows)
         self._largest = int(sizes.max(initial=1))

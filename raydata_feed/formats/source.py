@@ -154,6 +154,10 @@ class Source(ABC):
         """The names of the columns that a checkpoint is bound to."""
         return list(self.schema.names)
 
+    def narrowed(self, names: Sequence[str]) -> Source:
+        """A source of the same rows that spares itself the columns beyond `names`, as far as the format can."""
+        return self
+
     def known_count(self) -> int | None:
         """The number of rows, where it can be had without reading them."""
         return None

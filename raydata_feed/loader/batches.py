@@ -29,9 +29,9 @@ from raydata_feed.plan.positions import bare
 from raydata_feed.plan.steps import RankRows
 from raydata_feed.plan.tuning import TUNING
 from raydata_feed.protocol.messages import FeedSpec, Lease, Span
+from raydata_feed.stages.order import VALID
 from raydata_feed.stages.padding import Padding, padded, padded_arrays
 
-VALID = "_valid"
 VIEW_BYTES = 64 << 10  # of each column in a batch, from which wrapping that batch alone is quicker than copying it
 
 
@@ -44,12 +44,13 @@ class Batcher:
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in functions]
         self.seconds: dict[str, float] = {}  # by stage
-        self._output = output_of(options.format, options.device if options.sharding is None else options.sharding)
+        place = options.device if options.sharding is None else options.sharding
+        self._output = output_of(options.format, place, options.ragged)
         self.needs_finish = bool(functions) or options.device is not None or self._output.receives
         # The ranks' batches are joined into one array, and JAX does not check that their shapes agree.
         self._one_shape = options.shards is not None and options.shards.shares > 1
         self._shapes: list[tuple[int, ...]] | None = None
-        self._inputs = [output_of(stage.format) for stage, _ in functions]  # what each function takes
+        self._inputs = [output_of(stage.format, None, options.ragged) for stage, _ in functions]  # what each takes
         self._first = self._inputs[0] if functions else self._output
 
     def spans(self, lease: Lease) -> list[Span]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from raydata_feed import checks
-from raydata_feed.loader.outputs.output import Format
+from raydata_feed.loader.outputs.output import Format, RaggedForm
 from raydata_feed.plan.steps import Steps
 from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes.meshes import RowShards, is_sharding, place_in, row_shards
@@ -23,6 +23,7 @@ class LoaderOptions:
     timeout: float | None
     device: Any = None
     sharding: Any = None
+    ragged: RaggedForm = "objects"
     data_rank: int | None = None  # if it is not the rank over the replicas
     shards: RowShards | None = None  # if its batches are to be sharded by JAX
 
@@ -41,6 +42,12 @@ class LoaderOptions:
                 f"sharding is a {type(self.sharding).__name__}; it must be such as "
                 "jax.NamedSharding(mesh, jax.P('data'))"
             )
+        if self.ragged not in get_args(RaggedForm):
+            raise ValueError(f"ragged is {self.ragged!r}; it must be 'objects' or 'offsets'")
+        if self.ragged == "offsets" and self.format == "arrow":
+            raise ValueError("an Arrow list is values and offsets already. With format='arrow', leave ragged= out")
+        if self.ragged == "offsets" and self.sharding is not None:
+            raise ValueError("sharding= cuts arrays by rows, which ragged='offsets' has not. Use padded_batch instead")
         object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
 
     def placed(self, mesh: Any, world_size: int) -> tuple[LoaderOptions, int | None]:

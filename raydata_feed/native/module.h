@@ -5,6 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+extern PyMethodDef categories_methods[];
 extern PyMethodDef csv_methods[];
 extern PyMethodDef example_methods[];
 extern PyMethodDef framing_methods[];

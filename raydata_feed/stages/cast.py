@@ -23,6 +23,7 @@ class Cast(ColumnStage):
     """Converts each named column's values, inside tensors and ragged columns too. A missing value stays missing."""
 
     kind = "cast"
+    typed_by_schema = True
 
     def __init__(self, dtypes: Mapping[str, object]):
         if not dtypes:

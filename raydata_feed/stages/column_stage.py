@@ -7,7 +7,7 @@ from abc import abstractmethod
 import pyarrow as pa
 
 from raydata_feed.columns.buffers import is_bytes
-from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.origin import OFFSET, SHARD, Rows, visible
 from raydata_feed.errors import FeedError
 from raydata_feed.stages.stage import Context, RowStage
 
@@ -24,14 +24,16 @@ class ColumnStage(RowStage):
         """As `apply`, for rows that passed `check`."""
 
     def apply(self, rows: Rows, context: Context) -> Rows:
-        try:
-            self.check(visible(rows).schema)
-        except ValueError as error:
-            raise FeedError(str(error)) from None
+        if (checked := context.state.get("checked")) is None or not rows.schema.equals(checked):
+            try:
+                self.check(visible(rows).schema)
+            except ValueError as error:
+                raise FeedError(str(error)) from None
+            context.state["checked"] = rows.schema
         return self.transform(rows, context)
 
     def _type_of(self, schema: pa.Schema, column: str) -> pa.DataType:
-        if column not in schema.names:
+        if schema.get_field_index(column) < 0:
             raise ValueError(f"{self.kind} names the column {column!r}, but the columns are {schema.names}")
         return schema.field(column).type
 
@@ -45,3 +47,11 @@ def column_name(column: object) -> str:
     if not isinstance(column, str):
         raise TypeError(f"column is {column!r}; it must be a column's name")
     return column
+
+
+def new_column_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a column's new name is {name!r}; it must be a string")
+    if name in (SHARD, OFFSET):
+        raise ValueError(f"the column name {name!r} is reserved for the origin of rows. Choose another")
+    return name

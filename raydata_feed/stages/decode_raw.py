@@ -23,6 +23,7 @@ class DecodeRaw(ColumnStage):
     """The result's type follows from the arguments alone: ragged with no shape or one that starts with -1."""
 
     kind = "decode_raw"
+    typed_by_schema = True
 
     def __init__(self, column: str, dtype: DTypeLike, shape: int | Sequence[int] | None = None):
         number = as_number_dtype(dtype)

@@ -124,6 +124,7 @@ class Filter(FunctionStage):
     """Keeps the rows for which `fn(row)` is true, as they were before the call."""
 
     kind = "filter"
+    keeps_columns = True
 
     @property
     def keeps_count(self) -> bool:

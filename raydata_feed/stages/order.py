@@ -12,6 +12,7 @@ from raydata_feed.stages.stage import Stage
 Remainder = Literal["keep", "drop", "pad"]
 
 CACHE_BYTES = 16 << 30
+VALID = "_valid"  # the column that remainder="pad" adds
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,7 @@ class CheckLengths(RowStage):
     """Refuses a row that is longer than a fixed size. It runs on a reader, which knows where the row came from."""
 
     kind = "padded_shapes"
+    keeps_columns = True
 
     def __init__(self, padding: Padding):
         self._padding = padding

@@ -23,6 +23,7 @@ class ParseExample(ColumnStage):
     """Replaces a column of records with one column a feature, and keeps the other columns."""
 
     kind = "parse_example"
+    typed_by_schema = True
 
     def __init__(
         self,

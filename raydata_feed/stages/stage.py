@@ -32,6 +32,7 @@ class Stage:
     takes_groups = False  # whether each call must get a fixed number of rows
     reorders = False  # whether rows come out in another order in each epoch
     sorts_steps = False  # whether its order depends on the rows in a step
+    typed_by_schema = False  # whether a call with no rows shows the columns that it gives
     # Each of these marks a stage that the feed itself carries out.
     shuffles = caches = batches = slices = False
     drops_first = False  # of a stage that slices: whether it is `skip`
@@ -44,6 +45,11 @@ class Stage:
     def keeps_count(self) -> bool:
         """Whether each row gives exactly one."""
         return not self.skips
+
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether its rows have the columns of those that it is given."""
+        return self.shuffles or self.caches or self.slices or self.sorts_steps
 
     @property
     def one_for_one(self) -> bool:

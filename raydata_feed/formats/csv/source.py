@@ -10,10 +10,13 @@ from __future__ import annotations
 import codecs
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from raydata_feed.errors import DOTS, DataError, Option, message_of
+from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
 from raydata_feed.formats.csv.framing import CsvFraming, Dialect, Head
 from raydata_feed.formats.csv.headers import mismatch, too_late
@@ -74,6 +77,12 @@ class CsvSource(RecordSource):
         ended = np.isin(sample.data[sample.stops - 1], list(b"\r\n"))
         multiline = _line_ends(sample.data.tobytes()) > int(ended.sum())
         self.framing = CsvFraming(self._dialect, multiline, self.storage.tuning)
+
+    def read_only(self, columns: pa.Schema) -> bool:
+        self._selected = [self._decoder.columns[name] for name in columns.names]
+        self._decoder = Decoder(self._dialect, self._selected, self._decoder.doubts_quotes)
+        self._options, self._layouts = replace(self._options, columns=columns.names), dict(self._layouts)
+        return True
 
     def arguments(self) -> dict[str, object]:
         encoding = codecs.lookup(self._options.encoding).name

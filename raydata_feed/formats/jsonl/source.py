@@ -89,7 +89,7 @@ class JsonlSource(LineSource):
             raise ValueError(
                 "the first lines are all {}, so there is no column; declare the columns in " + Option("types")
             )
-        root = object_shape(shapes, declared=columns is not None)
+        self._shapes, root = shapes, object_shape(shapes, declared=columns is not None)
         self._parser = JsonParser(root, self._in_arrays)
         self._defaults = {name: _default(name, text, shapes[name]) for name, text in fills.items()}
         self.structs, self._struct_root = Structs(structs, shapes), object_shape(structs, root.declared)
@@ -103,6 +103,14 @@ class JsonlSource(LineSource):
         self._in_arrays = any(opens_array(self._first_bytes(shard)) for shard in sorted(chosen))
         if self._in_arrays:
             self.framing = ArrayFraming(self.storage.tuning)
+
+    def read_only(self, columns: pa.Schema) -> bool:
+        self._sampled = columns.names
+        self._parser = JsonParser(
+            object_shape({name: self._shapes[name] for name in columns.names}, True), self._in_arrays
+        )
+        self._defaults = {name: default for name, default in self._defaults.items() if name in self._sampled}
+        return True
 
     def bound_columns(self) -> list[str]:
         """Those of the sample. The files decide the others."""

@@ -75,6 +75,14 @@ class NumpySource(NumberedSource):
         if any(array.header.fortran for arrays in typical for array in arrays):
             self.grain = min(ordering.FORTRAN_GRAIN_ROWS, ordering.FORTRAN_GRAIN_BYTES // max(row_bytes, 1))
 
+    def read_only(self, columns: pa.Schema) -> bool:
+        wanted = {_WHOLE, *columns.names}
+        files = {shard: {name: each[name] for name in each if name in wanted} for shard, each in self._files.items()}
+        if not all(files.values()):
+            return False
+        self.columns, self._chosen, self._files = columns, columns.names, files
+        return True
+
     def read_runs(self, runs: Runs) -> Rows:
         parts = []
         for alike in runs.split(self._kinds):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -122,8 +123,17 @@ class Columns:
                 )
             self._defaults[name] = _default(name, value, types.get(name, pa.null()))
             types[name] = self._defaults[name].type
-        self.schema = pa.schema([(name, types[name]) for name in names])
-        self._types = {name: types[name] for name in names}
+        self._set_types({name: types[name] for name in names})
+
+    def narrowed(self, schema: pa.Schema) -> Columns:
+        columns = copy.copy(self)
+        columns._all = False
+        columns._set_types(dict(zip(schema.names, schema.types, strict=True)))
+        return columns
+
+    def _set_types(self, types: dict[str, pa.DataType]) -> None:
+        self.schema, self._types = pa.schema(types.items()), types
+        self._defaults = {name: one for name, one in self._defaults.items() if name in types}
         self.added = sum(total_size(pa.RecordBatch.from_arrays([one], ["_"])) for one in self._defaults.values())
 
     def choose(self, path: str, shard: int, footer: Footer) -> Choice:

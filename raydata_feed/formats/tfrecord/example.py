@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ class ExampleParser:
     ):
         self.features = _checked("features", features)
         self.sequence_features = _checked("sequence_features", sequence_features)
-        self.exhaustive = exhaustive
+        self.exhaustive = self._refuses_others = exhaustive
         self._columns = [_column(key, feature, False) for key, feature in self.features.items()]
         self._columns += [_column(key, feature, True) for key, feature in self.sequence_features.items()]
         self._plan = tuple(map(_plan, self._columns))
@@ -94,6 +95,13 @@ class ExampleParser:
             names.append(name)
         self.schema = pa.schema([(name, column.type) for name, column in zip(names, self._columns, strict=True)])
 
+    def narrowed(self, schema: pa.Schema) -> ExampleParser:
+        """A parser of just these columns, which passes over any other key."""
+        parser = copy.copy(self)
+        parser._columns = [self._columns[self.schema.get_field_index(name)] for name in schema.names]
+        parser._plan, parser.schema, parser._refuses_others = tuple(map(_plan, parser._columns)), schema, False
+        return parser
+
     def parse(
         self, data: Any, starts: NDArray[np.int64], stops: NDArray[np.int64], *, skip: bool = False
     ) -> tuple[pa.RecordBatch, list[RecordError]]:
@@ -103,7 +111,7 @@ class ExampleParser:
         """
         starts, stops = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(stops, np.int64)
         count, buffers, places, faults = _native.parse_examples(
-            self._plan, data, starts, stops, self.exhaustive, skip, pa.allocate_buffer
+            self._plan, data, starts, stops, self._refuses_others, skip, pa.allocate_buffer
         )
         errors = [
             RecordError(index, self._cause(memoryview(data).cast("B")[starts[index] : stops[index]], *fault))

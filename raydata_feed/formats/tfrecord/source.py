@@ -63,6 +63,14 @@ class TFRecordSource(RecordSource):
             self._fixes: dict[str, str] = {}  # by cause
         self.set_columns(self.parser.schema if self.parser else _RAW)
 
+    def read_only(self, columns: pa.Schema) -> bool:
+        if self.parser is None:
+            return False
+        self.parser = self.parser.narrowed(columns)
+        if self.parser.exhaustive:
+            self._lenient = self._lenient.narrowed(columns)
+        return True
+
     def decode(self, records: Records) -> Decoded:
         starts, stops = records.starts + HEADER, records.stops - TRAILER
         if self.parser is None:

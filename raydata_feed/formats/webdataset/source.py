@@ -60,8 +60,12 @@ class WebDatasetSource(RecordSource):
         self._first_extensions, self._searched = set(seen), False
         self._sample_bytes = int((records.stops - records.starts).sum()) // max(len(records.starts), 1)
         self._holds_tars = framing.misleads(records)
-        self._values = Values(self._columns, raw)
+        self._raw, self._values = raw, Values(self._columns, raw)
         self.set_columns(self._values.schema)
+
+    def read_only(self, columns: pa.Schema) -> bool:
+        self._all, self._columns, self._values = False, columns.names, Values(columns.names, self._raw)
+        return True
 
     def decode(self, records: Records) -> Decoded:
         (members, side_files), count = sample_members(records), len(records.starts)

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 
 from raydata_feed.errors import FeedError
-from raydata_feed.loader.batches import VALID
 from raydata_feed.loader.outputs.numbers import complete, narrowed
 from raydata_feed.loader.outputs.output import map_leaves
+from raydata_feed.stages.order import VALID
 
 
 class Columns:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from raydata_feed.columns.buffers import nests_tensors, unsliced
 from raydata_feed.columns.from_python import from_columns
 from raydata_feed.columns.origin import Rows
+from raydata_feed.columns.ragged import from_ragged
 from raydata_feed.loader.outputs.output import Output
 
 
@@ -27,7 +28,9 @@ class Tables(Output):
         return [table.slice(start, size) for start in starts]
 
     def adopted(self, batch: Any) -> Any:
-        return pa.Table.from_batches([from_columns(batch)]) if isinstance(batch, dict) else batch
+        if not isinstance(batch, dict):
+            return batch
+        return pa.Table.from_batches([from_columns({name: from_ragged(column) for name, column in batch.items()})])
 
 
 FORMAT = Tables

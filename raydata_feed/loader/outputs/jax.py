@@ -29,7 +29,7 @@ class JaxArrays(Arrays):
         self._by_ndim: dict[int, Any] = {}
 
     def receive(self, sent: Any) -> Any:
-        """Text, times and ragged columns stay in numpy, and hold this process's rows alone."""
+        """Text, times and object arrays stay in numpy, and hold this process's rows alone."""
         if type(sent) is dict:
             return {name: map_leaves(value, partial(self._array, name)) for name, value in sent.items()}
         return map_leaves(sent, partial(self._array, "the batch"))

@@ -19,7 +19,8 @@ def complete(values: NDArray[Any], name: str) -> NDArray[Any]:
     if np.ma.is_masked(values):
         raise FeedError(
             f"column {name!r} has a missing value, which a tensor of {values.dtype} cannot hold. Give it a default: "
-            f"defaults={{{name!r}: 0}} in the reader or FixedLen(..., default=0), or cast it to a float to get NaN"
+            f"defaults={{{name!r}: 0}} in the reader or FixedLen(..., default=0), or cast it to a float to get NaN. "
+            "The default for a missing list is []"
         )
     return np.asarray(values)
 

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.buffers import PerSchema
 from raydata_feed.columns.from_python import from_table
 from raydata_feed.columns.origin import Rows
+from raydata_feed.columns.ragged import to_ragged
 from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
 from raydata_feed.loader.outputs.output import Output, map_leaves
 
@@ -18,6 +20,17 @@ class Arrays(Output):
         return to_rows(rows)
 
     def batches(self, rows: Rows, count: int) -> list[Any]:
+        if self.ragged == "objects" or not (lists := _lists(rows.schema)):
+            return self._arrays(rows, count)
+        edges = np.arange(count + 1) * (rows.num_rows // count)
+        others, names = self._arrays(rows.drop_columns(lists), count) or [{}] * count, rows.schema.names
+        columns = {name: to_ragged(rows.column(name), edges) for name in lists}
+        return [
+            {name: columns[name][index] if name in columns else arrays[name] for name in names}
+            for index, arrays in enumerate(others)
+        ]
+
+    def _arrays(self, rows: Rows, count: int) -> list[Any]:
         columns = to_numpy(rows, owned=True)
         # Iterating over a reshaped array is numpy's quickest way to make many views.
         stacked = [column.reshape(count, rows.num_rows // count, *column.shape[1:]) for column in columns.values()]
@@ -26,7 +39,9 @@ class Arrays(Output):
         return [dict(zip(columns, views, strict=True)) for views in zip(*runs, strict=True)]
 
     def adopted(self, batch: Any) -> Any:
-        return to_numpy(from_table(batch)) if isinstance(batch, pa.Table | pa.RecordBatch) else batch
+        if isinstance(batch, pa.Table | pa.RecordBatch):
+            return self.batches(from_table(batch), 1)[0] if batch.num_columns else {}
+        return batch
 
     def owned(self, batch: Any) -> Any:
         # A function may return the same array for every batch, or a view with strides.
@@ -34,3 +49,8 @@ class Arrays(Output):
 
 
 FORMAT = Arrays
+
+
+@PerSchema
+def _lists(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if pa.types.is_large_list(field.type)]

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from raydata_feed.columns.origin import Rows
 
 Format = Literal["numpy", "arrow", "torch", "jax"]  # each is a module here, with a subclass of Output called FORMAT
+RaggedForm = Literal["objects", "offsets"]
 
 
 class Output(ABC):
@@ -19,6 +20,7 @@ class Output(ABC):
 
     arrays = True  # whether batches start out as dicts of numpy arrays
     receives = False  # whether `receive` has work to do without a device
+    ragged: RaggedForm = "objects"
 
     def __init__(self, device: Any = None):
         self.device = device
@@ -48,9 +50,10 @@ class Output(ABC):
         return sent
 
 
-def output_of(format: str, place: Any = None) -> Output:
+def output_of(format: str, place: Any = None, ragged: RaggedForm = "objects") -> Output:
     """Imports only that format's module, and so only its library. `place` is a device, or for JAX a sharding."""
     output: Output = importlib.import_module(f"{__package__}.{format}").FORMAT(place)
+    output.ragged = ragged
     return output
 
 

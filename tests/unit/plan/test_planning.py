@@ -22,7 +22,7 @@ def same(row):
     ],
 )
 def test_stages_stay_as_written_and_are_moved_by_planning(data, written, plan):
-    assert repr(data) == f"<Dataset range -> {' -> '.join(written.split())}>"
+    assert [stage.kind for stage in data.pipeline.stages] == written.split()
     assert [stage.kind for stage in data.pipeline.planned] == plan.split()
 
 

@@ -1,0 +1,61 @@
+"""The stage that makes any number of rows out of each row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from raydata_feed.columns.collecting import RowCollector
+from raydata_feed.columns.from_python import from_columns
+from raydata_feed.columns.origin import Rows, with_child_origin
+from raydata_feed.stages.functions import FunctionStage, _described, _hints, _kept, _like
+from raydata_feed.stages.stage import Context
+
+ROW_LIMIT = 1 << 30  # bytes that one row may become, since they are held together
+_VALUE_BYTES = 32  # that Python takes for a value besides its content
+
+
+class FlatMap(FunctionStage):
+    """Replaces each row with those that `fn(row)` returns or yields."""
+
+    kind = "flat_map"
+    # Its rows have origins of their own, so the planner must treat it as a stage that makes new rows.
+    takes_batches = row_by_row = False
+
+    @property
+    def keeps_count(self) -> bool:
+        return False
+
+    def apply(self, rows: Rows, context: Context) -> Rows:
+        collector = RowCollector(rows.num_rows, _kept, self._not_rows)
+        add, counts = collector.add, []
+
+        def take(result: Any) -> int:
+            if type(result) is not list and (isinstance(result, Mapping | str) or not isinstance(result, Iterable)):
+                raise TypeError(
+                    f"{self.label} returned {_described(result)}, but it must return a list of rows, or yield them. "
+                    "Return [row] for one row, and [] for none"
+                )
+            count = size = 0
+            for count, row in enumerate(result, 1):
+                size += add(row) + _VALUE_BYTES * len(row)
+                if size > ROW_LIMIT:
+                    raise ValueError(
+                        f"{self.label} has made {count:,} rows of one row, which pass the limit of {ROW_LIMIT:,} "
+                        "bytes. Divide such rows first. For the rows of large files, use from_files"
+                    )
+                context.check_open()
+            counts.append(count)
+            return size
+
+        self._each(rows, context, self.function(context.state), take)
+        with self._noted("in the result of"):
+            columns = collector.columns()
+            made = from_columns(columns, _like(context), hints=_hints(rows, columns, context))
+        return with_child_origin(made, rows, counts)
+
+    def _not_rows(self, row: object) -> str:
+        return (
+            f"{self.label} gave {_described(row)} among its rows, but a row is a dict of column names to values. "
+            "Write, for example, [{'word': word} for word in words]"
+        )
