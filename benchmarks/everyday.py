@@ -87,8 +87,11 @@ def offsets(count):
 
 
 def offsets_beside_objects(count):
-    rows, objects = bags(count), output_of("numpy")
-    return offsets(count)[0], lambda: [np.concatenate(each["x"]) for each in objects.batches(rows, count // 256)][-1]
+    rows, output, objects = bags(count), output_of("numpy", None, "offsets"), output_of("numpy")
+    return (
+        lambda: output.batches(rows, count // 256)[-1]["x"].values,
+        lambda: [np.concatenate(each["x"]) for each in objects.batches(rows, count // 256)][-1],
+    )
 
 
 def parquet(count):

@@ -42,19 +42,16 @@ def prepare(train_paths, test_paths, label):
     numbers = [each.name for each in rows.schema if pa.types.is_integer(each.type) or pa.types.is_floating(each.type)]
     inputs = [name for name in numbers if name != label]
 
-    def stack(columns):
-        if not np.isin(columns[label], (0, 1)).all():
-            raise ValueError(f"the label {label!r} must be 0 or 1 in every row")
-        return {"x": np.stack([columns[name] for name in inputs], 1), "y": columns[label].astype("float32")}
-
     def read(paths):
-        floats = dict.fromkeys([*inputs, label], "float64")
-        return rf.read_csv(paths, columns=list(floats)).cast(**floats).map_batches(stack)
+        table = rf.read_csv(paths).select(*inputs, label)
+        return table.stack(inputs, "x", dtype="float64").rename({label: "y"}).cast(y="float32")
 
     sample = next(iter(read(train_paths).shuffle().batch(10_000)))["x"]
     mean, spread = np.nanmean(sample, 0), np.nanstd(sample, 0)
 
     def standardise(columns):
+        if not np.isin(columns["y"], (0, 1)).all():
+            raise ValueError(f"the label {label!r} must be 0 or 1 in every row")
         x = (columns["x"] - mean) / np.where(spread > 0, spread, 1)
         return {**columns, "x": np.nan_to_num(x).astype("float32")}  # an empty cell becomes the mean
 

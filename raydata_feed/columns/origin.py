@@ -67,7 +67,7 @@ def visible(rows: Rows) -> Rows:
     return rows.select(range(rows.num_columns - 2)) if has_origin(rows) else rows
 
 
-def with_child_origin(made: Rows, parents: Rows, counts: Sequence[int]) -> Rows:
+def with_child_origin(made: Rows, parents: Rows, counts: NDArray[np.int64]) -> Rows:
     """Gives the `counts[i]` rows made of parent i an origin: a hash of its own, and of each one's index among them."""
     which = np.repeat(np.arange(parents.num_rows), counts)
     indices = np.arange(made.num_rows) - running_total(counts)[which]

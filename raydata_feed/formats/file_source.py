@@ -83,14 +83,14 @@ class FileSource(Source, Versioned):
         if self.on_error == "skip" or not columns:
             return self
         source = copy.copy(self)
-        if not source.read_only(columns):
+        if not source.decode_only(columns):
             return self
         source.key_column = self.key_column if self.key_column in names else None
         source.set_columns(columns)
         source._narrowed_to = names
         return source
 
-    def read_only(self, columns: pa.Schema) -> bool:
+    def decode_only(self, columns: pa.Schema) -> bool:
         """Makes a shallow copy decode just these of its columns, in their order. False if the format cannot."""
         return False
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from raydata_feed.columns.buffers import empty
 from raydata_feed.columns.origin import visible, with_origin
-from raydata_feed.errors import FeedError
 from raydata_feed.formats.source import Report
 from raydata_feed.plan.pipeline import Pipeline
 from raydata_feed.stages.stage import Context, RowStage, Stage
@@ -33,6 +32,6 @@ def known_columns(pipeline: Pipeline) -> KnownColumns:
         context = Context(0, None, Report(), pipeline.source.error, {})
         try:
             schema = visible(stage.apply(with_origin(empty(schema), 0, np.zeros(0, np.int64)), context)).schema
-        except FeedError:  # the feed raises it, at the first batch
+        except Exception:  # the feed raises it, at the first batch
             return KnownColumns(schema, stage)
     return KnownColumns(schema)

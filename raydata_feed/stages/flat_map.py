@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.from_python import from_columns
@@ -13,6 +15,7 @@ from raydata_feed.stages.stage import Context
 
 ROW_LIMIT = 1 << 30  # bytes that one row may become, since they are held together
 _VALUE_BYTES = 32  # that Python takes for a value besides its content
+_FEW = 16  # rows in a list that are taken with no check between them
 
 
 class FlatMap(FunctionStage):
@@ -31,20 +34,10 @@ class FlatMap(FunctionStage):
         add, counts = collector.add, []
 
         def take(result: Any) -> int:
-            if type(result) is not list and (isinstance(result, Mapping | str) or not isinstance(result, Iterable)):
-                raise TypeError(
-                    f"{self.label} returned {_described(result)}, but it must return a list of rows, or yield them. "
-                    "Return [row] for one row, and [] for none"
-                )
-            count = size = 0
-            for count, row in enumerate(result, 1):
-                size += add(row) + _VALUE_BYTES * len(row)
-                if size > ROW_LIMIT:
-                    raise ValueError(
-                        f"{self.label} has made {count:,} rows of one row, which pass the limit of {ROW_LIMIT:,} "
-                        "bytes. Divide such rows first. For the rows of large files, use from_files"
-                    )
-                context.check_open()
+            if type(result) is list and 0 < (count := len(result)) <= _FEW:
+                size = sum(map(add, result)) + _VALUE_BYTES * count * len(result[0])
+            else:
+                count, size = self._add_many(result, add, context)
             counts.append(count)
             return size
 
@@ -52,7 +45,25 @@ class FlatMap(FunctionStage):
         with self._noted("in the result of"):
             columns = collector.columns()
             made = from_columns(columns, _like(context), hints=_hints(rows, columns, context))
-        return with_child_origin(made, rows, counts)
+        return with_child_origin(made, rows, np.array(counts, np.int64))
+
+    def _add_many(self, result: Any, add: Callable[[Any], int], context: Context) -> tuple[int, int]:
+        """Returns the number of rows, and their size."""
+        if not hasattr(result, "__iter__") or hasattr(result, "keys") or isinstance(result, str):
+            raise TypeError(
+                f"{self.label} returned {_described(result)}, but it must return a list of rows, or yield them. "
+                "Return [row] for one row, and [] for none"
+            )
+        count = size = 0
+        for count, row in enumerate(result, 1):
+            size += add(row) + _VALUE_BYTES * len(row)
+            if size > ROW_LIMIT:
+                raise ValueError(
+                    f"{self.label} has made {count:,} rows of one row, which pass the limit of {ROW_LIMIT:,} bytes. "
+                    "Divide such rows first. For the rows of large files, use from_files"
+                )
+            context.check_open()
+        return count, size
 
     def _not_rows(self, row: object) -> str:
         return (

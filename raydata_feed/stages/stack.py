@@ -17,7 +17,7 @@ from raydata_feed.stages.cast import Cast, as_number_dtype
 from raydata_feed.stages.column_stage import ColumnStage, new_column_name
 from raydata_feed.stages.stage import Context
 
-_RUN_BYTES = 256 << 10  # of the result that is written at a time, so that it stays in the processor's cache
+_RUN_BYTES = 2 << 20  # of the result that is written at a time, so that it stays in the processor's cache
 
 
 class _Plan(NamedTuple):
@@ -25,6 +25,7 @@ class _Plan(NamedTuple):
     shape: list[int]  # of one column's value
     dtype: np.dtype[Any]
     fill: Any
+    plain: dict[str, np.dtype[Any] | None]  # by column, its dtype if it has single numbers that need no check
     kept: list[str]  # the other columns, and the first of those that are stacked
 
 
@@ -60,13 +61,19 @@ class Stack(ColumnStage):
             plan = context.state["plan"] = self._plan(rows.schema, context.schema)
         shape = (rows.num_rows, len(self.columns), *plan.shape)
         out, present = allocate(shape, plan.dtype), None
-        parts = [self._values(rows, name, plan, context) for name in self.columns]
-        for place, (_, valid) in enumerate(parts):
+        parts = []
+        for place, (name, own) in enumerate(plan.plain.items()):
+            column = rows.column(name)
+            if own is not None and not column.null_count:
+                parts.append(values_of(column, own))
+                continue
+            values, valid = self._values(rows, name, plan, context)
+            parts.append(values)
             if valid is not None:
                 present = np.ones(shape, np.bool_) if present is None else present
                 present[:, place] = valid.reshape(len(out), *plan.shape)
         try:
-            _interleave([values.reshape(len(out), *plan.shape) for values, _ in parts], out)
+            _interleave(parts, out)
         except FloatingPointError:
             Cast(dict.fromkeys(self.columns, plan.dtype)).transform(rows, context)  # it names the value and its place
             raise
@@ -78,7 +85,11 @@ class Stack(ColumnStage):
         known = None if made is None else number_dtype(dimensions(made.field(self.into).type)[1])
         dtype, gone = self._dtype(schema) if known is None else known, set(self.columns[1:])
         kept = [name for name in schema.names if name not in gone]
-        return _Plan(schema, self._shape(schema), dtype, self._filling(dtype), kept)
+        plain = {name: number_dtype(schema.field(name).type) for name in self.columns}
+        for name, own in plain.items():
+            if own is not None and (_may_not_fit(own, dtype) or (own.kind == "f" and self.fill is not None)):
+                plain[name] = None
+        return _Plan(schema, self._shape(schema), dtype, self._filling(dtype), plain, kept)
 
     def _values(self, rows: Rows, name: str, plan: _Plan, context: Context) -> tuple[NDArray[Any], Mask]:
         """A column's items, with the missing ones filled or else marked."""
@@ -90,7 +101,7 @@ class Stack(ColumnStage):
             values = values_of(items, own)
         if self.fill is not None and own.kind == "f" and (lost := np.isnan(values)).any():
             valid = ~lost if valid is None else valid & ~lost
-        if plan.dtype.kind != "f" and not np.can_cast(own, plan.dtype):
+        if _may_not_fit(own, plan.dtype):
             column = tensor(wrap(values, valid), (rows.num_rows, *plan.shape))
             given = rows.select([SHARD, OFFSET]).add_column(0, name, column)
             cast = Cast({name: plan.dtype}).transform(given, context).column(0)
@@ -133,11 +144,21 @@ class Stack(ColumnStage):
         return values_of(found, dtype)[0]
 
 
+def _may_not_fit(own: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    """As in `cast`, rounding to a float is no loss. An overflow there is found as the values are written."""
+    return dtype.kind != "f" and not np.can_cast(own, dtype)
+
+
 def _interleave(parts: list[NDArray[Any]], out: NDArray[Any]) -> None:
-    """Writes part i to `out[:, i]`. Raises FloatingPointError if a value is beyond the largest float of `out`."""
+    """Writes the flat part i to `out[:, i]`. Raises FloatingPointError for a value beyond the largest of its floats."""
+    size = math.prod(out.shape[2:])
     step = max(1, _RUN_BYTES // max(out[:1].nbytes, 1))
+    room = allocate((len(parts), min(step, len(out)) * size + 16), out.dtype)  # rows of 4 KiB would share cache lines
     with np.errstate(over="raise", under="ignore", invalid="ignore"):
         for first in range(0, len(out), step):
+            # Converting side by side and then transposing is quicker than writing each part with a stride.
             run = out[first : first + step]
+            held = room[:, : len(run) * size]
             for place, part in enumerate(parts):
-                run[:, place] = part[first : first + step]
+                held[place] = part if step >= len(out) else part[first * size : (first + step) * size]
+            run[...] = held.reshape(len(parts), len(run), *out.shape[2:]).swapaxes(0, 1)

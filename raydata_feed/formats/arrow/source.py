@@ -75,7 +75,7 @@ class ArrowSource(NumberedSource):
             self.grain = int(sizes[np.cumsum(sizes).searchsorted(sizes.sum() / 2)])  # the median row's batch
             self.sample_files = ordering.ARROW_SAMPLE_FILES
 
-    def read_only(self, columns: pa.Schema) -> bool:
+    def decode_only(self, columns: pa.Schema) -> bool:
         self.columns = columns
         return True
 

@@ -78,12 +78,6 @@ class CsvSource(RecordSource):
         multiline = _line_ends(sample.data.tobytes()) > int(ended.sum())
         self.framing = CsvFraming(self._dialect, multiline, self.storage.tuning)
 
-    def read_only(self, columns: pa.Schema) -> bool:
-        self._selected = [self._decoder.columns[name] for name in columns.names]
-        self._decoder = Decoder(self._dialect, self._selected, self._decoder.doubts_quotes)
-        self._options, self._layouts = replace(self._options, columns=columns.names), dict(self._layouts)
-        return True
-
     def arguments(self) -> dict[str, object]:
         encoding = codecs.lookup(self._options.encoding).name
         return {"dialect": list(self._dialect), "body": self._model.body, "encoding": encoding}
@@ -211,6 +205,12 @@ class CsvSource(RecordSource):
         self._selected = self._options.select(self._found, self._rules.encoding, len(self._layouts) >= len(filled))
         for shard, layout in others.items():
             self._check_columns(shard, layout)
+
+    def decode_only(self, columns: pa.Schema) -> bool:
+        self._selected = [self._decoder.columns[name] for name in columns.names]
+        self._decoder = Decoder(self._dialect, self._selected, self._decoder.doubts_quotes)
+        self._options, self._layouts = replace(self._options, columns=columns.names), dict(self._layouts)
+        return True
 
     def _check_columns(self, shard: int, layout: Layout) -> None:
         """A file whose columns differ is whole, so that is an error even where damage is skipped."""

@@ -104,7 +104,7 @@ class JsonlSource(LineSource):
         if self._in_arrays:
             self.framing = ArrayFraming(self.storage.tuning)
 
-    def read_only(self, columns: pa.Schema) -> bool:
+    def decode_only(self, columns: pa.Schema) -> bool:
         self._sampled = columns.names
         self._parser = JsonParser(
             object_shape({name: self._shapes[name] for name in columns.names}, True), self._in_arrays

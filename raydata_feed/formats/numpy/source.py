@@ -75,7 +75,7 @@ class NumpySource(NumberedSource):
         if any(array.header.fortran for arrays in typical for array in arrays):
             self.grain = min(ordering.FORTRAN_GRAIN_ROWS, ordering.FORTRAN_GRAIN_BYTES // max(row_bytes, 1))
 
-    def read_only(self, columns: pa.Schema) -> bool:
+    def decode_only(self, columns: pa.Schema) -> bool:
         wanted = {_WHOLE, *columns.names}
         files = {shard: {name: each[name] for name in each if name in wanted} for shard, each in self._files.items()}
         if not all(files.values()):

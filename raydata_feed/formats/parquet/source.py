@@ -74,7 +74,7 @@ class ParquetSource(FileSource):
     def check_formats(self) -> None:
         """A file of another format has no footer, and is named when that is read."""
 
-    def read_only(self, columns: pa.Schema) -> bool:
+    def decode_only(self, columns: pa.Schema) -> bool:
         self._columns = self._columns.narrowed(columns)
         return True
 

@@ -63,7 +63,7 @@ class TFRecordSource(RecordSource):
             self._fixes: dict[str, str] = {}  # by cause
         self.set_columns(self.parser.schema if self.parser else _RAW)
 
-    def read_only(self, columns: pa.Schema) -> bool:
+    def decode_only(self, columns: pa.Schema) -> bool:
         if self.parser is None:
             return False
         self.parser = self.parser.narrowed(columns)

@@ -63,7 +63,7 @@ class WebDatasetSource(RecordSource):
         self._raw, self._values = raw, Values(self._columns, raw)
         self.set_columns(self._values.schema)
 
-    def read_only(self, columns: pa.Schema) -> bool:
+    def decode_only(self, columns: pa.Schema) -> bool:
         self._all, self._columns, self._values = False, columns.names, Values(columns.names, self._raw)
         return True
 

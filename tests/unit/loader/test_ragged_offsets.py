@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from itertools import pairwise
@@ -41,6 +42,16 @@ def test_batches_hold_their_rows_and_are_the_trainers_own(data):
     with rf.Feed(data.batch(5), trainers=2, epochs=2) as feed:
         one, other = on_every_rank(feed, train, ragged="offsets")
     assert sorted(one + other) == sorted([*range(103)] * 2)
+
+
+@pytest.mark.slow
+def test_a_loader_that_is_sent_away_keeps_the_option(mode):
+    with rf.Feed(DATA.batch(50, remainder="pad").select("x"), mode=mode, epochs=1) as feed:
+        loader = feed.loader(ragged="offsets")
+        with pickle.loads(pickle.dumps(loader)) if mode == "ray" else loader as loader:
+            found = [batch["x"] for batch in loader]
+    assert [row for column in found for row in lists(column)][:103] == ROWS
+    assert all(array.flags.writeable for column in found for array in column)
 
 
 def test_every_kind_of_list():
