@@ -106,7 +106,7 @@ class Dataset:
         return Dataset(then_checked(self.pipeline, Stack(listed(columns), into, dtype, fill)))
 
     def hash(self, columns: str | Sequence[str], buckets: int | Sequence[int]) -> Dataset:
-        """Replaces text, bytes or integers with a bucket from 1 to `buckets - 1`, and a missing value with 0.
+        """Replaces text, bytes or integers with a bucket from 1 to `buckets - 1`, and what is missing or empty with 0.
 
         A value has the same bucket on every machine and in every release. `buckets` may have a number for each column.
         """

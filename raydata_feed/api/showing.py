@@ -62,7 +62,7 @@ def _source(pipeline: Pipeline) -> str:
     source = pipeline.source
     if isinstance(source, FileSource):
         return f"{source.kind}({_counted(len(source.names), 'file')}, {_size(int(source.storage.sizes.sum()))})"
-    if len(source.shards.sizes):
+    if list(source.shards.names[:2]) == [source.kind]:  # data in memory is one shard, which is measured in rows
         return f"{source.kind}({_counted(int(source.shards.sizes.sum()), 'row')})"
     return source.kind
 
@@ -91,7 +91,9 @@ def _columns(pipeline: Pipeline) -> tuple[str, list[tuple[str, str]]]:
     columns = [(_plain(field.name), _plain(_type(field.type))) for field in fields]
     if len(schema) > MOST_COLUMNS:
         columns.append((f"and {len(schema) - MOST_COLUMNS:,} more", ""))
-    return "Columns:" if unknown is None else f"Columns before {unknown.kind} (.schema has the final ones):", columns
+    if unknown is not None:
+        return f"Columns before {unknown.kind} (.schema has the final ones):", columns
+    return "Columns before batch:" if any(stage.batches for stage in pipeline.planned[:-1]) else "Columns:", columns
 
 
 def _type(type: pa.DataType) -> str:

@@ -1,8 +1,8 @@
 """The stage that puts categories into buckets.
 
 A value's bucket is `1 + murmur3(its bytes) % (buckets - 1)`, and an integer counts as its decimal digits, so that 7 and
-"7" agree however a file's types were inferred. A missing value has bucket 0 to itself. Models are trained on these
-numbers, so they must never change.
+"7" agree however a file's types were inferred. Bucket 0 is for a missing value, and for an empty one, which is how
+CSV and TFRecord files write missing text. Models are trained on these numbers, so they must never change.
 """
 
 from __future__ import annotations

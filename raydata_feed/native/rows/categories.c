@@ -23,10 +23,15 @@ static inline uint32_t murmur3(const uint8_t *data, int64_t size) {
     return state ^ state >> 16;
 }
 
+static inline int64_t bucket(const uint8_t *data, int64_t size, int64_t buckets) {
+    return 1 + (int64_t)(murmur3(data, size) % (uint32_t)(buckets - 1));
+}
+
 static const char MISUSE[] = "the values do not fit their buffers, or the buckets are not from 2 to 2**32";
 static int sound_count(long long buckets) { return 2 <= buckets && buckets <= 1LL << 32; }
 
-/* bucket_bytes(data, offsets, buckets, out): out[i] is the bucket of data[offsets[i]:offsets[i + 1]], from 1 up. */
+/* bucket_bytes(data, offsets, buckets, out): out[i] is the bucket of data[offsets[i]:offsets[i + 1]], from 1 up,
+ * or 0 if that is empty. */
 static PyObject *bucket_bytes(PyObject *self, PyObject *args) {
     Py_buffer data, offsets, out;
     long long buckets;
@@ -37,8 +42,8 @@ static PyObject *bucket_bytes(PyObject *self, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     for (int64_t i = 0; sound && i < count; i++) {
         int64_t start = edge[i], stop = edge[i + 1];
-        if ((sound = 0 <= start && start <= stop && stop <= data.len))
-            found[i] = 1 + (int64_t)(murmur3((const uint8_t *)data.buf + start, stop - start) % (uint32_t)(buckets - 1));
+        if (!(sound = 0 <= start && start <= stop && stop <= data.len)) break;
+        found[i] = start == stop ? 0 : bucket((const uint8_t *)data.buf + start, stop - start, buckets);
     }
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&data);
@@ -66,7 +71,7 @@ static PyObject *bucket_integers(PyObject *self, PyObject *args) {
         do *--start = '0' + value % 10;
         while (value /= 10);
         if (negative) *--start = '-';
-        found[i] = 1 + (int64_t)(murmur3(start, end - start) % (uint32_t)(buckets - 1));
+        found[i] = bucket(start, end - start, buckets);
     }
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&values);

@@ -10,7 +10,7 @@ def bucket(value, buckets):
     from sklearn.utils import murmurhash3_32
 
     key = value if isinstance(value, bytes) else str(value).encode()
-    return 0 if value is None else 1 + murmurhash3_32(key, positive=True) % (buckets - 1)
+    return 0 if value is None or not key else 1 + murmurhash3_32(key, positive=True) % (buckets - 1)
 
 
 def check_categories(case):

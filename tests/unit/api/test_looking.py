@@ -46,6 +46,7 @@ def test_repr_shows_the_source_the_stages_and_the_columns(tmp_path):
         "  x     float64[2]",
         "  site  int64",
     ]
+    assert "Columns before batch:" in repr(data.batch(4).map(refuse))
     raw = rf.from_arrays({"r": [b"ab"], "s": [b""], "t": [b""]}).decode_raw("r", "u1").decode_raw("t", "f4", (2, 3))
     parsed = raw.parse_example("s", {"n": rf.VarLen("str")}).map(refuse)
     assert repr(parsed).splitlines()[1:] == [
