@@ -10,10 +10,13 @@ from __future__ import annotations
 import codecs
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from raydata_feed.errors import DOTS, DataError, Option, message_of
+from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
 from raydata_feed.formats.csv.framing import CsvFraming, Dialect, Head
 from raydata_feed.formats.csv.headers import mismatch, too_late
@@ -202,6 +205,12 @@ class CsvSource(RecordSource):
         self._selected = self._options.select(self._found, self._rules.encoding, len(self._layouts) >= len(filled))
         for shard, layout in others.items():
             self._check_columns(shard, layout)
+
+    def decode_only(self, columns: pa.Schema) -> bool:
+        self._selected = [self._decoder.columns[name] for name in columns.names]
+        self._decoder = Decoder(self._dialect, self._selected, self._decoder.doubts_quotes)
+        self._options, self._layouts = replace(self._options, columns=columns.names), dict(self._layouts)
+        return True
 
     def _check_columns(self, shard: int, layout: Layout) -> None:
         """A file whose columns differ is whole, so that is an error even where damage is skipped."""
