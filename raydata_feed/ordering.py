@@ -67,8 +67,10 @@ class Rules(NamedTuple):
     open_file_bytes: int = 160 << 10
     least_places: int = 640
     most_spread: int = 8
-    # Whether nested JSON counts with the size of its text. If not, formats/jsonl/structs.py sizes and skips it.
+    # Whether nested JSON counts with the size of its text. If not, formats/jsonl/structs.py sizes it.
     json_as_text: bool = True
+    # Whether on_error="skip" keeps the records and images that version 1 could not read. A skipped row moves the rest.
+    reads_more: bool = True
 
     def call_share(self, share: float) -> float:
         """The share of the usual call for a source with this share of the usual memory. Small calls are slow."""
@@ -79,7 +81,7 @@ RULES = Rules()
 # A checkpoint of version 1 holds the sizes that the second group of rules gave, and none of the rules themselves.
 RULES_OF_VERSION_1 = Rules(
     32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False
-)._replace(most_streams=1024, open_files=0, least_places=0, json_as_text=False)
+)._replace(most_streams=1024, open_files=0, least_places=0, json_as_text=False, reads_more=False)
 
 # The limits of each format's sample, which decides types and the sizes of blocks.
 
@@ -88,7 +90,6 @@ RECORD_SAMPLE_FILES = 8
 RECORD_SAMPLE_ROWS = 1024
 RECORD_SAMPLE_BYTES = 4 << 20
 SAMPLE_STREAM_STEP = 4096  # compressed bytes that are inflated at a time, of fixed-length records too
-JSON_LEAST_FILE_BYTES = 16 << 10  # what opening a file counts as, in telling whether JSON is small enough to see whole
 RECORDS_FOR_A_SHAPE = 16  # in fewer Examples than this, lists can have the same length by chance
 UNZIPPED_BATCH_BYTES = 16 << 20  # of WebDataset members that are unzipped at a time; the first batch is the sample
 

@@ -10,8 +10,10 @@ import numpy as np
 from raydata_feed.errors import DataError
 from raydata_feed.formats.arrow.messages import FILE_MAGIC, MARKER
 from raydata_feed.formats.numpy.files import NPY_MAGIC, ZIP_MAGIC
+from raydata_feed.formats.signatures import compression_of
 from raydata_feed.formats.tokens.files import LLMC_DTYPES, MEGATRON_MAGIC, with_partners
-from raydata_feed.storage.compression import spread
+from raydata_feed.storage.base import Storage
+from raydata_feed.storage.compression import head_of, spread
 from raydata_feed.storage.listing import list_files
 
 _FILES = 32
@@ -30,7 +32,7 @@ def array_format(paths: list[str], options: Collection[str]) -> str | None:
     for shard in spread(np.flatnonzero(storage.sizes), _FILES).tolist():
         name = os.path.basename(storage.paths[shard]).lower()
         try:
-            format = _tell(name, storage.read(shard, 0, len(MEGATRON_MAGIC)).tobytes())
+            format = _tell(name, _head(storage, shard))
         except DataError:  # the reader says what is wrong with it
             continue
         if format or not name.endswith(_BESIDE):
@@ -38,6 +40,13 @@ def array_format(paths: list[str], options: Collection[str]) -> str | None:
     if "tokens" in found:  # Megatron keeps its caches beside its data, as .npy files
         found.discard("numpy")
     return found.pop() if len(found) == 1 else None
+
+
+def _head(storage: Storage, shard: int) -> bytes:
+    head = storage.read(shard, 0, len(MEGATRON_MAGIC)).tobytes()
+    if head.startswith(ZIP_MAGIC):
+        return head
+    return head_of(storage, shard, compression_of(storage, shard), len(MEGATRON_MAGIC))
 
 
 def _tell(name: str, head: bytes) -> str | None:

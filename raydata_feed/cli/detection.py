@@ -9,8 +9,6 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Collection
-from contextlib import closing, suppress
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +17,10 @@ from raydata_feed.cli.flags import READERS
 from raydata_feed.errors import DataError
 from raydata_feed.formats.image_folder import image_type
 from raydata_feed.formats.side_files import ANY_FORMAT, without_side_files
-from raydata_feed.formats.signatures import signature_of
+from raydata_feed.formats.signatures import compression_of, signature_of
 from raydata_feed.formats.tfrecord.framing import TFRecordFraming
 from raydata_feed.storage.base import Storage
-from raydata_feed.storage.compression import Compression, InflateError, Inflater, probe, spread
+from raydata_feed.storage.compression import head_of, spread
 from raydata_feed.storage.listing import Found, storage_of
 from raydata_feed.storage.tuning import DEFAULT
 
@@ -120,16 +118,8 @@ def idx_layout(storage: Storage, shard: int) -> tuple[Told, int] | None:
 
 def _head(storage: Storage, shard: int) -> tuple[bytes, bool]:
     """A file's first bytes after decompression, and whether it is compressed."""
-    compression = Compression(probe(storage, np.array([shard]), _is_tfrecord)[0])
-    if not compression:
-        return storage.read(shard, 0, _HEAD).tobytes(), False
-    head = b""
-    with closing(Inflater(storage, shard, compression)) as inflater, suppress(InflateError):
-        stops = range(_HEAD, int(storage.sizes[shard]) + _HEAD, _HEAD)  # bzip2 gives nothing until a block is whole
-        for part in chain.from_iterable(map(inflater.inflate, stops)):
-            if len(head := head + part) >= _HEAD:
-                break
-    return head[:_HEAD], True
+    compression = compression_of(storage, shard)
+    return head_of(storage, shard, compression, _HEAD), bool(compression)
 
 
 def _tell(storage: Storage, shard: int, options: Collection[str]) -> Told | None:

@@ -62,12 +62,36 @@ def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) 
 
 
 def hints_from(given: Rows, made: Mapping[str, Any], like: pa.Schema | None) -> pa.Schema:
-    """The schema of the rows that a function was given, with no type for JSON that it has made into something else."""
+    """The schema of the rows that a function was given, with no type for JSON that it has made into something else.
+
+    JSON that it has only given another name is JSON under that name too.
+    """
     hints = given.schema
-    for index, field in enumerate(given.schema if like is None else ()):
-        if is_json(field.type) and not _still_json(given.column(index), made.get(field.name)):
+    columns = [(index, field) for index, field in enumerate(hints) if like is None and is_json(field.type)]
+    for index, field in columns:
+        if not _still_json(given.column(index), made.get(field.name)):
             hints = hints.set(index, field.with_type(UNKNOWN))
+    for index, field in columns:
+        for name in _copies(given.column(index), made):
+            place, copy = hints.get_field_index(name), field.with_name(name)
+            hints = hints.append(copy) if place < 0 else hints.set(place, copy)
     return hints
+
+
+def _copies(column: pa.Array, made: Mapping[str, Any]) -> list[str]:
+    """The columns that hold just the values of this JSON column."""
+    values = json_values.decode(column)
+    return [
+        name
+        for name, after in made.items()
+        if isinstance(name, str) and column.null_count < len(column) and _same_values(values, after)
+    ]
+
+
+def _same_values(values: list[Any], after: Any) -> bool:
+    if not (isinstance(after, list) or (isinstance(after, np.ndarray) and after.dtype == object and after.ndim == 1)):
+        return False
+    return list(map(type, values)) == list(map(type, after)) and repr(values) == repr(list(after))
 
 
 def _still_json(before: pa.Array, after: Any) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
+from raydata_feed.columns.buffers import is_json, is_list
 from raydata_feed.columns.casts import Misfit, ShapeMisfit, cast, common_type, normal_type, settled
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, has_origin, visible
 
@@ -64,6 +65,15 @@ def unify(schemas: Iterable[pa.Schema], any_shape: bool = False) -> pa.Schema:
     return pa.schema([]) if result is None else result
 
 
+def same_sizes(one: pa.Schema, other: pa.Schema) -> bool:
+    """Whether the same values take the same room under both schemas."""
+    return one.names == other.names and all(
+        first == second
+        or (pa.types.is_primitive(first) and pa.types.is_primitive(second) and first.bit_width == second.bit_width)
+        for first, second in zip(one.types, other.types, strict=True)
+    )
+
+
 def _check_names(found: Sequence[str], expected: Sequence[str]) -> None:
     if sorted(found) != sorted(expected):
         faults = [f"column {name!r} is missing" for name in expected if name not in found]
@@ -74,12 +84,19 @@ def _check_names(found: Sequence[str], expected: Sequence[str]) -> None:
         )
 
 
+def _text_or_json(type: pa.DataType) -> bool:
+    return _text_or_json(type.value_type) if is_list(type) else is_json(type) or pa.types.is_large_string(type)
+
+
 def _mismatch(name: str, found: pa.DataType, expected: pa.DataType, misfit: Misfit) -> SchemaError:
-    fix = (
-        "If its shape varies, return a list (array.tolist()) for every row to make it ragged"
-        if isinstance(misfit, ShapeMisfit)
-        else "Give it one type that holds every value, such as np.float64(value) or array.astype(...), in every row"
-    )
+    fix = "Give it one type that holds every value, such as np.float64(value) or array.astype(...), in every row"
+    if isinstance(misfit, ShapeMisfit):
+        fix = "If its shape varies, return a list (array.tolist()) for every row to make it ragged"
+    elif _text_or_json(found) or _text_or_json(expected):
+        fix = (
+            "Make every value text, or return each in a dict, such as {'value': value}, "
+            "which may hold text in one row and a list in the next"
+        )
     return SchemaError(
         f"column {name!r} is {found} here, but {expected} in other rows ({misfit}). "
         f"A column has one type in every batch. {fix}"

@@ -12,7 +12,7 @@ from raydata_feed.columns.buffers import strings, wrap
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows, with_origin
 from raydata_feed.errors import DataError
 from raydata_feed.formats.side_files import without_side_files
-from raydata_feed.formats.signatures import Signature, first_bytes, signature_of
+from raydata_feed.formats.signatures import Signature, sampled_heads, signature_of
 from raydata_feed.formats.source import Report, Source
 from raydata_feed.storage.base import Ints, Storage
 from raydata_feed.storage.listing import Found, Paths, find_files, relative_names, storage_of
@@ -58,7 +58,7 @@ class FileSource(Source, Versioned):
 
     def check_formats(self) -> None:
         """Raises if a file is plainly of another format. Among many files it looks at a sample."""
-        for shard, head in first_bytes(self.storage):
+        for shard, head in sampled_heads(self.storage):
             self.check_format(shard, head)
 
     def check_format(self, shard: int, head: bytes) -> None:

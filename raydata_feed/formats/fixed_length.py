@@ -23,7 +23,7 @@ from raydata_feed.formats.file_source import FileSource, OnError
 from raydata_feed.formats.numbered import ORIGIN_BYTES, RECORD_LIMIT, Runs, read_items
 from raydata_feed.formats.numpy.columns import fields_of
 from raydata_feed.formats.records.framing import REST_IS_LOST
-from raydata_feed.formats.signatures import NPY, Signature, npy_header_bytes
+from raydata_feed.formats.signatures import HEAD_BYTES, NPY, Signature, npy_header_bytes
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream, block_table
 from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.compression import Compressions, InflateError, Inflater, other_compression, spread
@@ -144,6 +144,7 @@ class _FixedStream(Stream):
     def __init__(self, source: FixedLengthSource, shard: int):
         self._source, self._shard, self._size = source, shard, int(source.storage.sizes[shard])
         self._inflater = Inflater(source.storage, shard, source.compressions[shard])
+        self._head = b""  # of the contents, by which another format is told
         self._held = bytearray()  # what has been inflated of the records from `_offset`
         self._offset, self._inflated, self._ended = source.header, 0, False
 
@@ -190,6 +191,9 @@ class _FixedStream(Stream):
                 source.check_size(self._shard, self._inflated, report)
 
     def _hold(self, part: bytes) -> None:
+        if self._inflated < HEAD_BYTES:
+            self._head += part[: HEAD_BYTES - self._inflated]
+            self._source.check_format(self._shard, self._head)
         self._held += memoryview(part)[max(self._source.header - self._inflated, 0) :]
         self._inflated += len(part)
 

@@ -7,19 +7,24 @@
    the reader's format. But one that may be a shard in another format stays, for the reader to refuse by name.
 
 Whatever rules 3 and 4 leave out is logged, as is a side file with the suffix of the data files.
+
+Token, numpy and Arrow files often lie among files of any other kind. Their readers say which are theirs, to `only_own`.
 """
 
 from __future__ import annotations
 
 import logging
+import os
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from raydata_feed.formats.signatures import signature_of, stored_heads
-from raydata_feed.storage.listing import Found, NoFilesError, storage_of
+from raydata_feed.errors import DataError
+from raydata_feed.formats.signatures import HEAD_BYTES, signature_of
+from raydata_feed.storage.base import Storage
+from raydata_feed.storage.listing import Found, NoFilesError, Paths, entries, storage_of
+from raydata_feed.storage.remote.address import Address
+from raydata_feed.storage.selection import Selection
 from raydata_feed.storage.tuning import DEFAULT
 
 # What comes with a dataset as a whole. pyarrow matches it against tar members too, so RE2 must know its syntax.
@@ -69,9 +74,6 @@ _OTHER_SUFFIXES = {
     "read_jsonl": _KNOWN - _words("json jsonl ndjson"),
     "read_text": _NOT_TEXT | _BINARY_DATA,
     "read_fixed_length": _KNOWN,
-    "read_numpy": _KNOWN - _words("npy npz"),
-    "read_arrow": _KNOWN - _words("arrow feather"),
-    "read_tokens": _KNOWN - _words("npy idx"),
     ANY_FORMAT: _KNOWN - _TEXT_DATA - _BINARY_DATA - _IMAGES,
 }
 
@@ -104,6 +106,38 @@ def without_side_files(found: Sequence[Found], kind: str, *, quiet: bool = False
     if not quiet:
         report_left_out(sorted(doubtful.difference(*(each.files for each in chosen))), "side files")
     return chosen
+
+
+def only_own(storage: Storage, paths: Paths, own: Sequence[bool]) -> Storage:
+    """A reader's own files, and those that `paths` name outright. If it owns none, all stay, for it to refuse.
+
+    Raises for another file that is numbered as its own are, since that is a shard in some other form.
+    """
+    if not any(own):
+        return storage
+    named = {str(entry) if isinstance(entry, Address) else os.path.abspath(entry) for entry in entries(paths)}
+    kept = Selection(storage, [shard for shard, path in enumerate(storage.paths) if own[shard] or path in named])
+    for folder in sorted(named.difference(storage.paths)):
+        start = folder.rstrip("/") + "/"
+        inside = [path for path in storage.paths if path.startswith(start)]
+        if inside and not any(path.startswith(start) for path in kept.paths):
+            raise DataError("no file in this folder is like the others; leave it out, or name its files", folder)
+    stems = {_Name.of(path).stem for path in kept.paths}
+    series = {_DIGITS.sub("0", stem) for stem in stems}
+    names = {path: _Name.of(path) for path in sorted(set(storage.paths).difference(kept.paths))}
+    for path, name in names.items():
+        if name.stem not in stems and _DIGITS.search(name.base) and _DIGITS.sub("0", name.stem) in series:
+            signature = signature_of(storage.read(storage.paths.index(path), 0, HEAD_BYTES).tobytes())
+            unlike = "it is numbered as the data files are, but is unlike them; mend it, or leave it out with a glob"
+            raise DataError(signature.cause(among_others=True) if signature else unlike, path)
+    report_left_out([path for path, name in names.items() if not _SIDE_NAME.fullmatch(name.base)], "side files")
+    return kept
+
+
+def has_telling_name(path: str) -> bool:
+    """Whether its name is that of a side file, or has the suffix of a well-known kind of file."""
+    name = _Name.of(path)
+    return name.suffix in _KNOWN or bool(_SIDE_NAME.fullmatch(name.base) or _INFO_NAME.fullmatch(name.base))
 
 
 def report_left_out(paths: Sequence[str], what: str) -> None:
@@ -170,7 +204,7 @@ def _of_own_format(found: Found, paths: Collection[str], kind: str) -> set[str]:
         return set()
     largest = sorted(paths, key=lambda path: (-found.files[path].size, path))[:_CHECKED_FILES]
     storage = storage_of([found._replace(files={path: found.files[path] for path in largest})], DEFAULT)
-    heads = stored_heads(storage, np.arange(len(largest)))
+    heads = storage.first_bytes(HEAD_BYTES)
     return {path for path, head in zip(storage.paths, heads, strict=True) if _is_own(head, path, kind)}
 
 

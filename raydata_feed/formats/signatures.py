@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,12 @@ import numpy as np
 from raydata_feed.errors import DataError
 from raydata_feed.formats.tfrecord.framing import TFRecordFraming
 from raydata_feed.storage.base import Ints, Storage
-from raydata_feed.storage.compression import Compression, InflateError, Inflater, probe, spread
+from raydata_feed.storage.compression import Compression, head_of, probe, spread
 
 HEAD_BYTES = 512
 _ALL_FILES = 256  # up to so many, every file is looked at
 _SOME_FILES, _SOME_LOCAL_FILES = 32, 4096
 _INFLATED_FILES = 2
-_INFLATE_STOPS = (4 << 10, 128 << 10, 1 << 20)  # some compressions give nothing before the end of a large block
 _POINTER_BYTES = (100, 1024)
 
 
@@ -78,7 +77,12 @@ _SIGNATURES = (
         short=True,
     ),
     Signature("the index of Megatron's tokens", rb"MMIDIDX\0\0", "read it with read_tokens", ("read_tokens",)),
-    Signature("a token file of llm.c", rb"\x88\xd8\x34\x01[\1\2]\0\0\0", "read it with read_tokens", ("read_tokens",)),
+    Signature(
+        "a token file of llm.c",
+        rb"(?:\x88\xd8\x34\1[\1\2]|\xa1\xd9\x34\1\7)\0\0\0",
+        "read it with read_tokens",
+        ("read_tokens",),
+    ),
     Signature("an HDF5 file", rb"\x89HDF\r\n", _OWN_FUNCTION),
     Signature("an Avro file", rb"Obj\x01.{1,3}avro\.", _OWN_FUNCTION),
     Signature("an SQLite database", rb"SQLite format 3\0", _OWN_FUNCTION),
@@ -108,21 +112,22 @@ def npy_header_bytes(head: bytes) -> int:
     return start + int.from_bytes(head[8:start], "little")
 
 
-def stored_heads(storage: Storage, shards: Ints) -> list[bytes]:
-    sizes = storage.sizes[shards].tolist()
-    return [head[:size].tobytes() for head, size in zip(storage.read_heads(shards, HEAD_BYTES), sizes, strict=True)]
-
-
-def first_bytes(storage: Storage) -> Iterator[tuple[int, bytes]]:
+def sampled_heads(storage: Storage) -> Iterator[tuple[int, bytes]]:
     """Files with their first bytes: all of a few, or a sample of many. The first and last come decompressed too."""
     shards = filled = np.flatnonzero(storage.sizes)
     if len(filled) > _ALL_FILES:
         # What a failed download leaves is small.
         smallest = filled[np.argsort(storage.sizes[filled], kind="stable")[: _SOME_FILES // 4]]
         shards = np.union1d(_some(storage, filled), smallest)
-    yield from zip(shards.tolist(), stored_heads(storage, shards), strict=True)
+    yield from zip(shards.tolist(), storage.first_bytes(HEAD_BYTES, shards), strict=True)
     for shard in spread(filled, _INFLATED_FILES).tolist():
-        yield shard, _inflated_head(storage, shard)
+        with suppress(DataError):  # which its reader reports
+            yield shard, head_of(storage, shard, compression_of(storage, shard), HEAD_BYTES)
+
+
+def compression_of(storage: Storage, shard: int) -> Compression:
+    """For a file whose format is still to be told."""
+    return Compression(probe(storage, np.array([shard]), _is_tfrecord)[0])
 
 
 def refuse_pointers(storage: Storage, is_data: Callable[[str], bool] = bool) -> None:
@@ -130,23 +135,10 @@ def refuse_pointers(storage: Storage, is_data: Callable[[str], bool] = bool) -> 
     least, most = _POINTER_BYTES
     small = np.flatnonzero((storage.sizes >= least) & (storage.sizes < most)).tolist()
     shards = _some(storage, np.array([shard for shard in small if is_data(storage.paths[shard])], np.int64))
-    for shard, head in zip(shards.tolist(), stored_heads(storage, shards), strict=True):
+    for shard, head in zip(shards.tolist(), storage.first_bytes(HEAD_BYTES, shards), strict=True):
         if signature_of(head) is POINTER:
             raise DataError(POINTER.cause(), storage.paths[shard])
 
 
 def _some(storage: Storage, shards: Ints) -> Ints:
     return spread(shards, _SOME_LOCAL_FILES if storage.local else _SOME_FILES)
-
-
-def _inflated_head(storage: Storage, shard: int) -> bytes:
-    """Nothing for a file that is plain, damaged or unreadable, which its reader reports."""
-    head = b""
-    with suppress(InflateError, DataError):
-        if compression := Compression(probe(storage, np.array([shard]), _is_tfrecord)[0]):
-            with closing(Inflater(storage, shard, compression)) as inflater:
-                for stop in _INFLATE_STOPS:
-                    for part in inflater.inflate(stop):
-                        if len(head := head + part) >= HEAD_BYTES:
-                            return head[:HEAD_BYTES]
-    return head

@@ -145,6 +145,8 @@ class Source(ABC):
     user_code = False  # whether reading it calls a user's Python
     code = 0  # a digest of the user's function that makes its rows, if one does; an edit can then move them
     proof = Proof.NOT_NEEDED
+    # How its rows, or their sizes, differ from those that a checkpoint of version 1 points into, if they do.
+    changed_since_version_1 = ""
 
     def arguments(self) -> dict[str, object]:
         """The arguments, beyond files and schema, that shape the order, as JSON. A checkpoint is bound to them."""
@@ -153,6 +155,10 @@ class Source(ABC):
     def bound_columns(self) -> list[str]:
         """The names of the columns that a checkpoint is bound to."""
         return list(self.schema.names)
+
+    def skipping_as_version_1(self) -> Source:
+        """The source for a run whose rules lack `reads_more`. If it skips records, it skips all that it did then."""
+        return self
 
     def known_count(self) -> int | None:
         """The number of rows, where it can be had without reading them."""

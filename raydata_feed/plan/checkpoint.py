@@ -66,6 +66,12 @@ class Checkpoint:
             raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}")
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
+        if state["version"] == 1 and identity.changed and position not in (None, EPOCH_END):
+            raise ValueError(
+                f"release 0.2.0 or earlier made the checkpoint within an epoch, and read this data otherwise: "
+                f"{identity.changed}. Finish the epoch with that release, or set the checkpoint's 'position' to None "
+                "to begin the epoch again"
+            )
         if identity.live and (state["step"] or position is not None):
             raise ValueError(
                 "a generator or a queue cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "

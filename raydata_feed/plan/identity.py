@@ -28,12 +28,14 @@ class Identity:
     root: Node
     earlier: list[tuple[Description, Node]]  # the same for the pipeline before stages were given on_error="skip"
     live: bool
+    changed: str = ""  # as `Source.changed_since_version_1`
 
 
 def identify(pipeline: Pipeline, trainers: int = 1) -> Identity:
     arrangements = [pipeline, *islice(_before_skipping(pipeline), MOST_ARRANGEMENTS)]
     found = [(_described(each, trainers), compile_pipeline(each, trainers).graph.root) for each in arrangements]
-    return Identity(*found[0], found[1:], pipeline.live)
+    changed = next(filter(None, (part.source.changed_since_version_1 for part in pipeline.parts())), "")
+    return Identity(*found[0], found[1:], pipeline.live, changed)
 
 
 def to_state(description: Description) -> Description:

@@ -13,7 +13,6 @@ import numpy as np
 from raydata_feed import hashing
 from raydata_feed.columns.joining import runs_of, trimmed
 from raydata_feed.columns.origin import Rows, counts_from
-from raydata_feed.formats.jsonl.source import JsonlSource
 from raydata_feed.formats.records.source import RecordSource
 from raydata_feed.formats.source import Block, Boundaries, Edge, Report, Stream
 from raydata_feed.plan.shuffler import Epoch
@@ -31,8 +30,8 @@ class Blocks:
         self._proved = proved
         self._reader, self._number, self._chain, self._epoch, self._streamed = reader, source, chain, epoch, streamed
         self._source, self._stages = reader.work.sources[source], reader.work.chains[chain].stages
-        if isinstance(self._source, JsonlSource) and not reader.survey.plan_sizes.rules.json_as_text:
-            self._source = self._source.skipping_as_structs()
+        if not reader.survey.plan_sizes.rules.reads_more:
+            self._source = self._source.skipping_as_version_1()
         self._layout, self._call_rows = (
             reader.survey.plan_sizes.layouts[source],
             reader.survey.plan_sizes.chain_rows[chain],

@@ -33,6 +33,7 @@ PASSED_OVER = re.compile(
     re.DOTALL,
 )
 WILDCARD = re.compile(r"[*?[]")
+SMALL_FILES = 4096
 CHANGED = "the file changed after the dataset was made; finish writing it, then make the dataset again"
 
 
@@ -53,6 +54,11 @@ class Storage(ABC):
     local: bool  # whether reading bytes a second time costs next to nothing
     tuning = DEFAULT
 
+    @property
+    def small(self) -> bool:
+        """Whether all the files may be looked at when a dataset is made."""
+        return len(self.sizes) <= SMALL_FILES and int(self.sizes.sum()) <= self.tuning.always_scan_bytes
+
     @abstractmethod
     def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:
         """Puts bytes `starts[i]:stops[i]` of file `shards[i]` into `out` at `places[i]`."""
@@ -70,6 +76,12 @@ class Storage(ABC):
         heads, stops = np.zeros((len(shards), size), np.uint8), np.minimum(self.sizes[shards], size)
         self.read_ranges(shards, np.zeros_like(stops), stops, heads.reshape(-1), np.arange(len(shards)) * size)
         return heads
+
+    def first_bytes(self, size: int, shards: Ints | None = None) -> list[bytes]:
+        """Up to `size` bytes from the start of these files, or of all."""
+        shards = np.arange(len(self.sizes)) if shards is None else shards
+        heads = zip(self.read_heads(shards, size), self.sizes[shards].tolist(), strict=True)
+        return [head[:stored].tobytes() for head, stored in heads]
 
     def open(self, shard: int) -> OpenFile:
         return OpenFile(self, shard)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing, suppress
 from functools import cached_property
 from typing import Protocol, runtime_checkable
 
@@ -28,7 +28,7 @@ _OTHERS = re.compile(
     rb"|(?P<Zstandard>\(\xb5/\xfd|[P-_]\*M\x18)"  # a frame, or a skippable one
     rb"|(?P<zip>PK\x03\x04)"
 )
-_INPUT_STEP = 256 << 10
+_FIRST_STEP, _INPUT_STEP = 4 << 10, 256 << 10
 _MOST_PADDING = 10_240  # zeros after the last member: one block of a tape, as tar writes it
 
 
@@ -48,8 +48,7 @@ def probe(storage: Storage, shards: Ints, is_plain: Callable[[bytes], bool]) -> 
 
 def _probed(storage: Storage, shards: Ints, is_plain: Callable[[bytes], bool]) -> Iterator[tuple[Compression, bytes]]:
     """A zip file is an error even where damage is skipped, since parts of it can pass for records."""
-    for shard, padded in zip(shards.tolist(), storage.read_heads(shards, _HEAD), strict=True):
-        head = padded[: storage.sizes[shard]].tobytes()
+    for shard, head in zip(shards.tolist(), storage.first_bytes(_HEAD, shards), strict=True):
         if is_plain(head):
             yield Compression.PLAIN, head
         elif other_compression(head) == "zip":
@@ -57,6 +56,18 @@ def _probed(storage: Storage, shards: Ints, is_plain: Callable[[bytes], bool]) -
             raise DataError(cause, storage.paths[shard], 0)
         else:
             yield _tell(head), head
+
+
+def head_of(storage: Storage, shard: int, compression: Compression, size: int) -> bytes:
+    """Up to `size` first bytes of a file's contents. Damage ends them, and is left for the file's reader to report."""
+    if not compression:
+        return storage.read(shard, 0, size).tobytes()
+    head = b""
+    with closing(Inflater(storage, shard, compression)) as inflater, suppress(InflateError):
+        for part in inflater.parts():
+            if len(head := head + part[:size]) >= size:
+                break
+    return head[:size]
 
 
 def other_compression(head: bytes) -> str | None:
@@ -165,6 +176,13 @@ class Inflater:
             raise InflateError(f"the {self._compression!s} data is damaged ({error})") from None
         if stop >= self._size and not self._codec.eof:
             raise InflateError(f"the {self._compression!s} data is truncated: it ends before its trailer")
+
+    def parts(self) -> Iterator[bytes]:
+        """All the contents. It reads little at first, since only their start may be wanted."""
+        stop = 0
+        while stop < self._size:
+            stop += max(stop, _FIRST_STEP)
+            yield from self.inflate(stop)
 
     def close(self) -> None:
         self._file.close()

@@ -7,20 +7,21 @@ from typing import Any
 
 from raydata_feed.errors import DataError, Option
 from raydata_feed.formats.arrow.messages import FILE_MAGIC, MARKER
+from raydata_feed.formats.side_files import only_own, suffix_of
 from raydata_feed.storage.base import Storage
 from raydata_feed.storage.listing import Paths, entries, list_files
-from raydata_feed.storage.selection import Selection, first_bytes, select
+from raydata_feed.storage.selection import Selection
 
-_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
+_SUFFIXES = ("arrow", "arrows", "feather", "ipc")
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
 def arrow_files(paths: Paths, split: str | None) -> Storage:
     listed = list_files(paths := entries(paths))
     storage = Selection(listed, _in_saved_order(listed, _of_split(listed, split)))
-    heads = zip(storage.paths, first_bytes(storage, len(FILE_MAGIC)), strict=True)
-    wanted = [path.lower().endswith(_SUFFIXES) or head.startswith((FILE_MAGIC, MARKER)) for path, head in heads]
-    return select(storage, paths, wanted)
+    heads = zip(storage.paths, storage.first_bytes(len(FILE_MAGIC)), strict=True)
+    own = [suffix_of(path) in _SUFFIXES or head.startswith((FILE_MAGIC, MARKER)) for path, head in heads]
+    return only_own(storage, paths, own)
 
 
 def _of_split(storage: Storage, split: str | None) -> list[int]:
@@ -58,7 +59,8 @@ def _in_saved_order(storage: Storage, shards: list[int]) -> list[int]:
                 if file not in by_path:
                     raise DataError(f"the file is missing, though {_STATE} lists it; copy the dataset again", file)
                 ordered.append(by_path[file])
-            ordered.append(shard)  # so that a dataset with no files is refused by name
+            if not files:
+                ordered.append(shard)  # so that it is refused by name
     return ordered
 
 

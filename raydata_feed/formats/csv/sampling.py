@@ -44,8 +44,8 @@ class Sampler:
     selected: Sequence[Column]  # one whose type is open has null's
     found: Sequence[str]  # the names of all the files' columns
 
-    def decoder(self, sample: LaidOut, whole: Callable[[], Iterable[LaidOut]] | None) -> Decoder:
-        """`whole` gives all the records, if the data is small. Raises Refusal."""
+    def decoders(self, sample: LaidOut, whole: Callable[[], Iterable[LaidOut]] | None) -> tuple[Decoder, Decoder]:
+        """For the sample, and for all the records, which `whole` gives if the data is small. Raises Refusal."""
         try:
             doubted = self.options.quote == "auto" and doubts_quotes(self.dialect, self.found, self.encoding, *sample)
         except Unclear as unclear:
@@ -56,7 +56,7 @@ class Sampler:
         _misfits(decoder, sample)
         inferred = [decoder.columns[column.name] for column in self.selected if pa.types.is_null(column.type)]
         if whole is None or not inferred or not len(sample[0].starts):
-            return decoder
+            return decoder, decoder
         # Columns to infer again: those of which the sample shows no value, and those that a later value does not fit.
         again = {c.name for c in inferred if not replace(c, type=pa.float64()).count(texts[c.name].values)}
         for batch in whole():
@@ -65,8 +65,8 @@ class Sampler:
                 late = self.texts([misfits], [column.name for column in left])
                 again |= {column.name for column in left if column.count(late[column.name].values) < 0}
         if not again:
-            return decoder
-        return Decoder(self.dialect, self._infer(texts | self.texts(whole(), sorted(again))), doubted)
+            return decoder, decoder
+        return decoder, Decoder(self.dialect, self._infer(texts | self.texts(whole(), sorted(again))), doubted)
 
     def texts(self, batches: Iterable[LaidOut], names: Sequence[str]) -> dict[str, Texts]:
         raw = Decoder(self.dialect, [Column(name, BYTES, self.encoding) for name in names])

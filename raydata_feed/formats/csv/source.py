@@ -8,12 +8,17 @@ most are first looked into when one of their blocks is read.
 from __future__ import annotations
 
 import codecs
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from raydata_feed.columns.types import same_sizes
 from raydata_feed.errors import DOTS, DataError, Option, message_of
+from raydata_feed.formats.csv.decoding import Decoder
 from raydata_feed.formats.csv.encoding import Contents
 from raydata_feed.formats.csv.framing import CsvFraming, Dialect, Head
 from raydata_feed.formats.csv.headers import mismatch, too_late
@@ -22,8 +27,8 @@ from raydata_feed.formats.csv.options import Options
 from raydata_feed.formats.csv.sampling import LaidOut, Refusal, Sampler
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import FAR, Records
-from raydata_feed.formats.records.source import Decoded, RecordSource
-from raydata_feed.formats.records.survey import is_small, survey
+from raydata_feed.formats.records.small_data import SmallData
+from raydata_feed.formats.records.source import Decoded, RecordSource, decoded_without
 from raydata_feed.formats.source import Shards
 from raydata_feed.ordering import CSV_SAMPLE_BYTES, CSV_SAMPLE_FILES, CSV_SAMPLE_LINES
 from raydata_feed.storage.base import Ints
@@ -39,6 +44,7 @@ _NUMBERED_BYTES = 256 << 10  # a skipped record past this offset gets no line nu
 
 class CsvSource(RecordSource):
     kind = "read_csv"
+    _strict: Decoder | None = None  # what it refuses is skipped too
 
     def __init__(self, paths: Paths, options: Options, *, on_error: OnError = "raise", key_column: str | None = None):
         self._options, self._rules = options, options.rules()
@@ -46,13 +52,17 @@ class CsvSource(RecordSource):
         self._layouts: dict[int, Layout] = {}
         framing = CsvFraming(self._dialect, tuning=tuning_of(paths))
         super().__init__(paths, framing, on_error=on_error, key_column=key_column, scan=options.scan)
-        whole = (lambda: map(self._laid_out, survey(self))) if is_small(self) else None
+        small = SmallData.of(self)
+        whole = None if small is None else partial(map, self._laid_out, small)
         try:
-            self._decoder = self._sampler.decoder(self._sample, whole)
+            sampled, self._decoder = self._sampler.decoders(self._sample, whole)
         except Refusal as refusal:
             raise self._error_with_line(*refusal.args) from None
         del self._sample  # which readers have no use for
         self.set_columns(self._decoder.schema)
+        then, now = sampled.schema, self._decoder.schema
+        if then != now and (on_error == "skip" or not same_sizes(then, now)):
+            self.changed_since_version_1 = "its types now fit all its rows, and not only the first"
 
     def prepare(self) -> None:
         if self._rules.encoding.streamed:
@@ -79,7 +89,22 @@ class CsvSource(RecordSource):
         encoding = codecs.lookup(self._options.encoding).name
         return {"dialect": list(self._dialect), "body": self._model.body, "encoding": encoding}
 
+    def skipping_as_version_1(self) -> CsvSource:
+        """That is, a row with 17.0 among integers too."""
+        if self.on_error != "skip":
+            return self
+        source = copy.copy(self)
+        columns = [replace(column, inferred=False) for column in self._decoder.columns.values()]
+        source._strict = Decoder(self._dialect, columns)
+        return source
+
     def decode(self, records: Records) -> Decoded:
+        if self._strict is None:
+            return self._decode(records)
+        errors = self._strict.decode(records, *self._layouts_of(records.shards)).errors
+        return decoded_without(errors, records, self._decode)
+
+    def _decode(self, records: Records) -> Decoded:
         return self._decoder.decode(records, *self._layouts_of(records.shards))
 
     def error(self, shard: int, offset: int, cause: str) -> DataError:
@@ -187,7 +212,7 @@ class CsvSource(RecordSource):
 
     def _find_columns(self, filled: Ints, heads: dict[int, Head]) -> None:
         """Takes the columns from all headers, if the files are few. A file that adds a column joins `heads`."""
-        if len(filled) <= _HEADER_FILES or is_small(self):
+        if len(filled) <= _HEADER_FILES or self.storage.small:
             self.compressions.check(filled)
             for shard in self._unlike_model(filled):
                 with suppress(DataError):  # it is raised when the file is read

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,16 +23,19 @@ from raydata_feed.formats.jsonl.shapes import Kind, Shape, by_key, declare, infe
 from raydata_feed.formats.jsonl.structs import Structs, struct_shape
 from raydata_feed.formats.records.framing import Records
 from raydata_feed.formats.records.lines import LineFraming, LineSource
-from raydata_feed.formats.records.source import Decoded
+from raydata_feed.formats.records.small_data import SmallData
+from raydata_feed.formats.records.source import Decoded, decoded_without
 from raydata_feed.storage.base import Ints
-from raydata_feed.storage.compression import InflateError, spread
+from raydata_feed.storage.compression import head_of, spread
 from raydata_feed.storage.listing import Paths
+from raydata_feed.storage.remote.requests import side_by_side
 from raydata_feed.storage.tuning import tuning_of
 
 KEY_LIMIT = 10_000  # inferred columns: every row has room for each
 _HEAD_BYTES = 4096  # that tell an array from lines
 _JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
 _OPEN_TYPES = (pa.null(), pa.large_list(pa.null()))
+_NAN = re.compile(rb"NaN(?=\s*[],}])")
 _MISFITS = 256  # lines that are made Python objects at a time, to widen the columns
 
 
@@ -71,7 +74,8 @@ class JsonlSource(LineSource):
             name: declared.get(name) or struct_shape(found.get(name, []) + filled.get(name, []))
             for name in self._sampled
         }
-        whole = self._is_small() and self._look_at_all(found, columns, declared)
+        small = SmallData.of(self)
+        whole = small is not None and self._look_at_all(small, found, columns, declared)
         shapes = _shapes(found, columns, declared, whole)
         for name in list(shapes):
             if name in filled and name not in declared:
@@ -94,13 +98,16 @@ class JsonlSource(LineSource):
         self._defaults = {name: _default(name, text, shapes[name]) for name, text in fills.items()}
         self.structs, self._struct_root = Structs(structs, shapes), object_shape(structs, root.declared)
         self._struct_parser: JsonParser | None = None
+        if self._in_arrays:
+            self.changed_since_version_1 = "its JSON arrays are now read"
         self.set_columns(pa.schema(list(root.type)))  # given the type itself, Arrow cuts a name at a zero byte
 
     def prepare(self) -> None:
         filled = np.flatnonzero(self.storage.sizes)
         named = np.array([shard for shard in filled.tolist() if _JSON_NAME.search(self.names[shard])], np.int64)
         chosen = {shard for some in (filled, named) for shard in spread(some, ordering.RECORD_SAMPLE_FILES).tolist()}
-        self._in_arrays = any(opens_array(self._first_bytes(shard)) for shard in sorted(chosen))
+        shards = filled.tolist() if self.storage.small else sorted(chosen)
+        self._in_arrays = any((map if self.storage.local else side_by_side)(self._opens_array, shards))
         if self._in_arrays:
             self.framing = ArrayFraming(self.storage.tuning)
 
@@ -108,8 +115,8 @@ class JsonlSource(LineSource):
         """Those of the sample. The files decide the others."""
         return [*self._sampled, *filter(None, [self.key_column])]
 
-    def skipping_as_structs(self) -> JsonlSource:
-        """The source for a run that has skipped the lines that do not fit `structs`, and so must go on doing it."""
+    def skipping_as_version_1(self) -> JsonlSource:
+        """That is, the lines that do not fit `structs`, in which NaN is a float and never a missing value."""
         if self.on_error != "skip":
             return self
         source = copy.copy(self)
@@ -125,10 +132,9 @@ class JsonlSource(LineSource):
         self.refuse_utf16(records)
         if self._struct_parser is None:
             return self._decode(self._parser, records, self._defaults)
-        _, errors, blank, _ = self._decode(self._struct_parser, records, {})
-        kept = np.delete(np.arange(len(records.starts)), [index for index, _ in errors])
-        rows, more, _, _ = self._decode(self._parser, records.select(kept), self._defaults)
-        return Decoded(rows, [*errors, *((int(kept[index]), cause) for index, cause in more)], blank)
+        floats = np.frombuffer(_NAN.sub(b"0.5", records.data.tobytes()), np.uint8)
+        errors = self._decode(self._struct_parser, records._replace(data=floats), {}).errors
+        return decoded_without(errors, records, lambda rest: self._decode(self._parser, rest, self._defaults))
 
     def _decode(self, parser: JsonParser, records: Records, defaults: Mapping[str, pa.Array]) -> Decoded:
         parsed = parser.parse(records.data, records.starts, records.stops)
@@ -143,35 +149,21 @@ class JsonlSource(LineSource):
         blank = np.flatnonzero(parsed.problems == Problem.BLANK)
         return Decoded(rows, errors, blank if len(blank) else None)
 
-    def _first_bytes(self, shard: int) -> bytes:
-        if not self.shards.streamed[shard]:
-            return self.storage.read(shard, 0, _HEAD_BYTES).tobytes()
-        head, size = b"", int(self.storage.sizes[shard])
-        with closing(self.contents(shard)) as contents, suppress(InflateError):
-            for stop in range(_HEAD_BYTES, size + _HEAD_BYTES, _HEAD_BYTES):
-                for part in contents.inflate(min(stop, size)):
-                    if len(head := head + part[:_HEAD_BYTES]) >= _HEAD_BYTES:
-                        return head
-        return head
+    def _opens_array(self, shard: int) -> bool:
+        return opens_array(head_of(self.storage, shard, self.compressions[shard], _HEAD_BYTES))
 
-    def _is_small(self) -> bool:
-        records, stored, _ = self.heads
-        inflation = max(1, len(records.data) / max(stored.sum(), 1))
-        sizes = np.maximum(self.storage.sizes * inflation, ordering.JSON_LEAST_FILE_BYTES)
-        return bool(sizes.sum() <= self.storage.tuning.always_scan_bytes)
-
-    def _look_at_all(self, found: dict[str, list[Any]], columns: list[str] | None, declared: dict[str, Shape]) -> bool:
+    def _look_at_all(
+        self, small: SmallData, found: dict[str, list[Any]], columns: list[str] | None, declared: dict[str, Shape]
+    ) -> bool:
         """Adds to `found` the values that need another column or a wider one. False if the data proves large."""
         if columns is not None and all(name in declared for name in columns):
             return True
-        self.storage.keep(np.flatnonzero(self.storage.sizes))
         shapes, before = _shapes(found, columns, declared, True), None
-        while shapes != before:  # a wider type may not hold what the narrower one did, as floats and long integers
-            before, room = shapes, 4 * self.storage.tuning.always_scan_bytes
+        # A wider type may not hold what the narrower one did, as with floats and long integers.
+        while shapes != before and small.whole:
+            before = shapes
             parser = JsonParser(object_shape(shapes, columns is not None), self._in_arrays)
-            for records in self._all_records():
-                if (room := room - int((records.stops - records.starts).sum())) < 0:
-                    return False
+            for records in small:
                 left = _misfits(parser, records, np.arange(len(records.starts)))
                 while len(left):
                     more, left = by_key(_objects(parser, records.select(left[:_MISFITS]))), left[_MISFITS:]
@@ -181,13 +173,7 @@ class JsonlSource(LineSource):
                         shapes = widened
                         parser = JsonParser(object_shape(shapes, columns is not None), self._in_arrays)
                         left = _misfits(parser, records, left)
-        return True
-
-    def _all_records(self) -> Iterator[Records]:
-        """Damage is passed over here, and reported when it is read for an epoch."""
-        for shard in np.flatnonzero(self.storage.sizes).tolist():
-            with closing(self.scan(shard)) as scan, suppress(DataError):
-                yield from (found for found in scan if isinstance(found, Records))
+        return small.whole
 
     def _sampled_objects(self) -> list[dict[str, Any]]:
         records = self.first_records()

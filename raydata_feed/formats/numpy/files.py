@@ -16,6 +16,7 @@ from numpy.lib.format import descr_to_dtype
 from raydata_feed.columns.buffers import allocate
 from raydata_feed.formats.numbered import Damage
 from raydata_feed.storage.base import Bytes, Storage
+from raydata_feed.storage.compression import Compression, InflateError, Inflater
 from raydata_feed.storage.seekable import SeekableFile
 
 if TYPE_CHECKING:  # as in storage/compression.py
@@ -40,9 +41,14 @@ class Header(NamedTuple):
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
+    @property
+    def total_bytes(self) -> int:
+        """Of this header and its array."""
+        return self.size + math.prod(self.shape) * self.dtype.itemsize
+
     def check_size(self, size: int) -> None:
         """Raises Damage unless `size` bytes are this header and its array."""
-        expected, rows = self.size + math.prod(self.shape) * self.dtype.itemsize, self.shape[0] if self.shape else 1
+        expected, rows = self.total_bytes, self.shape[0] if self.shape else 1
         if size != expected:
             fix = "copy it again" if size < expected else "if several arrays were saved to it, give each its own file"
             raise Damage(f"it has {size:,} bytes, but an array of shape {self.shape} takes {expected:,}; {fix}", rows)
@@ -56,6 +62,7 @@ class Member(NamedTuple):
     size: int  # once inflated
     deflated: bool = False
     crc: int | None = None
+    compression: Compression = Compression.PLAIN  # of a `.npy` file as a whole
 
 
 class Contents:
@@ -65,6 +72,8 @@ class Contents:
         self._storage, self._shard, self._member = storage, shard, member
         self._inflater = zlib.decompressobj(-zlib.MAX_WBITS) if member.deflated else None
         self._next, self._held, self._crc = member.start, b"", 0
+        self._parts = Inflater(storage, shard, member.compression).parts() if member.compression else None
+        self._inflated = memoryview(b"")
         self.offset = 0
 
     def read(self, size: int) -> Bytes:
@@ -76,9 +85,24 @@ class Contents:
         self.offset += size
         if self.offset == self._member.size and self._member.crc not in (None, self._crc):
             raise Damage("an array fails its checksum, so its earlier rows may be wrong too; copy the file again")
+        if self.offset == self._member.size and self._parts and self._inflate(1):  # which checks the trailer too
+            raise Damage("more follows its array; if several arrays were saved to it, give each its own file")
         return out
 
-    def _part(self, most: int) -> bytes:
+    def _inflate(self, most: int) -> memoryview:
+        """The next bytes of a file that is compressed as a whole, or none at its end."""
+        try:
+            self._inflated = self._inflated or memoryview(next(filter(None, self._parts or ()), b""))
+        except InflateError as error:
+            raise Damage(f"{error}; copy the file again") from None
+        part, self._inflated = self._inflated[:most], self._inflated[most:]
+        return part
+
+    def _part(self, most: int) -> bytes | memoryview:
+        if self._parts:
+            if inflated := self._inflate(most):
+                return inflated
+            raise Damage("its array ends too soon; copy the file again")
         member = self._member
         if not self._held and self._next < member.stop:
             largest = _INFLATE_STEP // 4 if self._storage.local else _LARGEST_STEP

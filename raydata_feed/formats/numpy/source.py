@@ -20,9 +20,10 @@ from raydata_feed.formats.numbered import RECORD_LIMIT, Cursor, Damage, Numbered
 from raydata_feed.formats.numpy.columns import column_of, fields_of
 from raydata_feed.formats.numpy.files import NPY_MAGIC, ZIP_MAGIC, Contents, Header, Member, read_header, zip_members
 from raydata_feed.formats.records.framing import REST_IS_LOST
+from raydata_feed.formats.side_files import only_own, suffix_of
+from raydata_feed.formats.signatures import compression_of
 from raydata_feed.formats.source import Report
 from raydata_feed.storage.listing import Paths, entries, list_files
-from raydata_feed.storage.selection import first_bytes, select
 
 FORTRAN_LIMIT = 256 << 20  # of a compressed array in Fortran order, which has to be inflated whole
 _WHOLE = ""  # the name of a `.npy` file's one array
@@ -49,9 +50,9 @@ class NumpySource(NumberedSource):
     ):
         self._chosen = None if columns is None else column_names("columns", columns)
         listed = list_files(paths := entries(paths))
-        heads = dict(zip(listed.paths, first_bytes(listed, len(NPY_MAGIC)), strict=True))
-        wanted = [path.lower().endswith((".npy", ".npz")) or head == NPY_MAGIC for path, head in heads.items()]
-        super().__init__(select(listed, paths, wanted), on_error=on_error, key_column=key_column)
+        heads = dict(zip(listed.paths, listed.first_bytes(len(NPY_MAGIC)), strict=True))
+        own = [suffix_of(path) in ("npy", "npz") or head == NPY_MAGIC for path, head in heads.items()]
+        super().__init__(only_own(listed, paths, own), on_error=on_error, key_column=key_column)
         self._files = self.examine(lambda shard: self._arrays(shard, heads[self.storage.paths[shard]]))
 
         # Files are of one kind if their rows are laid out alike, and can then be read together.
@@ -120,10 +121,16 @@ class NumpySource(NumberedSource):
             members = {_WHOLE: Member(0, size, size)}
         elif head.startswith(ZIP_MAGIC):
             members = zip_members(self.storage, shard)
+        elif compression := compression_of(self.storage, shard):
+            member = Member(0, size, -1, compression=compression)
+            header = read_header(Contents(self.storage, shard, member).read)
+            arrays = {_WHOLE: _Array(header, member._replace(size=header.total_bytes))}
+            _check(path, arrays)
+            return arrays
         else:
             raise Damage(
-                "it does not start as a .npy or .npz file does; unpack it if it is compressed, "
-                "or use read_tokens or read_fixed_length if it holds bare values, as OLMo's token files do"
+                "it does not start as a .npy or .npz file does; "
+                "use read_tokens or read_fixed_length if it holds bare values, as OLMo's token files do"
             )
         arrays = {}
         for name, member in members.items():
@@ -149,7 +156,7 @@ class NumpySource(NumberedSource):
 
 
 class _Inflating:
-    """A cursor in a compressed `.npz` file, whose arrays are inflated side by side.
+    """A cursor in a compressed file, whose arrays are inflated side by side.
 
     It moves in steps of a fixed number of rows, so that what damage takes does not depend on where the calls are cut.
     """
@@ -201,7 +208,7 @@ def _row_layout(array: _Array) -> tuple[object, ...]:
 
 
 def _compressed(arrays: _Arrays) -> bool:
-    return any(array.member.deflated for array in arrays.values())
+    return any(array.member.deflated or array.member.compression for array in arrays.values())
 
 
 def _check(path: str, arrays: _Arrays) -> None:

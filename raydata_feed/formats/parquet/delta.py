@@ -72,6 +72,7 @@ def read_delta_log(root: str, store: Store | None, tuning: Tuning) -> DeltaTable
     paths = [unquote(path) for path in actions["path"].to_pylist()]
     if any(map(_ABSOLUTE.match, paths)):
         raise DataError(f"this Delta table has files in other folders, as a shallow clone does; {_EXPORT}", root)
+    paths = list(map(store.client.as_listed, paths)) if store else paths
     values = actions["partition"].to_pylist() if "partition" in actions.column_names else [None] * len(paths)
     files = {f"{root}/{path}": own or {} for path, own in zip(paths, values, strict=True)}
     return DeltaTable({field.name: normal_type(field.type) for field in schema}, files)

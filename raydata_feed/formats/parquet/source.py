@@ -16,11 +16,12 @@ import pyarrow as pa
 
 from raydata_feed import ordering
 from raydata_feed.checks import column_names
-from raydata_feed.columns.buffers import empty
+from raydata_feed.columns.buffers import empty, is_json
 from raydata_feed.columns.casts import settled
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import total_size
+from raydata_feed.columns.types import same_sizes
 from raydata_feed.errors import OR_SKIP, DataError
 from raydata_feed.formats.declarations import by_column
 from raydata_feed.formats.file_source import FileSource, OnError
@@ -33,7 +34,6 @@ from raydata_feed.storage.compression import spread
 from raydata_feed.storage.listing import Found, Paths
 from raydata_feed.storage.tuning import tuning_of
 
-_SMALL_FILES = 4096
 _COUNTED_FILES = 256  # on local storage; elsewhere, no more than give the schema
 
 
@@ -67,6 +67,8 @@ class ParquetSource(FileSource):
         self.set_columns(self._columns.schema)
         for shard in typed:
             self._choose(shard, self._footers[shard])
+        if not self._typed_as_version_1(chosen, fills, declared):
+            self.changed_since_version_1 = "its columns now have other types"
 
     def choose_files(self, found: list[Found]) -> list[Found]:
         return super().choose_files(self._tables.live_files(found))
@@ -163,7 +165,7 @@ class ParquetSource(FileSource):
     def _typed_files(self) -> list[int]:
         """The files whose columns make up the schema: all of small data, and otherwise those of the survey."""
         filled = np.flatnonzero(self.storage.sizes).tolist()
-        if len(filled) > _SMALL_FILES or self.storage.sizes.sum() > self.storage.tuning.always_scan_bytes:
+        if not self.storage.small:
             return self._surveyed
         self._footers.fetch(filled)
         sound = []
@@ -172,6 +174,18 @@ class ParquetSource(FileSource):
                 self._footers[shard]
                 sound.append(shard)
         return sound
+
+    def _typed_as_version_1(
+        self, chosen: Sequence[str] | None, fills: Mapping[str, object], declared: Mapping[str, object]
+    ) -> bool:
+        """Version 1 went by the surveyed files alone, and knew nothing of Delta's log, Ray Data's tensors or JSON."""
+        footers = [(self.storage.paths[shard], self._footers[shard]) for shard in self._surveyed]
+        try:
+            then = Columns(footers, Partitions(self.storage.paths, self.names, {}), chosen, fills, declared, {}).schema
+        except (ValueError, DataError):
+            return False
+        tensors = any(name in then.names for _, footer in footers for name in footer.from_ray)
+        return same_sizes(then, self._columns.schema) and not tensors and not any(map(is_json, then.types))
 
     def _head(self, shard: int, footer: Footer, files: int) -> tuple[list[Rows], int]:
         """This file's share of the sample, and about how many bytes were read for it."""

@@ -23,7 +23,7 @@ Blocks, streams, the sample and skipping are done here, by these rules.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,6 +69,16 @@ class Decoded(NamedTuple):
     errors: Sequence[tuple[int, str]] = ()  # a record's index, and the cause
     omitted: Ints | None = None  # the indices of records that are no rows
     ignored: Ints | None = None  # those of them that a user might take for rows, and that are therefore counted
+
+
+def decoded_without(
+    errors: Sequence[tuple[int, str]], records: Records, decode: Callable[[Records], Decoded]
+) -> Decoded:
+    """Decodes all records but those that are already known to be at fault."""
+    kept = np.delete(np.arange(len(records.starts)), [index for index, _ in errors])
+    rows, more, omitted, ignored = decode(records.select(kept))
+    omitted, ignored = (None if indices is None else kept[indices] for indices in (omitted, ignored))
+    return Decoded(rows, [*errors, *((int(kept[index]), cause) for index, cause in more)], omitted, ignored)
 
 
 class _Parsed(NamedTuple):

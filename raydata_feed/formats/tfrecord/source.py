@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.checks import boolean
+from raydata_feed.columns.types import same_sizes
 from raydata_feed.errors import OR_SKIP, Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.records.framing import Records, binary_column
+from raydata_feed.formats.records.small_data import SmallData
 from raydata_feed.formats.records.source import Decoded, RecordSource
-from raydata_feed.formats.records.survey import is_small, survey
+from raydata_feed.formats.source import Source
 from raydata_feed.formats.tfrecord.example import ExampleParser, RecordError
 from raydata_feed.formats.tfrecord.example_inference import Tally, lenient, tally_of
 from raydata_feed.formats.tfrecord.features import Feature
@@ -58,10 +60,22 @@ class TFRecordSource(RecordSource):
         super().__init__(paths, TFRecordFraming(), on_error=on_error, key_column=key_column, scan=scan)
         if not raw and not declared:
             self._tally = self._sample_tally()
-            self.parser = self._widened() if is_small(self) else self._tally.parser()
+            self.parser = sampled = self._tally.parser()
+            if small := SmallData.of(self):
+                self.parser = self._widened(sampled, small)
+            widened = self.parser is not sampled
+            if widened and (on_error == "skip" or not same_sizes(sampled.schema, self.parser.schema)):
+                self.changed_since_version_1 = "its features now fit all its records, and not only the first"
             self._lenient = lenient(self.parser)
             self._fixes: dict[str, str] = {}  # by cause
         self.set_columns(self.parser.schema if self.parser else _RAW)
+
+    def skipping_as_version_1(self) -> Source:
+        if self.on_error != "skip" or self.parser is None:
+            return self
+        source = copy.copy(self)
+        source._lenient = self.parser
+        return source
 
     def decode(self, records: Records) -> Decoded:
         starts, stops = records.starts + HEADER, records.stops - TRAILER
@@ -94,17 +108,17 @@ class TFRecordSource(RecordSource):
             self._fixes[error.cause] = error.cause + fix
         return error.cause + fix
 
-    def _widened(self) -> ExampleParser:
+    def _widened(self, parser: ExampleParser, small: SmallData) -> ExampleParser:
         """Tallies the records that the sample's features do not fit, until the features change no more."""
-        parser = self._tally.parser()
-        for records in survey(self):
+        for records in small:
             while misfits := parser.misfits(records.data, records.starts + HEADER, records.stops - TRAILER):
                 for index in misfits:
                     with suppress(RecordError):  # it is reported when it is read
                         self._tally.add(_payload(records, index))
-                before, parser = parser, self._tally.parser()
-                if (parser.features, parser.sequence_features) == (before.features, before.sequence_features):
+                wider = self._tally.parser()
+                if (wider.features, wider.sequence_features) == (parser.features, parser.sequence_features):
                     break
+                parser = wider
         return parser
 
     def _sample_tally(self) -> Tally:

@@ -17,10 +17,12 @@ from raydata_feed.errors import DataError, Option
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.numbered import Damage, NumberedSource
 from raydata_feed.formats.numpy.files import NPY_MAGIC, Contents, Member, read_header
+from raydata_feed.formats.side_files import has_telling_name, only_own
 from raydata_feed.storage.base import Storage
 from raydata_feed.storage.listing import NoFilesError, Path, Paths, entries, list_files
 from raydata_feed.storage.remote.address import Address
-from raydata_feed.storage.selection import Selection, first_bytes, select
+from raydata_feed.storage.remote.requests import REFUSED
+from raydata_feed.storage.selection import Selection
 from raydata_feed.storage.tuning import TunedPaths, tuning_of
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -34,7 +36,6 @@ _COMPRESSED = re.compile(
 )
 _TOKEN_NAME = re.compile(r".*\.(bin|npy)([-_.]\d+)?(\.(gz|zst|xz|bz2))?", re.IGNORECASE)
 _CACHE_NAME = re.compile(r"(doc|document|dataset|sample|shuffle)_(idx|index)\.npy$")  # as Megatron writes them
-_SIDE_NAME = re.compile(r".*(\.(md|txt|json|jsonl|ya?ml|py|pkl|csv|csv\.gz|log|index|metadata)|/README|/LICENSE)")
 _HEAD_BYTES = 64
 
 
@@ -68,12 +69,13 @@ class TokenSource(NumberedSource):
         given, paths = _token_dtype(dtype), with_partners(paths)
         listed = list_files(paths)
         indexes = {path: shard for shard, path in enumerate(listed.paths) if path.endswith(".idx")}
-        found = select(listed, paths, _wanted(listed))
-        storage = Selection(found, [shard for shard, path in enumerate(found.paths) if path not in indexes])
+        rest = [shard for shard, path in enumerate(listed.paths) if path not in indexes]
+        data = Selection(listed, [shard for shard in rest if not _CACHE_NAME.search(listed.paths[shard])] or rest)
+        storage = only_own(data, paths, _own(data))
         for path in sorted(set(indexes) - {_index_path(path) for path in storage.paths})[:1]:
             raise DataError("the .bin file that this index describes is missing; copy it again", path)
         super().__init__(storage, on_error=on_error, key_column=key_column)
-        self.indexes, heads = listed, first_bytes(storage, _HEAD_BYTES)
+        self.indexes, heads = listed, storage.first_bytes(_HEAD_BYTES)
 
         def layout_of(shard: int) -> TokenFile:
             index = indexes.get(_index_path(storage.paths[shard]))
@@ -112,19 +114,26 @@ def _index_path(path: str) -> str:
     return path.removesuffix(".bin") + ".idx" if path.endswith(".bin") else ""
 
 
-def _wanted(storage: Storage) -> list[bool]:
+def _own(storage: Storage) -> list[bool]:
     """Bare tokens have no signature, so they are told from what lies beside them by name."""
-    named = [bool(_TOKEN_NAME.fullmatch(path)) and not _CACHE_NAME.search(path) for path in storage.paths]
-    return named if any(named) else [not _SIDE_NAME.fullmatch(path) for path in storage.paths]
+    named = [bool(_TOKEN_NAME.fullmatch(path)) for path in storage.paths]
+    return (
+        named if any(named) else [not (has_telling_name(path) or path.endswith(".metadata")) for path in storage.paths]
+    )
 
 
 def with_partners(paths: Paths) -> Paths:
     """Megatron's data is named by its `.bin`, its `.idx` or the prefix that they share, and both files are needed."""
 
     def exists(entry: Path | Address) -> bool:
-        with suppress(NoFilesError):
-            return bool(list_files([entry]))
-        return False
+        try:
+            return bool(list_files(TunedPaths([entry], tuning_of(paths))))
+        except NoFilesError:
+            return False
+        except DataError as error:
+            if error.cause.startswith(REFUSED):  # as a store that may not be listed answers for a missing file
+                return False
+            raise
 
     found: list[Path | Address] = []
     for entry in entries(paths):

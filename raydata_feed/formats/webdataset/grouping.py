@@ -19,6 +19,7 @@ import numpy as np
 
 from raydata_feed.errors import Option
 from raydata_feed.formats.records.framing import Records, binary_column
+from raydata_feed.formats.records.small_data import SmallData
 from raydata_feed.formats.records.source import RecordSource
 from raydata_feed.formats.side_files import ABOUT_NAME
 from raydata_feed.formats.webdataset.tar import Members
@@ -27,7 +28,6 @@ from raydata_feed.storage.base import Ints
 _SIDE_MEMBER = rf"(?is)^(.*/)?({ABOUT_NAME}|thumbs\.db|desktop\.ini|@eaDir/.*)$"
 _SORT = "the members of a sample must lie side by side; pack the files again with `tar --sort=name`"
 _MOST_KEYS = 500_000  # that a search remembers
-_SMALL_RATIO = 4  # small data may inflate to so many times its limit before the search ends
 
 
 class _Sample(NamedTuple):
@@ -50,14 +50,21 @@ def sample_members(records: Records) -> tuple[Members, Ints]:
     return (members.without(side) if len(side) else members), members.records[side]
 
 
-def check_grouping(source: RecordSource, first: Records, wanted: Sequence[str] | None) -> None:
+class Look(NamedTuple):
+    """What the samples that were looked at have."""
+
+    extensions: set[str]
+    side_files: list[int]  # the records that hold nothing else, by their files
+
+
+def check_grouping(source: RecordSource, first: Records, wanted: Sequence[str] | None) -> Look:
     """Raises if samples are in parts. `first` has the first records of a few files, and `wanted` the chosen columns."""
-    samples = list(_samples(first))
+    look = Look(set(), [])
+    samples = list(_samples([first], look))
     _refuse_repeated_keys(source, samples)
     _refuse_parts_in_other_files(source, samples)
-    sizes, small = source.storage.sizes, source.storage.tuning.always_scan_bytes
-    if sizes.sum() <= small:
-        _refuse_repeated_keys(source, _scan(source, np.flatnonzero(sizes).tolist(), _SMALL_RATIO * small))
+    if small := SmallData.of(source):
+        _refuse_repeated_keys(source, _samples(small, look))
 
     counts = Counter(extension for sample in samples for extension in sample.extensions)
     usual = [name for name, count in counts.items() if count >= counts.total() / 5]
@@ -66,39 +73,37 @@ def check_grouping(source: RecordSource, first: Records, wanted: Sequence[str] |
         cause = f"the members {usual} hardly ever share a sample, but {_SORT}. If that is meant, pass "
         raise source.error(samples[0].shard, 0, cause + Option("columns"))
     unseen = set(wanted or ()) - set(counts)
-    if samples and sizes.sum() > small and alone:
+    if samples and not small and alone:
         search_file(source, samples[0].shard)
-    elif samples and sizes.sum() > small and unseen:
-        _refuse_repeated_keys(source, _until_in_company(_scan(source, [samples[0].shard], None), unseen))
+    elif samples and not small and unseen:
+        _refuse_repeated_keys(source, _until_in_company(_scan(source, samples[0].shard), unseen))
+    return look
 
 
 def search_file(source: RecordSource, shard: int) -> None:
     """Raises if this file's samples are in parts."""
-    _refuse_repeated_keys(source, _scan(source, [shard], None))
+    _refuse_repeated_keys(source, _scan(source, shard))
 
 
-def _samples(records: Records) -> Iterator[_Sample]:
-    members, _ = sample_members(records)
-    names, codes = members.extensions()
-    keys = binary_column(members.names, members.name_starts, members.key_stops).to_pylist()
-    shards, offsets, problems = records.shards.tolist(), records.offsets.tolist(), members.problems.tolist()
-    rows = zip(members.records.tolist(), keys, codes.tolist(), strict=True)
-    for (record, key), own in groupby(rows, itemgetter(0, 1)):
-        if not problems[record]:
-            yield _Sample(shards[record], offsets[record], key, frozenset(names[code] for _, _, code in own))
+def _samples(steps: Iterable[Records], look: Look) -> Iterator[_Sample]:
+    for records in steps:
+        members, side_files = sample_members(records)
+        look.side_files.extend(np.unique(records.shards[side_files]).tolist())
+        names, codes = members.extensions()
+        keys = binary_column(members.names, members.name_starts, members.key_stops).to_pylist()
+        shards, offsets, problems = records.shards.tolist(), records.offsets.tolist(), members.problems.tolist()
+        rows = zip(members.records.tolist(), keys, codes.tolist(), strict=True)
+        for (record, key), own in groupby(rows, itemgetter(0, 1)):
+            if not problems[record]:
+                look.extensions.update(extensions := frozenset(names[code] for _, _, code in own))
+                yield _Sample(shards[record], offsets[record], key, extensions)
 
 
-def _scan(source: RecordSource, shards: Sequence[int], most_bytes: int | None) -> Iterator[_Sample]:
+def _scan(source: RecordSource, shard: int) -> Iterator[_Sample]:
     """Damage is passed over here, and reported when it is read."""
-    size = 0
-    for shard in shards:
-        with closing(source.scan(shard)) as scan:
-            for found in scan:
-                if isinstance(found, Records):
-                    yield from _samples(found.select(~found.damaged))
-                    size += int((found.stops - found.starts).sum())
-                    if most_bytes is not None and size > most_bytes:
-                        return
+    with closing(source.scan(shard)) as scan:
+        steps = (found.select(~found.damaged) for found in scan if isinstance(found, Records))
+        yield from _samples(steps, Look(set(), []))
 
 
 def _until_in_company(samples: Iterable[_Sample], extensions: set[str]) -> Iterator[_Sample]:

@@ -25,6 +25,7 @@ from raydata_feed.storage.base import Bytes, Ints
 from raydata_feed.storage.listing import Paths
 
 _HELD_SAMPLE_BYTES = 128 << 10  # with larger samples, too much would be downloaded only to be passed over
+_LATE_EXTENSIONS = 64  # with more, the keys hold dots, and each sample would add a column
 _HEADER_BYTES = 8 << 10
 
 
@@ -50,14 +51,20 @@ class WebDatasetSource(RecordSource):
         self._gaps = Gaps()
         records = self.first_records()
         seen, _ = sample_members(records)[0].extensions()
-        check_grouping(self, records, None if chosen is None else [name.lower() for name in chosen if name != KEY])
+        look = check_grouping(
+            self, records, None if chosen is None else [name.lower() for name in chosen if name != KEY]
+        )
+        self._first_extensions, self._searched = set(seen), False
+        if len(late := sorted(look.extensions.difference(seen))) <= _LATE_EXTENSIONS:
+            seen = [*seen, *late]
+        if look.side_files:
+            self.changed_since_version_1 = f"the side files in {self.names[look.side_files[0]]!r} are now no rows"
         self._all, self._columns = chosen is None, chosen or [KEY, *sorted(set(seen) - {KEY})]
         wanted = [name.lower() for name in self._columns if name != KEY]
         if len(set(wanted)) < len(wanted):
             raise ValueError(f"columns is {chosen}, but letter case does not tell extensions apart; name each once")
         if seen and wanted and not set(wanted) & set(seen):
             raise ValueError(f"columns is {chosen}, but the first samples have {sorted(seen)}; name extensions so")
-        self._first_extensions, self._searched = set(seen), False
         self._sample_bytes = int((records.stops - records.starts).sum()) // max(len(records.starts), 1)
         self._holds_tars = framing.misleads(records)
         self._values = Values(self._columns, raw)

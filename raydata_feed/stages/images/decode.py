@@ -117,6 +117,8 @@ class DecodeImage(ColumnStage):
                 if (name := self.column) is not None:
                     image = opened(data[name][index])
                     pixels = render(image, self.cropping, draws, self.channels, out)
+                    if self.on_error == "skip" and not (context.rules.reads_more or image.read_by_version_1):
+                        raise BadImage("the release that began this run skipped such an image; a new run decodes it")
                 if (name := self.mask) is not None:
                     mask = opened(data[name][index])
                     if self.column is not None:

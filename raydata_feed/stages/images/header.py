@@ -25,6 +25,7 @@ class Encoded(ABC):
     height: int
     width: int
     orientation: int = 1  # EXIF's, from 1 to 8
+    read_by_version_1 = False  # known once it is decoded
 
     @abstractmethod
     def decode(self, shrink: float) -> Pixels:

@@ -69,6 +69,7 @@ class Jpeg(Encoded):
                 raise BadImage(f"the JPEG is damaged or cut short ({error})") from None
             pixels = self._decode_leniently(proved_whole(self._data), factor)
         else:
+            self.read_by_version_1 = True
             # Looking at every 64th byte is enough to find a lost sector, and costs next to nothing.
             data = self._data
             has_zeros = data[-4:] == ZEROS_AT_END or b"\0\0\0" in data[self._coded_start :: 64].tobytes()

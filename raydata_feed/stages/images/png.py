@@ -28,6 +28,8 @@ _USED = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT")
 
 
 class Png(Encoded):
+    read_by_version_1 = True
+
     def __init__(self, data: memoryview):
         self._chunks = _chunks(data)
         if len(header := self._chunks.get(b"IHDR", b"")) != _HEADER.size:

@@ -36,6 +36,10 @@ class Client(ABC):
     def path_of(self, address: Address) -> str:
         return address.path
 
+    def as_listed(self, name: str) -> str:
+        """How its listings spell a file's own name."""
+        return name
+
     @abstractmethod
     def info(self, path: str) -> FileInfo | None:
         """Of the file or folder at a path, if there is one."""

@@ -27,6 +27,9 @@ class WebClient(Client):
         basic = b64encode(f"{user}:{password}".encode()).decode()
         self._headers = {"Authorization": f"Basic {basic}"} if address.user else {}
 
+    def as_listed(self, name: str) -> str:
+        return name.translate(_KEPT_ESCAPED)
+
     def info(self, path: str) -> FileInfo | None:
         for url in (self._url(path), self._url(path + "/")):  # not every server redirects from one to the other
             with suppress(FileNotFoundError):
@@ -42,7 +45,7 @@ class WebClient(Client):
             page, base = response.content.decode(errors="replace"), urljoin(response.url, ".")
         links = (urljoin(base, html.unescape(link)) for _, link in _LINK.findall(page))
         below = (re.split("[?#]", link.removeprefix(base))[0].rstrip("/") for link in links if link.startswith(base))
-        names = {unquote(name).translate(_KEPT_ESCAPED) for name in below if name and "/" not in name}
+        names = {self.as_listed(unquote(name)) for name in below if name and "/" not in name}
         infos = side_by_side(self._linked, [f"{folder}/{name}" for name in sorted(names)])
         inner = [info.path for info in infos if recursive and not info.is_file]
         return infos + [info for path in inner for info in self.listing(path, recursive)]
