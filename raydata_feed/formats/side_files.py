@@ -19,6 +19,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from raydata_feed.errors import DataError
 from raydata_feed.formats.signatures import HEAD_BYTES, signature_of
 from raydata_feed.storage.base import Storage
@@ -41,8 +43,8 @@ _SIDE_NAME = re.compile(
 )
 _INFO_NAME = re.compile(
     r"(.*[-_.])?(info|meta|metadata|index|manifest|stats|statistics|schema|config)\.(json|txt)"
-    r"|_?(info|meta|metadata|index|manifest|stats|schema|state|features|sizes|files|filelist|notes|description)"
-    r"(\.(jsonl?|txt|csv|tsv))?",
+    r"|_?(info|meta|metadata|index|manifest|stats|schema|state|features|sizes|files|filelist|notes|description"
+    r"|makefile|dockerfile|requirements|todo|vocab|tokenizer)(\.(jsonl?|txt|csv|tsv|md|ya?ml))?",
     re.IGNORECASE | re.DOTALL,
 )
 _COMPRESSED = re.compile(r"\.(?:gz|gzip|zlib|zz|z|zstd?|bz2|xz)$")
@@ -180,10 +182,18 @@ def _info_files(names: dict[str, _Name]) -> set[str]:
 def _other_kinds(found: Found, names: dict[str, _Name], kind: str) -> set[str]:
     suffixes = _OTHER_SUFFIXES.get(kind, frozenset())
     if kind == "read_text":
-        texts = [name for name in names.values() if name.suffix not in suffixes and not _INFO_NAME.fullmatch(name.base)]
-        if 2 * sum(name.suffix == "txt" for name in texts) >= len(texts):
+        texts = {
+            path: name
+            for path, name in names.items()
+            if name.suffix not in suffixes and not _INFO_NAME.fullmatch(name.base)
+        }
+        plain = np.array([name.suffix == "txt" for name in texts.values()], np.bool_)
+        sizes = np.array([found.files[path].size for path in texts])
+        if 2 * plain.sum() >= len(plain) or 2 * sizes[plain].sum() > sizes.sum():
             suffixes |= _SCRIPTS  # beside a corpus of .txt files, and not in one of source code
     others = {path: name for path, name in names.items() if name.suffix in suffixes}
+    if kind == "read_parquet":  # whose writers begin the names of all their markers so
+        others |= {path: name for path, name in names.items() if name.base.startswith("_") and not name.suffix}
     if len(others) in (0, len(names)):
         return set()
     stems = {name.stem for path, name in names.items() if path not in others}

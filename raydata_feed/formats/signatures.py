@@ -79,7 +79,7 @@ _SIGNATURES = (
     Signature("the index of Megatron's tokens", rb"MMIDIDX\0\0", "read it with read_tokens", ("read_tokens",)),
     Signature(
         "a token file of llm.c",
-        rb"(?:\x88\xd8\x34\1[\1\2]|\xa1\xd9\x34\1\7)\0\0\0",
+        rb"(?:\x88\xd8\x34\x01[\1\2]|\xa1\xd9\x34\x01\x07)\0\0\0",
         "read it with read_tokens",
         ("read_tokens",),
     ),

@@ -96,8 +96,8 @@ class Storage(ABC):
     def confirm(self, shard: int) -> None:  # noqa: B027
         """Raises if the file has changed. It is for a store that cannot tell at every read."""
 
-    def revisions(self) -> tuple[Revision, ...]:
-        """One for each repository that the files are in."""
+    def revisions(self, shards: Ints | None = None) -> tuple[Revision, ...]:
+        """One for each repository that these files, or all, are in."""
         return ()
 
 

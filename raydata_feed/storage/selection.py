@@ -34,5 +34,5 @@ class Selection(Storage):
     def confirm(self, shard: int) -> None:
         self._storage.confirm(int(self._shards[shard]))
 
-    def revisions(self) -> tuple[Revision, ...]:
-        return self._storage.revisions()
+    def revisions(self, shards: Ints | None = None) -> tuple[Revision, ...]:
+        return self._storage.revisions(self._shards if shards is None else self._shards[shards])

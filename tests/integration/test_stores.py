@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import random
+import struct
 import traceback
 from base64 import b64encode
 from itertools import product
@@ -118,6 +119,52 @@ def check_an_epoch(upload, folder, format, rows, buffer_bytes, **tuning):
 
 def test_an_epoch_has_the_order_of_the_disk_and_downloads_the_data_once(upload, tmp_path):
     check_an_epoch(upload, tmp_path, "jsonl", 500, None)
+
+
+def test_small_compressed_data_is_downloaded_once_though_it_is_looked_at_whole(web):
+    rng = random.Random(0)
+    text = "id,text\n" + "".join(f"{id},x{rng.randbytes(200).hex()}\n" for id in range(10_000))
+    web.files = {"a.csv.zst": pa.compress(text.encode(), "zstd", asbytes=True)}
+    data = rf.read_csv(tuned(f"{web.url}/a.csv.zst", kept_bytes=1 << 20))
+    assert order(data) == list(range(10_000))
+    assert sum(web.sent) < 1.3 * len(web.files["a.csv.zst"])
+
+
+def test_bare_tokens_are_read_from_a_server_that_refuses_what_it_lacks(web):
+    web.files, web.refuse = {"train.bin": bytes(range(8))}, lambda: 403 * (web.requests[-1][0] != "/train.bin")
+    rows = rf.read_tokens(f"{web.url}/train.bin", 4, dtype="uint8")
+    assert [row["tokens"].tolist() for row in rows] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_delta_table_with_escaped_partitions_is_read_from_a_web_server(web, tmp_path):
+    rows = [{"id": 1, "city": "New York"}, {"id": 2, "city": "a/b?"}]
+    pytest.importorskip("deltalake").write_deltalake(tmp_path, pa.Table.from_pylist(rows), partition_by=["city"])
+    web.files = {f"t/{file.relative_to(tmp_path)}": file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    assert list(rf.read_parquet(f"{web.url}/t")) == rows
+
+
+def test_token_checkpoints_are_bound_to_the_files_that_are_read_and_their_index(hub):
+    def index(*lengths):
+        starts = [sum(lengths[:place]) for place in range(2)]
+        return struct.pack("<9sQBQQ2i2q3q", b"MMIDIDX", 1, 1, 2, 3, *lengths, *starts, 0, 1, 2)
+
+    def read():
+        return rf.read_tokens(REPOSITORY).batch(1)
+
+    files = {"a.bin": bytes(range(4)), "a.idx": index(1, 3), "README.md": b"old"}
+    hub.commit(files)
+    with rf.Feed(read()) as feed, feed.loader() as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    hub.commit(files | {"README.md": b"new"})
+    with rf.Feed(read()) as feed, feed.loader() as loader:
+        loader.load_state_dict(state)
+        assert next(iter(loader))["tokens"][0].tolist() == [1, 2, 3]
+    hub.commit(files | {"a.idx": index(2, 2)})
+    with rf.Feed(read()) as feed, feed.loader() as loader, pytest.raises(ValueError, match="reads other files"):
+        loader.load_state_dict(state)
+    with rf.Feed(read(), resume=state) as feed, feed.loader() as loader:
+        assert next(iter(loader))["tokens"][0].tolist() == [1, 2, 3]
 
 
 @pytest.mark.slow

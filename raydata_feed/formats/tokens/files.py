@@ -75,6 +75,8 @@ class TokenSource(NumberedSource):
         for path in sorted(set(indexes) - {_index_path(path) for path in storage.paths})[:1]:
             raise DataError("the .bin file that this index describes is missing; copy it again", path)
         super().__init__(storage, on_error=on_error, key_column=key_column)
+        read = {*storage.paths, *indexes}
+        self.revisions = listed.revisions(np.flatnonzero([path in read for path in listed.paths]))
         self.indexes, heads = listed, storage.first_bytes(_HEAD_BYTES)
 
         def layout_of(shard: int) -> TokenFile:

@@ -8,16 +8,16 @@ file in which it meets a sample that has no extension of the first samples.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
-from operator import itemgetter
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from raydata_feed.errors import Option
+from raydata_feed.errors import DataError, Option
 from raydata_feed.formats.records.framing import Records, binary_column
 from raydata_feed.formats.records.small_data import SmallData
 from raydata_feed.formats.records.source import RecordSource
@@ -25,7 +25,8 @@ from raydata_feed.formats.side_files import ABOUT_NAME
 from raydata_feed.formats.webdataset.tar import Members
 from raydata_feed.storage.base import Ints
 
-_SIDE_MEMBER = rf"(?is)^(.*/)?({ABOUT_NAME}|thumbs\.db|desktop\.ini|@eaDir/.*)$"
+_INFO_MEMBER = r"(info|meta|metadata|manifest|stats)\.json"
+_SIDE_MEMBER = rf"(?is)^(\./)?{_INFO_MEMBER}$|^(.*/)?({ABOUT_NAME}|thumbs\.db|desktop\.ini|@eaDir/.*)$"
 _SORT = "the members of a sample must lie side by side; pack the files again with `tar --sort=name`"
 _MOST_KEYS = 500_000  # that a search remembers
 
@@ -64,7 +65,9 @@ def check_grouping(source: RecordSource, first: Records, wanted: Sequence[str] |
     _refuse_repeated_keys(source, samples)
     _refuse_parts_in_other_files(source, samples)
     if small := SmallData.of(source):
-        _refuse_repeated_keys(source, _samples(small, look))
+        _refuse_repeated_keys(source, _joined_up(source, _samples(small, look)))
+    else:
+        _search_before_partial_start(source, samples)
 
     counts = Counter(extension for sample in samples for extension in sample.extensions)
     usual = [name for name, count in counts.items() if count >= counts.total() / 5]
@@ -136,6 +139,34 @@ def _refuse_repeated_keys(source: RecordSource, samples: Iterable[_Sample]) -> N
         raise source.error(first.shard, first.offset, cause)
 
 
+def _joined_up(source: RecordSource, samples: Iterable[_Sample]) -> Iterator[_Sample]:
+    """Raises for a sample that goes on in the next file, as where shards were cut by a count of members."""
+    last = None
+    for sample in samples:
+        if (
+            last
+            and last.shard != sample.shard
+            and last.key == sample.key
+            and last.extensions.isdisjoint(sample.extensions)
+        ):
+            raise _in_two_files(source, sample, last.shard)
+        yield (last := sample)
+
+
+def _search_before_partial_start(source: RecordSource, samples: Sequence[_Sample]) -> None:
+    """If a file's first sample lacks a member that all its next ones have, looks at the end of the file before it."""
+    for shard, own in groupby(samples, attrgetter("shard")):
+        first, *rest = own
+        if shard and rest and all(first.extensions < sample.extensions for sample in rest):
+            deque(_joined_up(source, chain(_scan(source, shard - 1), [first])), 0)
+            return
+
+
+def _in_two_files(source: RecordSource, sample: _Sample, home: int) -> DataError:
+    key, other = sample.key.decode(errors="replace"), source.names[home]
+    return source.error(sample.shard, sample.offset, f"the key {key!r} has other members in {other!r}, but {_SORT}")
+
+
 def _refuse_parts_in_other_files(source: RecordSource, samples: Sequence[_Sample]) -> None:
     """As with images.tar and labels.tar: two files that share keys, but no extension."""
     extensions: dict[int, set[str]] = {}
@@ -145,7 +176,4 @@ def _refuse_parts_in_other_files(source: RecordSource, samples: Sequence[_Sample
     for sample in samples:
         home = homes.setdefault(sample.key, sample.shard)
         if extensions[home].isdisjoint(extensions[sample.shard]):
-            key, other = sample.key.decode(errors="replace"), source.names[home]
-            raise source.error(
-                sample.shard, sample.offset, f"the key {key!r} has other members in {other!r}, but {_SORT}"
-            )
+            raise _in_two_files(source, sample, home)

@@ -117,10 +117,10 @@ class RemoteStorage(Storage):
     def open(self, shard: int) -> OpenFile:
         return _ReadAhead(self, shard)
 
-    def revisions(self) -> tuple[Revision, ...]:
+    def revisions(self, shards: Ints | None = None) -> tuple[Revision, ...]:
         paths = defaultdict(list)
-        for shard, store in enumerate(self._stores):
-            paths[store].append(self._path(shard))
+        for shard in range(len(self.paths)) if shards is None else shards.tolist():
+            paths[self._stores[shard]].append(self._path(shard))
         return tuple(filter(None, (store.client.revision(own) for store, own in paths.items())))
 
     def held_from(self, shard: int, start: int) -> Bytes | None:
