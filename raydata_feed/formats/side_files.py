@@ -19,8 +19,6 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from raydata_feed.errors import DataError
 from raydata_feed.formats.signatures import HEAD_BYTES, signature_of
 from raydata_feed.storage.base import Storage
@@ -44,9 +42,10 @@ _SIDE_NAME = re.compile(
 _INFO_NAME = re.compile(
     r"(.*[-_.])?(info|meta|metadata|index|manifest|stats|statistics|schema|config)\.(json|txt)"
     r"|_?(info|meta|metadata|index|manifest|stats|schema|state|features|sizes|files|filelist|notes|description"
-    r"|makefile|dockerfile|requirements|todo|vocab|tokenizer)(\.(jsonl?|txt|csv|tsv|md|ya?ml))?",
+    r"|todo|vocab|tokenizer)(\.(jsonl?|txt|csv|tsv|md|ya?ml))?",
     re.IGNORECASE | re.DOTALL,
 )
+_SCRIPT_NAMES = ("Makefile", "Dockerfile", "requirements.txt")
 _COMPRESSED = re.compile(r"\.(?:gz|gzip|zlib|zz|z|zstd?|bz2|xz)$")
 _SUFFIX = re.compile(r"\.([a-z][a-z0-9]*|7z)(?:[-_.]\d+(?:-of-\d+)?)?$")
 _DIGITS = re.compile(r"\d+")
@@ -181,17 +180,9 @@ def _info_files(names: dict[str, _Name]) -> set[str]:
 
 def _other_kinds(found: Found, names: dict[str, _Name], kind: str) -> set[str]:
     suffixes = _OTHER_SUFFIXES.get(kind, frozenset())
-    if kind == "read_text":
-        texts = {
-            path: name
-            for path, name in names.items()
-            if name.suffix not in suffixes and not _INFO_NAME.fullmatch(name.base)
-        }
-        plain = np.array([name.suffix == "txt" for name in texts.values()], np.bool_)
-        sizes = np.array([found.files[path].size for path in texts])
-        if 2 * plain.sum() >= len(plain) or 2 * sizes[plain].sum() > sizes.sum():
-            suffixes |= _SCRIPTS  # beside a corpus of .txt files, and not in one of source code
     others = {path: name for path, name in names.items() if name.suffix in suffixes}
+    if kind == "read_text" and _mostly_txt(found, {path: name for path, name in names.items() if path not in others}):
+        others |= {path: name for path, name in names.items() if name.suffix in _SCRIPTS or name.base in _SCRIPT_NAMES}
     if kind == "read_parquet":  # whose writers begin the names of all their markers so
         others |= {path: name for path, name in names.items() if name.base.startswith("_") and not name.suffix}
     if len(others) in (0, len(names)):
@@ -206,6 +197,15 @@ def _other_kinds(found: Found, names: dict[str, _Name], kind: str) -> set[str]:
 
     side = {path for path, name in others.items() if not may_be_shard(name)}
     return side - _of_own_format(found, side, kind)
+
+
+def _mostly_txt(found: Found, names: dict[str, _Name]) -> bool:
+    """Whether these files are a corpus of .txt files, and not one of source code."""
+    sizes = {path: found.files[path].size for path, name in names.items() if not _INFO_NAME.fullmatch(name.base)}
+    plain = [
+        size for path, size in sizes.items() if names[path].suffix == "txt" and names[path].base not in _SCRIPT_NAMES
+    ]
+    return 2 * len(plain) >= len(sizes) or sum(plain) > 0.9 * sum(sizes.values())
 
 
 def _of_own_format(found: Found, paths: Collection[str], kind: str) -> set[str]:

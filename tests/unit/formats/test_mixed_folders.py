@@ -116,8 +116,9 @@ def test_side_files_are_no_tokens(folder, caplog):
 
 
 def test_the_files_of_a_project_are_no_text(folder):
-    sides = dict.fromkeys(["Makefile", "NOTES.md", "get.sh", "a.py", "b.py", "meta.yaml", "vocab.json"], b"x")
-    assert list(rf.read_text(folder({"train.txt": b"the one line\n", **sides}))) == [{"text": "the one line"}]
+    names = ["Makefile", "NOTES.md", "get.sh", "a.py", "b.py", "meta.yaml", "vocab.json", "requirements.txt"]
+    path = folder({"train.txt": b"line\n" * 20, **dict.fromkeys(names, b"x")})
+    assert list(rf.read_text(path)) == [{"text": "line"}] * 20
 
 
 def test_an_unknown_marker_does_not_break_a_parquet_folder(folder):
