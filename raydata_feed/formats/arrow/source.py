@@ -7,7 +7,7 @@ whole, and every batch belongs to the block or stream in which its first row lie
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 
@@ -17,7 +17,7 @@ import pyarrow as pa
 from raydata_feed import ordering
 from raydata_feed.checks import column_names
 from raydata_feed.columns.buffers import allocate, running_total
-from raydata_feed.columns.casts import normal_type
+from raydata_feed.columns.casts import Misfit, normal_type
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows
 from raydata_feed.errors import DataError
@@ -26,6 +26,7 @@ from raydata_feed.formats.arrow.messages import Messages, find_messages
 from raydata_feed.formats.arrow.slices import Slicer, extent
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.numbered import Cursor, Damage, NumberedSource, Runs
+from raydata_feed.formats.ray_tensors import column_types, reshaped
 from raydata_feed.formats.source import Block, Report
 from raydata_feed.storage.listing import Paths
 
@@ -97,6 +98,15 @@ class ArrowSource(NumberedSource):
     def read_runs(self, runs: Runs) -> Rows:
         return join([self._sliced(alike) for alike in runs.split(self._kinds)])
 
+    def numbered(self, columns: Mapping[str, pa.Array], runs: Runs) -> Rows:
+        shard = int(runs.shards[0])
+        types, from_ray = _types(self.files[shard].schema)
+        try:
+            tensors = {name: reshaped(columns[name], types[name]) for name in from_ray if name in columns}
+        except Misfit as misfit:
+            raise DataError(f"{misfit}; write the file again", self.storage.paths[shard]) from None
+        return super().numbered({**columns, **tensors}, runs)
+
     def decode(self, shard: int, batch: int) -> Rows:
         """The chosen columns of a whole batch, as they are stored. Raises Damage."""
         file = self.files[shard]
@@ -154,11 +164,14 @@ class ArrowSource(NumberedSource):
         fields = [
             field for field in stored if (field.name in chosen if chosen else not _PANDAS_INDEX.fullmatch(field.name))
         ]
+        types, from_ray = _types(self.files[shard].schema)
         for field in fields:
+            if refusal := from_ray.get(field.name):
+                raise DataError(f"column {field.name!r} {refusal}", self.storage.paths[shard])
             if stored.get_field_index(field.name) < 0:
                 cause = f"several columns are named {field.name!r}; rename them, or choose other columns"
                 raise DataError(cause, self.storage.paths[shard])
-        return pa.schema([(field.name, normal_type(field.type)) for field in fields])
+        return pa.schema([(field.name, types[field.name]) for field in fields])
 
 
 class _WholeBatches:
@@ -202,6 +215,11 @@ def _schema(message: bytes) -> pa.Schema:
         schema = pa.ipc.read_schema(pa.py_buffer(message))
         normal_type(pa.struct(schema))  # a name that is not UTF-8 would raise at some later use
         return schema
+
+
+@lru_cache(16)
+def _types(message: bytes) -> tuple[dict[str, pa.DataType], dict[str, str | None]]:
+    return column_types(_schema(message))
 
 
 @contextmanager

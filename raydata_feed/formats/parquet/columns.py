@@ -20,8 +20,8 @@ from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError, Option, Placeholder
 from raydata_feed.formats.declarations import with_default
 from raydata_feed.formats.parquet.file import Footer
-from raydata_feed.formats.parquet.ray_tensors import reshaped
 from raydata_feed.formats.parquet.type_names import parse_type, spell_type
+from raydata_feed.formats.ray_tensors import reshaped
 
 _PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -16,7 +16,7 @@ import pyarrow as pa
 from raydata_feed import _native
 from raydata_feed.columns.buffers import allocate, running_total
 from raydata_feed.errors import DataError
-from raydata_feed.formats.parquet.ray_tensors import column_types
+from raydata_feed.formats.ray_tensors import column_types
 from raydata_feed.formats.signatures import HEAD_BYTES, signature_of
 from raydata_feed.storage.base import Bytes, Ints, Storage
 from raydata_feed.storage.remote.requests import side_by_side

@@ -109,6 +109,16 @@ def test_a_shard_in_another_form_is_never_passed_over(folder, read, files, cause
         read(folder(files))
 
 
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_tensors_of_ray_data_keep_their_shape_in_arrow_files(tmp_path, compression):
+    marks = {"ARROW:extension:name": "ray.data.arrow_tensor_v2", "ARROW:extension:metadata": "[2, 3]"}
+    schema = pa.schema([pa.field("x", pa.large_list(pa.int64()), metadata=marks)])
+    with pa.ipc.new_file(tmp_path / "a", schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write(pa.table({"x": np.arange(12).reshape(2, 6).tolist()}, schema))
+    (batch,) = rf.read_arrow(tmp_path).batch(2)
+    assert batch["x"].tolist() == np.arange(12).reshape(2, 2, 3).tolist()
+
+
 def test_side_files_are_no_tokens(folder, caplog):
     sides = dict.fromkeys(["SHA256SUMS", "LICENSE-MIT", "plot.png", "0.ds.index", "0.ds.metadata"], b"text")
     rows = rf.read_tokens(folder({"0.ds": bytes([1, 2]), **sides}), 2, dtype="uint8")
