@@ -121,6 +121,13 @@ PARQUET_FIRST_ROWS, PARQUET_GROWTH, PARQUET_MOST_ROWS = 16, 16, 4096  # in a bat
 IMAGE_SAMPLE_FILES = 64
 IMAGE_SAMPLE_BYTES = 16 << 20
 
+# `concat` and `zip` read a member's grains, such as row groups, as streams if they decode to more than this
+SEGMENT_BYTES = 256 << 10
+MOST_SEGMENTS = 1 << 16  # beyond this, neighbouring grains share a stream
+
+# `split` reads data that does not know its rows, to give the parts exact sizes, if it is within both of these
+SPLIT_COUNTED_BYTES, SPLIT_COUNTED_ROWS = 32 << 20, 1 << 21
+
 MEMORY_SAMPLE_ROWS = 1000
 MEMORY_SAMPLE_BYTES = 4 << 20
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from raydata_feed import checks
+from raydata_feed.api import splitting
 from raydata_feed.api.feed import Feed
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.file_source import OnError
@@ -146,6 +147,13 @@ class Dataset:
     def skip(self, n: int) -> Dataset:
         """Leaves out the first `n` rows, or after `batch`, steps. It cannot follow `shuffle`."""
         return self._then(Skip(checks.whole("n", n, 0)))
+
+    def split(self, shares: Sequence[float], *, seed: int = 0) -> tuple[Dataset, ...]:
+        """Divides the records at random into one dataset for each share: `train, test = data.split([0.9, 0.1])`.
+
+        Each record is in exactly one part, with all that stages make of it, whatever is shuffled before or after.
+        """
+        return tuple(map(Dataset, splitting.split(self.pipeline, shares, seed)))
 
     def pack(
         self,

@@ -75,6 +75,15 @@ class FixedLengthSource(FileSource):
     def known_count(self) -> int | None:
         return None if self.shards.streamed.any() or self._uneven.any() else int(self._counts.sum())
 
+    def row_counts(self) -> Ints | None:
+        return None if self.shards.streamed.any() else np.where(self._uneven, -1, self._counts)
+
+    def row_numbers(self, offsets: Ints) -> Ints:
+        return (offsets - self.header) // self.dtype.itemsize
+
+    def blocks_of(self, runs: Ints) -> Ints:
+        return np.column_stack([runs[:, 0], self.header + runs[:, 1:] * self.dtype.itemsize])
+
     def sample(self) -> Sample:
         size = self.dtype.itemsize
         count = max(min(ordering.FIXED_SAMPLE_ROWS, ordering.FIXED_SAMPLE_BYTES // size), 1)

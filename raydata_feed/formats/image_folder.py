@@ -93,6 +93,9 @@ class ImageFolderSource(FileSource):
     def known_count(self) -> int | None:
         return len(self.names) if self._sizes.max() <= FILE_BYTES else None
 
+    def row_counts(self) -> Ints:
+        return np.ones_like(self._sizes)
+
     def sample(self) -> Sample:
         shards = np.unique(np.arange(IMAGE_SAMPLE_FILES) * len(self.names) // IMAGE_SAMPLE_FILES)
         shards = shards[self._sizes[shards] <= FILE_BYTES]

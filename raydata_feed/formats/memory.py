@@ -32,6 +32,9 @@ class _CountedSource(Source):
     def known_count(self) -> int:
         return self._count
 
+    def row_counts(self) -> NDArray[np.int64]:
+        return self.shards.sizes
+
 
 class ArraySource(_CountedSource):
     """A copy of a dict of arrays, of an Arrow table, or of one array, which gives the column `item`."""

@@ -173,6 +173,14 @@ class NumberedSource(FileSource):
     def known_count(self) -> int | None:
         return int(self.counts.sum()) if self.on_error == "raise" else None
 
+    def row_counts(self) -> Ints | None:
+        counts = self.counts.copy()
+        counts[list(self._faults)] = -1
+        return counts
+
+    def rows_before(self, shard: int, start: int) -> int:
+        return self.rows_of(Block(shard, start, int(self.shards.sizes[shard])))[0]
+
     def sample(self) -> Sample:
         parts: list[Rows] = []
         for shard in spread(np.flatnonzero(self.counts), self.sample_files).tolist():

@@ -145,6 +145,7 @@ class Source(ABC):
     user_code = False  # whether reading it calls a user's Python
     code = 0  # a digest of the user's function that makes its rows, if one does; an edit can then move them
     proof = Proof.NOT_NEEDED
+    members: tuple[Source, ...] = ()  # the sources that `zip` or `concat` made it of
 
     def arguments(self) -> dict[str, object]:
         """The arguments, beyond files and schema, that shape the order, as JSON. A checkpoint is bound to them."""
@@ -157,6 +158,25 @@ class Source(ABC):
     def known_count(self) -> int | None:
         """The number of rows, where it can be had without reading them."""
         return None
+
+    def row_counts(self) -> NDArray[np.int64] | None:
+        """Each shard's records, bad ones included, if the format tells them; -1 for a file that is too damaged to.
+
+        Whether there is an answer must not depend on `on_error` or on where the files lie: `split` goes by it.
+        """
+        return None
+
+    def row_numbers(self, offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Numbers that ascend through a shard, for the rows with these offsets; with `row_counts`, from 0."""
+        return offsets
+
+    def rows_before(self, shard: int, start: int) -> int:
+        """With `row_counts`: the rows that come before those of a stream from `start`."""
+        return start
+
+    def blocks_of(self, runs: NDArray[np.int64]) -> NDArray[np.int64]:
+        """With `row_counts`, if it is `placed`: the (shard, start, stop) of each (shard, first row, stop row)."""
+        return runs
 
     @abstractmethod
     def sample(self) -> Sample:

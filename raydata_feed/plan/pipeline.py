@@ -93,9 +93,11 @@ class Pipeline:
     def known_rows(self, step_rows: int = 1) -> int | None:
         """The rows in an epoch."""
         stages = self.row_stages
+        told = max((index for index, stage in enumerate(stages) if stage.known_rows is not None), default=-1)
+        rows, stages = stages[told].known_rows if told >= 0 else None, stages[told + 1 :]
         if not all(stage.keeps_count or stage.slices for stage in stages):
             return None
-        rows = self.source.known_count()
+        rows = self.source.known_count() if rows is None else rows
         for stage in stages:
             if isinstance(stage, Slice) and rows is not None:
                 before = min(rows, stage.rows(step_rows))

@@ -35,6 +35,8 @@ class Stage:
     # Each of these marks a stage that the feed itself carries out.
     shuffles = caches = batches = slices = False
     drops_first = False  # of a stage that slices: whether it is `skip`
+    splits = False  # whether it keeps one part of a `split`
+    known_rows: int | None = None  # that it gives in an epoch, if it changes their number and knows the result
 
     @property
     def skips(self) -> bool:

@@ -97,6 +97,9 @@ class FunctionSource(FileSource):
     def arguments(self) -> dict[str, object]:
         return {"row_bytes": self.row_bytes}
 
+    def row_numbers(self, offsets: np.typing.NDArray[np.int64]) -> np.typing.NDArray[np.int64]:
+        return offsets % (1 << NUMBER_BITS)
+
     def sample(self) -> Sample:
         return Sample(self._sample, self._sample.num_rows * self.row_bytes)
 

@@ -70,6 +70,9 @@ class RangeReadingSource(planned.Source):
     def known_count(self) -> int:
         return int(self.shards.sizes.sum())
 
+    def row_counts(self) -> np.typing.NDArray[np.int64]:
+        return self.shards.sizes
+
     def sample(self) -> Sample:
         return Sample(self._sample, self._sample.num_rows)
 

@@ -77,6 +77,23 @@ class ParquetSource(FileSource):
     def known_count(self) -> int | None:
         return self._count
 
+    def row_counts(self) -> np.typing.NDArray[np.int64] | None:
+        if len(self.names) > _SMALL_FILES:
+            return None
+        counts, filled = np.zeros_like(self.storage.sizes), np.flatnonzero(self.storage.sizes).tolist()
+        for first in range(0, len(filled), _COUNTED_FILES):
+            self._footers.fetch(shards := filled[first : first + _COUNTED_FILES])
+            for shard in shards:
+                try:
+                    counts[shard] = self._footers[shard].first_rows[-1]
+                except Damage:
+                    counts[shard] = -1
+        return counts
+
+    def rows_before(self, shard: int, start: int) -> int:
+        footer = self._footers[shard]
+        return int(footer.first_rows[footer.starts.searchsorted(start)])
+
     def sample(self) -> Sample:
         parts: list[Rows] = []
         size, extents = 0.0, [np.zeros(1, np.int64)]

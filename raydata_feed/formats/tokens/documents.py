@@ -106,6 +106,9 @@ class SeparatedDocuments(TokenSource):
     def known_count(self) -> None:
         return None
 
+    def row_counts(self) -> None:
+        return None
+
     def sample(self) -> Sample:
         sample = super().sample()
         return replace(sample, size=len(items_of(sample.rows.column(0))[1]))

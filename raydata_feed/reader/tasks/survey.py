@@ -241,7 +241,7 @@ class _Surveyor:
             if isinstance(stage, Slice):
                 flow = self._slice(flow, replace(stage, count=counts[index]))
                 counts[index] = max(0, counts[index] - given.rows.num_rows)
-            else:
+            elif not stage.splits:  # all parts of a split get the whole sample, and so the same columns and types
                 flow = self._stage(chain, index, flow, limit)
             if isinstance(stage, GroupStage):
                 share = work.chains[chain].share
