@@ -122,7 +122,7 @@ IMAGE_SAMPLE_FILES = 64
 IMAGE_SAMPLE_BYTES = 16 << 20
 
 # `concat` and `zip` read a member's grains, such as row groups, as streams if they decode to more than this
-SEGMENT_BYTES = 256 << 10
+SEGMENT_BYTES = 64 << 10
 MOST_SEGMENTS = 1 << 16  # beyond this, neighbouring grains share a stream
 
 # `split` reads data that does not know its rows, to give the parts exact sizes, if it is within both of these

@@ -103,8 +103,8 @@ def _splits(source: Source, before: Sequence[Stage], shares: list[Fraction], see
     countable = all(stage in cuts or (stage.keeps_count and not stage.shuffles) for stage in before)
     counts = source.row_counts() if countable and not earlier else None
     within = cuts[-1] if countable and earlier and cuts[-1] is earlier[-1] else None
-    if counts is not None:
-        starts = running_total(np.maximum(counts, 0))
+    if counts is not None and counts.min() >= 0:
+        starts = running_total(counts)
         rows = span(cuts, int(starts[-1]))
         ranking = Ranking(key, starts[:-1] - rows.start, source.row_numbers, len(rows))
         sure = source.known_count() is not None or getattr(source, "on_error", None) == "raise"
@@ -138,10 +138,10 @@ def _hashed(source: Source, cuts: list[Stage] | None, key: int, shares: list[Fra
 
 def _all_ranks(source: Source, cuts: list[Stage], ranking: Ranking) -> Ints | None:
     """The ranks of all the records that the cuts leave, or None if there are too many to read."""
-    walker = Walker(source, source.sample())
     stored = int(source.storage.sizes.sum()) if isinstance(source, FileSource) else source.shards.sizes.sum()
     if stored > ordering.SPLIT_COUNTED_BYTES and span(cuts).stop > ordering.SPLIT_COUNTED_ROWS:
         return None
+    walker = Walker(source, source.sample())
     if isinstance(source, FileSource):  # a bad record is in no part, and is reported when an epoch comes to it
         walker.source = lenient = copy.copy(source)
         lenient.on_error = "skip"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from raydata_feed import ordering
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.sizes import total_size
-from raydata_feed.formats.source import Block, Report, Sample, Source
+from raydata_feed.formats.source import Block, Edge, Report, Sample, Source
 
-STEP_BYTES = 512 << 10  # decoded bytes that a stream is asked for at a time
+STEP_BYTES, STREAM_STEP_BYTES = 2 << 20, 512 << 10  # that are decoded at a time
 
 
 class Walker:
@@ -46,14 +46,24 @@ class Walker:
         segment = self.segment(number)
         if segment.start == segment.stop:
             return
-        if not self.streamed[number]:  # as one block, so that no boundary is guessed
-            yield from ((rows, segment.stop) for rows in self.source.read([segment], report) if rows.num_rows)
+        if self.streamed[number]:
+            with closing(self.source.stream(segment)) as stream:
+                for block in self._steps(segment, STREAM_STEP_BYTES):
+                    yield from ((rows, block.stop) for rows in stream.read(block.stop, report) if rows.num_rows)
             return
-        step = max(1, int(STEP_BYTES / self.density))
-        with closing(self.source.stream(segment)) as stream:
-            for start in range(segment.start, segment.stop, step):
-                stop = min(start + step, segment.stop)
-                yield from ((rows, stop) for rows in stream.read(stop, report) if rows.num_rows)
+        boundary = 0  # each block starts where the one before it ended, so none is guessed
+        for block in self._steps(segment, STEP_BYTES):
+            said = Report()
+            for rows in self.source.read_proved([block], said, {block[:2]: boundary}):
+                if rows.num_rows:
+                    yield rows, block.stop
+            edges, said.edges = said.all_edges(), []
+            boundary = int(edges[edges[:, 3] == Edge.END, 2].max(initial=boundary))
+            report.add(said)
+
+    def _steps(self, segment: Block, size: int) -> Iterator[Block]:
+        step = max(1, int(size / max(self.density, 1)))
+        return (Block(segment.shard, cut, min(cut + step, segment.stop)) for cut in range(*segment[1:], step))
 
     def all_rows(self) -> Generator[tuple[Rows, int, int]]:
         """Every segment's rows, with its number before the place. Skipped records are not reported."""

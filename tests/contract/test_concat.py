@@ -12,6 +12,7 @@ from same_rows import FORMATS, counting
 
 import raydata_feed as rf
 from raydata_feed import ordering
+from raydata_feed.formats import walking
 from raydata_feed.testing import check_source
 
 
@@ -35,6 +36,8 @@ def staged(draw, data, ids):
 def test_any_formats_and_stages_join_shuffle_and_resume(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(ordering, "SEGMENT_BYTES", draw.choice([100, 1 << 20]))
+    for name in ("STEP_BYTES", "STREAM_STEP_BYTES"):
+        monkeypatch.setattr(walking, name, 1500)
     members, whole = [], []
     for number, format in enumerate([list(FORMATS)[seed % len(FORMATS)], *draw.choices(list(FORMATS), k=2)]):
         counts, first = draw.choices(range(1, 150), k=2), 1000 * number
@@ -71,7 +74,7 @@ def test_a_shuffle_spreads_each_member_over_the_epoch(tmp_path):
 
 def test_members_need_the_same_columns_only_after_their_stages(tmp_path):
     pixels = np.arange(4 * 48, dtype=np.uint8).reshape(4, 4, 4, 3)
-    decoded = rf.from_items([{"label": 9, "image": saved(photo(8, 8))}]).decode_image(size=4)
+    decoded = rf.from_items([{"label": 9, "image": saved(photo(8, 8))}]).decode_image("image", size=4)
     data = rf.concat(rf.from_arrays({"image": pixels, "label": np.arange(4)}), decoded).cache()
     [batch] = data.shuffle().batch(5)
     assert np.array_equal(batch["image"][np.argsort(batch["label"])[:4]], pixels)

@@ -73,9 +73,9 @@ def test_ranks_are_a_permutation_with_no_pattern(count):
 
 
 def test_parts_do_not_change_between_releases(tmp_path):
-    assert ids(rf.range(20).split([0.8, 0.2])[1]) == []
-    assert ids(rf.range(10**5).split([0.99997, 0.00003])[1]) == []
-    assert ids(counting(tmp_path, "jsonl", [20]).split([0.8, 0.2])[1]) == []
+    assert ids(rf.range(20).split([0.8, 0.2])[1]) == [8, 12, 15, 19]
+    assert ids(rf.range(10**5).split([0.99997, 0.00003])[1]) == [15613, 52228, 86583]
+    assert ids(counting(tmp_path, "jsonl", [20]).split([0.8, 0.2])[1]) == [0, 5, 15, 18]
 
 
 def test_the_seed_decides_and_a_checkpoint_is_bound_to_the_part():

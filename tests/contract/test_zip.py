@@ -12,6 +12,7 @@ from same_rows import FORMATS, counting
 
 import raydata_feed as rf
 from raydata_feed import ordering
+from raydata_feed.formats import walking
 from raydata_feed.formats.combined import row_index
 from raydata_feed.testing import check_source
 
@@ -35,6 +36,8 @@ def test_any_two_formats_pair_shuffle_and_resume(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(row_index, "MARK_BYTES", 200)
     monkeypatch.setattr(ordering, "SEGMENT_BYTES", draw.choice([100, 1 << 20]))
+    for name in ("STEP_BYTES", "STREAM_STEP_BYTES"):
+        monkeypatch.setattr(walking, name, 1500)
     formats = list(FORMATS)[seed % len(FORMATS)], draw.choice(list(FORMATS))
     ids = counting(tmp_path / "a", formats[0], cut(draw, 300))
     others = counting(tmp_path / "b", formats[1], cut(draw, 320), first=980, name="other")
@@ -108,7 +111,7 @@ def test_a_skipped_record_takes_its_pair_and_shifts_no_other(tmp_path, monkeypat
 
 def test_a_row_that_a_stage_skips_takes_its_pair():
     images = rf.from_items([{"image": b"bad" if id in (1, 4) else saved(photo(8, 8 + id))} for id in range(12)])
-    pairs = rf.zip(rf.range(12).cast(id="int32"), images.decode_image(on_error="skip"), other=rf.range(12))
+    pairs = rf.zip(rf.range(12).cast(id="int32"), images.decode_image("image", on_error="skip"), other=rf.range(12))
     found = [(row["id"], row["image"].shape[1] - 8, row["other"]) for row in pairs]
     assert found == [(id, id, id) for id in range(12) if id not in (1, 4)]
 
@@ -120,7 +123,12 @@ def test_damage_that_hides_its_rows_is_never_skipped(tmp_path):
     data = records.read_bytes()
     records.write_bytes(flip(data, len(data) // 2))
     table.write_bytes(table.read_bytes()[:-20])
-    for damaged in (rf.read_tfrecord(records, on_error="skip"), rf.read_parquet(table.parent, on_error="skip")):
+    (tmp_path / "c.csv").write_text("id,text\n" + "1,a\n" * 50 + '2,"b\n3,c\n4,d",e\n' + "1,a\n" * 49)
+    for damaged in (
+        rf.read_tfrecord(records, on_error="skip"),
+        rf.read_parquet(table.parent, on_error="skip"),
+        rf.read_csv(tmp_path / "c.csv", on_error="skip"),
+    ):
         with pytest.raises(rf.DataError, match="zip cannot skip"):
             rf.zip(damaged, other=rf.range(100))
 
@@ -167,7 +175,7 @@ def test_refusals():
     for other, cause in (
         (rf.range(99), "100 and 99 rows"),
         (data.shuffle(), "Put shuffle after zip"),
-        (data.filter(bool), "Put filter after zip"),
+        (data.filter(lambda row: True), "Put filter after zip"),
         (data.split([0.5, 0.5])[0], "Put split after zip"),
         (data.batch(2), "Put batch after zip"),
         (rf.from_generator(lambda: range(5)), "generator"),

@@ -22,6 +22,7 @@ from raydata_feed.columns.joining import join, trimmed
 from raydata_feed.columns.origin import Rows, origin, visible, with_origin
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import DataError
+from raydata_feed.formats.custom.files import NUMBER_BITS
 from raydata_feed.formats.source import Block, Boundaries, Proof, Report, Sample, Shards, Source, Stream, block_table
 from raydata_feed.formats.walking import Walker
 from raydata_feed.storage.base import Ints
@@ -75,6 +76,9 @@ class Concatenation(Source):
     def known_count(self) -> int | None:
         counts = [member.known_count() for member in self.members] if self._whole else [None]
         return None if None in counts else sum(filter(None, counts))
+
+    def row_numbers(self, offsets: Ints) -> Ints:
+        return offsets % (1 << NUMBER_BITS) if self.code else offsets
 
     def sample(self) -> Sample:
         return self._sample

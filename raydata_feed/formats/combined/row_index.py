@@ -173,6 +173,10 @@ class RowIndex:
                 if isinstance(found, Break):
                     raise _refusal(report.errors[0])
                 bad = np.array([error.offset for error in report.errors], np.int64)
+                for error, at in zip(report.errors, found.offsets.searchsorted(bad).tolist(), strict=True):
+                    text = found.data[found.starts[at] : found.stops[at]].tobytes().rstrip(b"\r\n")
+                    if source.framing.is_text and (b"\n" in text or b"\0" in text):  # it may have swallowed lines
+                        raise _refusal(error)
                 if offsets or len(bad):
                     yield np.sort(np.concatenate([*offsets, bad])) if len(bad) else offsets[0], bad
 
