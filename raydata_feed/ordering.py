@@ -124,6 +124,7 @@ IMAGE_SAMPLE_BYTES = 16 << 20
 # `concat` and `zip` read a member's grains, such as row groups, as streams if they decode to more than this
 SEGMENT_BYTES = 64 << 10
 MOST_SEGMENTS = 1 << 16  # beyond this, neighbouring grains share a stream
+ZIP_HELD_BYTES = 64 << 20  # `zip` holds a stream that decodes to no more in memory, and so reads it at any place
 
 # `split` reads data that does not know its rows, to give the parts exact sizes, if it is within both of these
 SPLIT_COUNTED_BYTES, SPLIT_COUNTED_ROWS = 32 << 20, 1 << 21

@@ -277,17 +277,27 @@ class Plan:
             self._tracked = key, line, np.append((np.cumsum(line.counts) - line.counts)[starts], line.count)
         _, line, edges = self._tracked
         # Each track rounds its pace at other windows, so that all windows are of about one size.
-        phases = (hashing.scramble(key, np.arange(len(edges) - 1)) % np.uint64(self.windows)).astype(np.int64)
-        return line, edges[:-1] + (np.diff(edges) * window + phases) // self.windows
+        shares = self._shares_before(self.windows)
+        phases = (hashing.scramble(key, np.arange(len(edges) - 1)) % np.uint64(shares)).astype(np.int64)
+        return line, edges[:-1] + (np.diff(edges) * self._shares_before(window) + phases) // shares
+
+    def _shares_before(self, window: int) -> int:
+        """A window has one share of the plain files, or, where streams are spread, one for each read that it draws on.
+
+        The first and last windows draw on fewer reads, and would otherwise have too much of the plain files.
+        """
+        return sum(min(max(window - delay, 0), self._reads) for delay in range(self._spread))
 
     def _draw(self, key: int, window: int) -> list[Lane]:
-        """Cuts the blocks into strata of one block a window, and takes this window's from each."""
-        strata = -(-self._plain.count // self.windows)
+        """Cuts the blocks into strata of one block a share, and takes this window's from each."""
+        first, stop, shares = map(self._shares_before, (window, window + 1, self.windows))
+        strata = -(-self._plain.count // shares)
         stratum = np.arange(strata)
-        numbers = stratum * self.windows + hashing.permuted(hashing.scramble(key, stratum), window, self.windows)
+        picks = [hashing.permuted(hashing.scramble(key, stratum), share, shares) for share in range(first, stop)]
+        numbers = np.sort(stratum * shares + np.stack(picks), axis=None)
         lanes = min(self._lanes, strata)
         # A block's lane is the same in every epoch, which is what lets a reader own it.
-        edges = np.arange(1, lanes) * strata // lanes
+        edges = np.arange(1, lanes) * strata // lanes * len(picks)
         parts = np.split(self._plain.at(numbers[numbers < self._plain.count]), edges)
         return [Lane.of(number, False, blocks) for number, blocks in enumerate(parts) if len(blocks)]
 

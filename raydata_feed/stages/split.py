@@ -59,7 +59,9 @@ class Split(RowStage):
         return False
 
     def arguments(self) -> dict[str, object]:
-        ranks = hashing.key(self.ranking.key, str(self.ranking.count), self.low, self.high)
+        # With the bases, since they fit only the list of files that they were made for.
+        bases = int(hashing.scramble(self.ranking.key, np.arange(len(self.ranking.bases)), self.ranking.bases).sum())
+        ranks = hashing.key(bases, str(self.ranking.count), self.low, self.high)
         return {"seed": self.seed, "part": self.part, "ranks": f"{ranks >> 32:08x}"}
 
     def apply(self, rows: Rows, context: Context) -> Rows:

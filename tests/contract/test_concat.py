@@ -69,7 +69,7 @@ def test_a_shuffle_spreads_each_member_over_the_epoch(tmp_path):
     data = rf.concat(counting(tmp_path / "a", "csv", [5000]), rf.read_parquet(tmp_path / "b.parquet"))
     ids = np.array(order(data.shuffle(buffer_bytes=50_000)))
     assert np.array_equal(np.sort(ids), np.r_[:5000, 20_000:120_000])
-    assert all(250 < count < 750 for count in (ids < 5000).reshape(10, -1).sum(axis=1))
+    assert all(400 < count < 600 for count in (ids < 5000).reshape(10, -1).sum(axis=1))
 
 
 def test_members_need_the_same_columns_only_after_their_stages(tmp_path):

@@ -33,11 +33,12 @@ def test_parts_are_exact_disjoint_and_from_everywhere(tmp_path, format):
     assert sorted(shuffled[:100]) == sorted(shuffled[100:]) == test != shuffled[:100]
 
 
-def test_a_part_is_the_same_in_each_mode_and_resumes(tmp_path, mode):
+@pytest.mark.slow
+def test_a_part_resumes_in_reader_processes(tmp_path):
     part = counting(tmp_path, "tfrecord", [150, 250]).split([0.5, 0.5], seed=1)[1]
     data = part.shuffle(buffer_bytes=3000).batch(16)
     steps = run(data, epochs=1)
-    assert run(data, epochs=1, mode=mode, resume=steps[4][2]) == steps[5:]
+    assert run(data, epochs=1, readers_in="processes", resume=steps[4][2]) == steps[5:]
 
 
 @pytest.mark.parametrize(
@@ -164,6 +165,24 @@ def test_parts_do_not_follow_the_storage_or_on_error(tmp_path):
     path.write_text("".join(f'{{"id": {id}}}\n' for id in range(2000)) + '{"id":\n')
     raising, skipping = (rf.read_jsonl(path, on_error=way).split([0.5, 0.5])[0] for way in ("raise", "skip"))
     assert ids(raising.take(100)) == ids(skipping)[:100]
+
+
+def test_a_file_that_was_cut_short_loses_only_its_tail(tmp_path):
+    counting(tmp_path, "fixed", [30, 30, 40])
+    with open(tmp_path / "001.bin", "ab") as file:
+        file.write(b"abc")
+    data = rf.read_fixed_length(tmp_path, [("id", "<i8")], header_bytes=5, on_error="skip")
+    assert_divides(data.split([0.9, 0.1]), range(100), [90, 10])
+
+
+def test_token_files_and_sequences(tmp_path):
+    np.stack([np.arange(1, 101), np.zeros(100)], axis=1).astype("<u2").tofile(tmp_path / "a.bin")
+    items = rf.from_source([{"tokens": np.array([id, 0])} for id in range(1, 101)])
+    for data in (*(rf.read_tokens(tmp_path, dtype="<u2", **way) for way in ({"length": 2}, {"eos": 0})), items):
+        parts = [part.map(lambda row: {"id": row["tokens"][0]}).shuffle() for part in data.split([0.9, 0.1])]
+        assert_divides(parts, range(1, 101), [90, 10])
+        pairs = rf.zip(data, rf.range(101).skip(1)).shuffle(buffer_bytes=500)
+        assert sorted(row["id"] for row in pairs if row["tokens"][0] == row["id"]) == list(range(1, 101))
 
 
 def test_all_parts_have_the_same_columns():

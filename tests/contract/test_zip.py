@@ -35,6 +35,7 @@ def cut(draw, total):
 def test_any_two_formats_pair_shuffle_and_resume(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(row_index, "MARK_BYTES", 200)
+    monkeypatch.setattr(ordering, "ZIP_HELD_BYTES", 0 if seed % 3 else 1 << 20)
     monkeypatch.setattr(ordering, "SEGMENT_BYTES", draw.choice([100, 1 << 20]))
     for name in ("STEP_BYTES", "STREAM_STEP_BYTES"):
         monkeypatch.setattr(walking, name, 1500)
@@ -51,7 +52,8 @@ def test_any_two_formats_pair_shuffle_and_resume(tmp_path, monkeypatch, seed):
     assert run(checked(data).batch(32), epochs=1, resume=steps[taken][2], readers=3) == steps[taken + 1 :]
 
 
-def test_zip_concat_and_split_together_in_each_mode(tmp_path, mode):
+def test_zip_concat_and_split_together_in_each_mode(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(ordering, "ZIP_HELD_BYTES", 2500)  # the numbers are held, and the text is a stream
     ids = rf.concat(counting(tmp_path / "a", "parquet", [100]), counting(tmp_path / "b", "csv", [100], first=100))
     pairs = rf.zip(ids, counting(tmp_path / "c", "gzip text", [50, 150], first=1000, name="other"))
     more = rf.range(50).map(lambda row: {"id": row["id"] + 200, "other": row["id"] + 1200})
@@ -62,8 +64,9 @@ def test_zip_concat_and_split_together_in_each_mode(tmp_path, mode):
     assert run(data, epochs=1, trainers=2, mode=mode, resume=steps[2][2]) == steps[3:]
 
 
-@pytest.mark.parametrize("labels", ["t10k-labels-idx1-ubyte", "t10k-labels-idx1-ubyte.gz"])
-def test_mnist(samples, labels):
+@pytest.mark.parametrize(("labels", "held"), [("t10k-labels-idx1-ubyte", 0), ("t10k-labels-idx1-ubyte.gz", 64 << 20)])
+def test_mnist(samples, monkeypatch, labels, held):
+    monkeypatch.setattr(ordering, "ZIP_HELD_BYTES", held)
     path = samples / "mnist" / "t10k-images-idx3-ubyte.gz"
     pixels = np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16).reshape(-1, 28, 28)
     digits = np.fromfile(samples / "mnist" / "t10k-labels-idx1-ubyte", np.uint8, offset=8)
@@ -83,15 +86,17 @@ def test_it_keeps_the_promises_of_a_source(tmp_path):
     check_source(rf.zip(counting(tmp_path / "a", "csv", [90, 60]), counting(tmp_path / "b", "npz", [150], name="b")))
 
 
-def test_plain_files_are_shuffled_from_everywhere(tmp_path):
-    (tmp_path / "en").write_text("".join(f"{line}\n" if line % 9 else "\n" for line in range(20_000)))
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_plain_files_and_small_streams_are_shuffled_from_everywhere(tmp_path, pack):
+    (tmp_path / "en").write_bytes(pack(b"".join(b"%d\n" % line if line % 9 else b"\n" for line in range(20_000))))
     first = order(rf.zip(rf.read_text(tmp_path / "en"), rf.range(20_000)).shuffle(buffer_bytes=40_000).take(1000))
     assert np.bincount(np.array(first) // 2000).min() > 50
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("pack", "held"), [(bytes, 0), (gzip.compress, 0), (gzip.compress, 1 << 20)])
 @pytest.mark.parametrize("buffer_bytes", [None, 1500])
-def test_a_skipped_record_takes_its_pair_and_shifts_no_other(tmp_path, monkeypatch, pack, buffer_bytes):
+def test_a_skipped_record_takes_its_pair_and_shifts_no_other(tmp_path, monkeypatch, caplog, pack, held, buffer_bytes):
+    monkeypatch.setattr(ordering, "ZIP_HELD_BYTES", held)
     monkeypatch.setattr(row_index, "MARK_BYTES", 50)
     bad = {"a": {0, 7, 8, 150}, "b": {8, 99, 299}}
     for name, first in (("a", 0), ("b", 1000)):
@@ -107,6 +112,7 @@ def test_a_skipped_record_takes_its_pair_and_shifts_no_other(tmp_path, monkeypat
         [batch] = feed.loader()
         assert sorted(batch["id"]) == sorted(set(range(300)) - bad["a"] - bad["b"])
         assert feed.stats()["rows_skipped"] == 6
+    assert all(f"{name}, line {line + 1}," in caplog.text for name in bad for line in bad[name])
 
 
 def test_a_row_that_a_stage_skips_takes_its_pair():

@@ -82,9 +82,9 @@ class Pairs(Source):
         with closing(self.stream(Block(0, 0, count))) as stream, suppress(DataError):
             parts += stream.read(min(count, self._count), Report())
         rows = trimmed(join(parts)) if parts else with_origin(empty(self.schema), 0, np.zeros(0, np.int64))
-        # A block is no smaller than what a member reads well at once.
-        walkers = [side.index.walker for side in self.sides if not self.shards.streamed[0]]
-        return Sample(rows, rows.num_rows, max((walker.grain for walker in walkers), default=0))
+        return Sample(
+            rows, rows.num_rows, 0 if self.shards.streamed[0] else max(side.index.grain for side in self.sides)
+        )
 
     def read(self, blocks: Sequence[Block], report: Report) -> Iterator[Rows]:
         shards, starts, stops = block_table(blocks).T

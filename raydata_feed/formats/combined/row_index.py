@@ -6,12 +6,14 @@ that hides how many records it took is an error, even on request, since no later
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata_feed import ordering
 from raydata_feed.columns.buffers import running_total
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, origin
@@ -35,6 +37,12 @@ class Numbered(NamedTuple):
     def cut(self, start: int, stop: int | None = None) -> Numbered:
         numbers = self.numbers[start:stop]
         return Numbered(self.rows.slice(start, len(numbers)), numbers)
+
+    def within(self, firsts: Ints, stops: Ints) -> Iterator[Numbered]:
+        """Those of the rows whose numbers lie in these ranges, if there are any."""
+        edges = zip(*(self.numbers.searchsorted(side).tolist() for side in (firsts, stops)), strict=True)
+        if parts := [self.cut(start, stop) for start, stop in edges if start < stop]:
+            yield Numbered(join([part.rows for part in parts]), np.concatenate([part.numbers for part in parts]))
 
 
 class RowIndex:
@@ -66,11 +74,20 @@ class RowIndex:
         # The number of each shard's first row.
         self._starts = self._firsts[self._marks[:, 0].searchsorted(np.arange(len(source.shards.sizes) + 1))]
         self.total = int(self._firsts[-1])
+        # A small stream, such as a file of labels, would make all the other members streams too, which shuffle less well.
+        held = not self.seeks and self.total * walker.row_bytes <= ordering.ZIP_HELD_BYTES
+        self._held = _Held() if held else None
+        self.seeks |= held
 
     @property
     def complete(self) -> bool:
         """Whether each number is sure to have its row."""
         return self.source.known_count() is not None if self._told else not len(self._lost)
+
+    @property
+    def grain(self) -> int:
+        """The fewest rows that are worth a read of their own, if it `seeks`."""
+        return self.walker.grain if self._held is None else 0
 
     @property
     def entries(self) -> Ints:
@@ -84,6 +101,9 @@ class RowIndex:
 
     def runs(self, firsts: Ints, stops: Ints, report: Report) -> Iterator[Numbered]:
         """The rows of these ascending ranges of numbers, if it `seeks`. No range is empty."""
+        if self._held is not None:
+            yield from self._held.runs(self, firsts, stops, report)
+            return
         lows, highs = self._firsts.searchsorted(firsts, "right") - 1, self._firsts.searchsorted(stops)
         owner, marks = np.arange(len(lows)).repeat(highs - lows), _ranges(lows, highs)
         if self._told:  # each mark is a shard
@@ -104,14 +124,12 @@ class RowIndex:
             found, numbers = Numbered(rows, numbers[: rows.num_rows]), numbers[rows.num_rows :]
             if len(found.numbers) < rows.num_rows:
                 raise self._changed(joined[0].shard)
-            edges = zip(*(found.numbers.searchsorted(side).tolist() for side in (firsts, stops)), strict=True)
-            if parts := [found.cut(start, stop) for start, stop in edges if start < stop]:
-                yield Numbered(join([part.rows for part in parts]), np.concatenate([part.numbers for part in parts]))
+            yield from found.within(firsts, stops)
         if len(numbers):
             raise self._changed(joined[-1].shard)
 
     def onward(self, first: int, report: Report) -> Generator[Numbered]:
-        """The rows from the start of the segment that holds `first` on. For an index that does not seek."""
+        """The rows from the start of the segment that holds `first` on, where marks are segments."""
         for segment in range(int(self._firsts.searchsorted(first, "right")) - 1, len(self._marks)):
             number, stop = self._firsts[segment : segment + 2].tolist()
             with closing(self.walker.rows(segment, report)) as runs:
@@ -191,6 +209,34 @@ class RowIndex:
     def _changed(self, shard: int) -> DataError:
         cause = "this file, or one beside it, no longer has the rows that zip counted. Make the dataset again"
         return DataError(cause, self.source.error(shard, 0, cause).path)
+
+
+class _Held:
+    """All the rows of a small source, read once in each process that needs them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._runs: list[Numbered] | None = None
+        self._errors: list[DataError] = []
+        self._lost = np.zeros(0, np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def runs(self, index: RowIndex, firsts: Ints, stops: Ints, report: Report) -> Iterator[Numbered]:
+        with self._lock:
+            if self._runs is None:
+                said, lost = Report(), np.ones(index.total, np.bool_)
+                runs = list(index.onward(0, said))
+                for run in runs:
+                    lost[run.numbers] = False
+                self._runs, self._errors, self._lost = runs, said.errors, np.flatnonzero(lost)
+        if len(missing := _ranges(self._lost.searchsorted(firsts), self._lost.searchsorted(stops))):
+            one_each = len(self._errors) == len(self._lost)
+            report.errors += [self._errors[each] for each in missing.tolist()] if one_each else self._errors
+        for run in self._runs:
+            if run.numbers[0] < stops[-1] and firsts[0] <= run.numbers[-1]:
+                yield from run.within(firsts, stops)
 
 
 def _ranges(firsts: Ints, stops: Ints) -> Ints:
