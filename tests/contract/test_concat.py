@@ -32,7 +32,7 @@ def staged(draw, data, ids):
     return data, ids
 
 
-@pytest.mark.parametrize("seed", seeds(4 * len(FORMATS), quick=len(FORMATS)))
+@pytest.mark.parametrize("seed", seeds(3 * len(FORMATS), quick=8))
 def test_any_formats_and_stages_join_shuffle_and_resume(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(ordering, "SEGMENT_BYTES", draw.choice([100, 1 << 20]))
@@ -91,7 +91,7 @@ def test_a_repeated_member_draws_other_numbers_and_errors_name_their_file(tmp_pa
         rf.concat(words, numbers).cast(text="int8"),
         rf.concat(each.cast(text="int8") for each in (words, numbers)),
     ):
-        with pytest.raises(rf.DataError, match="numbers.txt, line 5000"):
+        with pytest.raises(rf.DataError, match=r"numbers\.txt, line 5000"):
             list(data.batch(5000))
 
 

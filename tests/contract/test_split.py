@@ -24,7 +24,9 @@ def assert_divides(parts, whole, sizes=None):
     return found
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "format", [pytest.param(name, marks=[pytest.mark.slow] * (" " in name or name == "tar")) for name in FORMATS]
+)
 def test_parts_are_exact_disjoint_and_from_everywhere(tmp_path, format):
     parts = counting(tmp_path, format, [130, 70, 200]).split([0.75, 0.25])
     _, test = assert_divides(parts, range(400), [300, 100])

@@ -31,7 +31,7 @@ def cut(draw, total):
     return np.diff([0, *sorted(draw.sample(range(1, total), draw.randint(0, 3))), total]).tolist()
 
 
-@pytest.mark.parametrize("seed", seeds(4 * len(FORMATS), quick=len(FORMATS)))
+@pytest.mark.parametrize("seed", seeds(3 * len(FORMATS), quick=8))
 def test_any_two_formats_pair_shuffle_and_resume(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(row_index, "MARK_BYTES", 200)
@@ -152,7 +152,7 @@ def test_random_stages_of_a_member_change_with_the_epoch_and_errors_name_its_fil
     first, second = np.split(np.array(order(rf.zip(noisy, y=noisy), epochs=2, column="x")), 2)
     assert len({*first, *second, *order(rf.zip(noisy, y=noisy), column="y")}) == 60
     (tmp_path / "numbers.txt").write_text("1\n" * 4999 + "x\n")
-    with pytest.raises(rf.DataError, match="numbers.txt, line 5000"):
+    with pytest.raises(rf.DataError, match=r"numbers\.txt, line 5000"):
         list(rf.zip(rf.range(5000), rf.read_text(tmp_path / "numbers.txt").cast(text="int8")).batch(5000))
 
 

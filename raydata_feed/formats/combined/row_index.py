@@ -74,7 +74,7 @@ class RowIndex:
         # The number of each shard's first row.
         self._starts = self._firsts[self._marks[:, 0].searchsorted(np.arange(len(source.shards.sizes) + 1))]
         self.total = int(self._firsts[-1])
-        # A small stream, such as a file of labels, would make all the other members streams too, which shuffle less well.
+        # A small stream, such as a file of labels, would make the other members streams too, which mix less well.
         held = not self.seeks and self.total * walker.row_bytes <= ordering.ZIP_HELD_BYTES
         self._held = _Held() if held else None
         self.seeks |= held
