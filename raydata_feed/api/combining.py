@@ -41,7 +41,8 @@ def zip(*datasets: Dataset | Iterable[Dataset] | Mapping[str, Dataset], **named:
     it as a prefix: `en_text`. Files that do not say how many rows they have are read once, here, to count them.
     """
     if len(datasets) == 1 and isinstance(datasets[0], Mapping) and not named:
-        datasets, named = (), dict(datasets[0])
+        named = dict(datasets[0])
+        datasets = ()
     if not all(isinstance(name, str) and name not in ("", SHARD, OFFSET) for name in named):
         raise ValueError(f"zip was given the names {list(named)}; each must be the name of a column, such as 'label'")
     pipelines = _pipelines("zip", (*datasets, *named.values()))
@@ -69,16 +70,16 @@ def zip(*datasets: Dataset | Iterable[Dataset] | Mapping[str, Dataset], **named:
 
 
 def _pipelines(call: str, given: Sequence[object]) -> list[Pipeline]:
-    listed = (
-        len(given) == 1 and isinstance(given[0], Iterable) and not isinstance(given[0], Dataset | Mapping | Set | str)
+    only = given[0] if len(given) == 1 else None
+    datasets = list(
+        only if isinstance(only, Iterable) and not isinstance(only, Dataset | Mapping | Set | str) else given
     )
-    datasets = list(given[0]) if listed else given  # type: ignore[call-overload]
     if not datasets:
         raise ValueError(f"{call} was given no datasets; it takes at least one, as in {call}(a, b)")
     for number, dataset in enumerate(datasets):
         if not isinstance(dataset, Dataset):
             raise TypeError(f"dataset {number} of {call} is a {type(dataset).__name__}; it must be a Dataset")
-    return [dataset.pipeline for dataset in datasets]
+    return [dataset.pipeline for dataset in datasets if isinstance(dataset, Dataset)]
 
 
 def _in_place(number: int, branch: Branch) -> Branch:
@@ -91,7 +92,8 @@ def _in_place(number: int, branch: Branch) -> Branch:
                 f"dataset {number} of zip has {stage.kind}, which changes the rows' places, so they would get wrong "
                 f"partners. Put {stage.kind} after zip"
             )
-    return Branch(branch.source, *(tuple(each[index] for index in kept) for each in branch[1:]))  # type: ignore[arg-type]
+    stages, schemas = tuple(branch.stages[index] for index in kept), tuple(branch.schemas[index] for index in kept)
+    return Branch(branch.source, stages, schemas)
 
 
 def _names(found: Sequence[Surveyed], labels: Sequence[str | None]) -> list[dict[str, str]]:

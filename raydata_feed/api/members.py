@@ -132,7 +132,7 @@ def _cut(walker: Walker, before: Branch, count: int, refusal: ValueError) -> _Cu
                 made = before.apply(0, rows.slice(first, step), context)
                 if not made.num_rows:
                     continue
-                shards, offsets = (column[: count + 1] for column in origin(made))
+                shards, offsets = origin(made.slice(0, count + 1))
                 within_a_record = 0 < count < made.num_rows and (shards[-2], offsets[-2]) == (shards[-1], offsets[-1])
                 if within_a_record or shards.min() <= MADE:
                     raise refusal

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -132,7 +132,7 @@ class ZipStages(_MemberStages):
         for number, (side, branch) in enumerate(zip(self._source.sides, self.branches, strict=True)):
             given = rows.select(list(side.names.values())).rename_columns(list(side.names))
             made = branch.apply(number, given, context)
-            if branch.stages and not all(map(np.array_equal, _origin_of(made), origin(given))):
+            if branch.stages and not _in_place(given, made):
                 kept = np.isin(origin_hashes(given), origin_hashes(made))
                 if kept.sum() != made.num_rows or not any(stage.skips for stage in branch.stages):
                     raise FeedError(
@@ -149,8 +149,11 @@ class ZipStages(_MemberStages):
         return with_origin(pa.RecordBatch.from_pydict(columns), *origin(rows))
 
 
-def _origin_of(rows: Rows) -> tuple[Any, Any]:
-    return origin(rows) if rows.num_rows else ((), ())
+def _in_place(given: Rows, made: Rows) -> bool:
+    if made.num_rows != given.num_rows:
+        return False
+    (shards, offsets), (made_shards, made_offsets) = origin(given), origin(made)
+    return np.array_equal(shards, made_shards) and np.array_equal(offsets, made_offsets)
 
 
 def _filtered(rows: Rows, kept: np.typing.NDArray[np.bool_]) -> Rows:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,8 @@ from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shar
 from raydata_feed.storage.base import Ints
 
 
-class Side(NamedTuple):
+@dataclass(frozen=True)
+class Side:
     index: RowIndex
     first: int  # the number there of its row in the first pair
     names: Mapping[str, str]  # what its columns are called in a pair. They may include its origin
