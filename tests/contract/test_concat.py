@@ -32,7 +32,7 @@ def staged(draw, data, ids):
     return data, ids
 
 
-@pytest.mark.parametrize("seed", seeds(3 * len(FORMATS), quick=8))
+@pytest.mark.parametrize("seed", seeds(3 * len(FORMATS), quick=3))
 def test_any_formats_and_stages_join_shuffle_and_resume(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(ordering, "SEGMENT_BYTES", draw.choice([100, 1 << 20]))

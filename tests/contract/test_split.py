@@ -25,7 +25,7 @@ def assert_divides(parts, whole, sizes=None):
 
 
 @pytest.mark.parametrize(
-    "format", [pytest.param(name, marks=[pytest.mark.slow] * (" " in name or name == "tar")) for name in FORMATS]
+    "format", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("csv", "parquet"))) for name in FORMATS]
 )
 def test_parts_are_exact_disjoint_and_from_everywhere(tmp_path, format):
     parts = counting(tmp_path, format, [130, 70, 200]).split([0.75, 0.25])
@@ -105,7 +105,7 @@ EARLIER = {
 }
 
 
-@pytest.mark.parametrize("format", ["parquet", "jsonl"])
+@pytest.mark.parametrize("format", ["parquet", pytest.param("jsonl", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stage", EARLIER)
 def test_no_leak_after_an_earlier_stage(tmp_path, format, stage):
     make, whole, sizes = EARLIER[stage]

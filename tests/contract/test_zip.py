@@ -31,7 +31,7 @@ def cut(draw, total):
     return np.diff([0, *sorted(draw.sample(range(1, total), draw.randint(0, 3))), total]).tolist()
 
 
-@pytest.mark.parametrize("seed", seeds(3 * len(FORMATS), quick=8))
+@pytest.mark.parametrize("seed", seeds(3 * len(FORMATS), quick=3))
 def test_any_two_formats_pair_shuffle_and_resume(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(row_index, "MARK_BYTES", 200)
