@@ -6,6 +6,7 @@ from raydata_feed.api.dataset import Dataset
 from raydata_feed.api.extending import from_files, from_source
 from raydata_feed.api.feed import Feed
 from raydata_feed.api.mixing import mix
+from raydata_feed.api.origins import origins
 from raydata_feed.api.queues import FIFOQueue, RandomShuffleQueue
 from raydata_feed.api.sources import (
     from_arrays,
@@ -56,6 +57,7 @@ __all__ = [
     "from_source",
     "load",
     "mix",
+    "origins",
     "range",
     "read_arrow",
     "read_csv",

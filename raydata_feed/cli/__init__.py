@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from raydata_feed.cli import convert, head, inspect, serve, status, stop, verify
+from raydata_feed.cli import convert, head, inspect, serve, status, stop, trace, verify
 from raydata_feed.cli.messages import Remarks, describe
 from raydata_feed.cli.terminal import remark, say
 
@@ -20,6 +20,7 @@ COMMANDS = {
     "head": head,
     "verify": verify,
     "convert": convert,
+    "trace": trace,
     "serve": serve,
     "status": status,
     "stop": stop,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import os
 import signal
 from concurrent.futures import wait
@@ -13,7 +12,7 @@ from typing import Any
 
 from raydata_feed.api.feed import LAST_WORD_SECONDS, PARTING_SECONDS, Feed, link_to
 from raydata_feed.cli.flags import numbers, whole
-from raydata_feed.cli.target import load_dataset
+from raydata_feed.cli.target import load_checkpoint, load_dataset
 from raydata_feed.cli.terminal import counted, remark
 from raydata_feed.errors import FeedError
 from raydata_feed.protocol.coordinator import Calls, Link
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as held:
         signals = _Signals(held)
-        resume = _checkpoint(arguments.resume) if arguments.resume else None
+        resume = load_checkpoint(arguments.resume) if arguments.resume else None
         dataset = load_dataset(arguments.target)
         signals.idle = False
         cluster = attach(arguments.address)
@@ -90,13 +89,3 @@ def _join(link: Link, signals: _Signals) -> None:
         while not joined.done() and not link.call(Calls.finish_without_absent, PARTING_SECONDS).result():
             pass
     joined.result()
-
-
-def _checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        state = json.loads(path.read_bytes())
-    except ValueError:
-        state = None
-    if not isinstance(state, dict):
-        raise ValueError(f"{path} is no JSON object. Save it with json.dump(loader.state_dict(), file)")
-    return state

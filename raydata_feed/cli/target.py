@@ -1,14 +1,16 @@
-"""Turns `module:dataset` or `file.py:dataset` into a dataset whose functions can travel to readers."""
+"""Turns `module:dataset` or `file.py:dataset` into a dataset whose functions can travel, and reads its checkpoint."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
+import json
 import os
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from raydata_feed.api.dataset import Dataset
 
@@ -37,6 +39,16 @@ def load_dataset(target: str) -> Dataset:
         raise TypeError(f"{target} {verb} {type(dataset).__name__}; name a dataset, or a function that returns one")
     _send_by_value({Path.cwd(), _root(module)})
     return dataset
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        state = json.loads(path.read_bytes())
+    except ValueError:
+        state = None
+    if not isinstance(state, dict):
+        raise ValueError(f"{path} is no JSON object. Save it with json.dump(loader.state_dict(), file)")
+    return state
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -4,6 +4,9 @@ A row's origin is its shard's index and its offset there: the byte offset of its
 row number where a format has no such thing. It places errors and keys random generators. A row that a stage made out
 of several has a shard of `MADE` or below, which is a digest of what it was made of, and a hash for an offset. Users
 never see these columns.
+
+While `origins` reads, the shard's column is a struct that also holds each row's provenance. So whatever moves rows,
+or leaves the hidden columns out of their size, does the same for the provenance.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from numpy.typing import NDArray
 
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import wrap
+from raydata_feed.columns.provenance import Ints, Provenance
 
 Rows: TypeAlias = pa.RecordBatch
 
@@ -39,7 +43,10 @@ def has_origin(rows: Rows) -> bool:
 
 def origin(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Each row's shard and offset."""
-    return np.from_dlpack(rows.column(SHARD)), np.from_dlpack(rows.column(OFFSET))  # type: ignore[return-value]
+    shards = rows.column(SHARD)
+    if isinstance(shards, pa.StructArray):
+        shards = shards.field(0)
+    return np.from_dlpack(shards), np.from_dlpack(rows.column(OFFSET))  # type: ignore[return-value]
 
 
 def counts_from(rows: Rows, places: Sequence[tuple[int, int]]) -> list[int]:
@@ -67,12 +74,42 @@ def visible(rows: Rows) -> Rows:
     return rows.select(range(rows.num_columns - 2)) if has_origin(rows) else rows
 
 
-def with_made_origin(made: Rows, inputs: Rows, content: int) -> Rows:
+def with_made_origin(made: Rows, inputs: Rows, content: int, parents: tuple[Ints, Ints] | None = None) -> Rows:
     """Gives rows that a stage made out of `inputs` an origin: a hash of the first input's, and of each one's index.
 
     `content` is a digest that changes if the stage puts the inputs into other rows, which a resume must notice.
+    `parents`, if the stage knows, are the made rows in ascending order, and the input that went into each.
     """
     shards, offsets = random_origin(inputs)
     seed = hashing.key("made", int(shards[0]), int(offsets[0]))
     shard = MADE - hashing.key(content, int(origin_hashes(inputs).sum())) % (1 << 30)
-    return with_origin(made, shard, hashing.scramble(seed, np.arange(made.num_rows)).view(np.int64))
+    made = with_origin(made, shard, hashing.scramble(seed, np.arange(made.num_rows)).view(np.int64))
+    if parents is None or not has_provenance(inputs):
+        return made
+    return with_provenance(made, provenance(inputs).regrouped(made.num_rows, *parents))
+
+
+def has_provenance(rows: Rows) -> bool:
+    return has_origin(rows) and bool(pa.types.is_struct(rows.schema.field(SHARD).type))
+
+
+def provenance(rows: Rows) -> Provenance:
+    return Provenance.from_arrow(rows.column(SHARD).field(1))
+
+
+def with_provenance(rows: Rows, provenance: Provenance) -> Rows:
+    """For rows that have an origin and no provenance."""
+    column = pa.StructArray.from_arrays([rows.column(SHARD), provenance.to_arrow()], ["shard", "provenance"])
+    return rows.set_column(rows.num_columns - 2, SHARD, column)
+
+
+def with_own_provenance(rows: Rows, source: int) -> Rows:
+    """Rows that have no provenance yet are each the record of `source` that their origin names."""
+    if not rows.num_rows or has_provenance(rows):
+        return rows
+    return with_provenance(rows, Provenance.of_records(source, *origin(rows)))
+
+
+def keep_provenance(before: Rows, after: Rows) -> Rows:
+    """Gives rows back the provenance, if any, that they had before their origin was written anew."""
+    return with_provenance(after, provenance(before)) if has_provenance(before) else after

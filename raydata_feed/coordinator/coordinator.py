@@ -18,6 +18,7 @@ from raydata_feed.coordinator.figures import History, Situation, Snapshot
 from raydata_feed.coordinator.loans import Borrowing, Loans
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.prefetcher import Prefetcher
+from raydata_feed.coordinator.skips import Skips
 from raydata_feed.coordinator.waiting import Signal, spawn
 from raydata_feed.errors import DataError, FeedError, FeedTimeout, TrainerLost
 from raydata_feed.plan.checkpoint import Checkpoint
@@ -65,6 +66,7 @@ class Coordinator(Calls):
         self._demands = [Demand(self._stop.start) for _ in self._ranks]
         self._wanted = [(self._stop.start, rank) for rank in range(len(self._ranks))]  # a heap, with stale entries
         self._starts = {0: spec.start}
+        self._skips = Skips()
         self._announced = self._stop.state
         self._news, self._progressed = Signal(), Signal()  # for the ranks, and for those who wait for them
         self._awaiting_ranks: asyncio.Task[None] | None = None
@@ -169,6 +171,8 @@ class Coordinator(Calls):
             generation, epoch, _ = progress.left[-1]
             self._want(rank, Point(generation, epoch + 1, 0))
         self._stop.report(rank, progress, seen)
+        if (error := self._skips.note(rank, progress)) is not None:
+            self._stop.fail(error)
         self._announce()
         if self._ranks[rank].progress.done or self._stop.state.urgent:
             self._rank_finished()
@@ -263,6 +267,7 @@ class Coordinator(Calls):
         return {
             "state": self._stop.phase(),
             "epoch": furthest.epoch,
+            "steps_skipped": self._skips.steps,
             "rows_delivered": sum(status.progress.rows for status in self._ranks) // self._settings.spec.steps.replicas,
             "rows_dropped": prefetcher.dropped,
             "rows_skipped": prefetcher.skipped + sum(tally.skipped for tally in tallies),

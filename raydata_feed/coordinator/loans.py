@@ -89,9 +89,10 @@ class Loans:
         """Takes note of what a rank has been handed. Messages may come out of order."""
         if not self._open:
             return
+        rows = progress.rows + progress.skipped_rows
         if self._claims is not None:
-            self._claims.handed(data_rank, progress.rows - self._rows[data_rank])
-        self._rows[data_rank] = max(self._rows[data_rank], progress.rows)
+            self._claims.handed(data_rank, rows - self._rows[data_rank])
+        self._rows[data_rank] = max(self._rows[data_rank], rows)
         self._epochs[rank] = max(self._epochs[rank], progress.point.epoch, *(left[1] + 1 for left in progress.left))
         self._settle()
 

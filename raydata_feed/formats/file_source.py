@@ -95,6 +95,9 @@ class FileSource(Source, Versioned):
         args, kwargs = self._made_with
         return type(self)(*args, **kwargs)
 
+    def place(self, shard: int, offset: int) -> tuple[str | None, int]:
+        return self.storage.paths[shard], offset
+
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(cause, self.storage.paths[shard], offset)
 

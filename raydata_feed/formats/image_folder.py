@@ -109,6 +109,9 @@ class ImageFolderSource(FileSource):
         if len(shards):
             yield from map(self._rows, np.split(shards, np.flatnonzero(np.diff(batch)) + 1))
 
+    def place(self, shard: int, offset: int) -> tuple[str | None, int]:
+        return self.storage.paths[self._files[shard]], offset
+
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(cause, self.storage.paths[self._files[shard]])
 

@@ -190,6 +190,10 @@ class Source(ABC):
         """The error for the row with this origin."""
         return DataError(f"row {offset} of {self.kind}: " + cause)
 
+    def place(self, shard: int, offset: int) -> tuple[str | None, int]:
+        """The file, if there is one, and the offset that `origins` gives for the row with this origin."""
+        return None, offset
+
 
 class Unread(Source, ABC):
     """A source that has no blocks, because its rows come from elsewhere."""

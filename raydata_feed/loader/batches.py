@@ -40,7 +40,7 @@ class Batcher:
 
     def __init__(self, spec: FeedSpec, functions: Functions, options: LoaderOptions, rank: int):
         self._batch, self._steps, self._rank = spec.batching.batch, spec.steps, rank
-        self._private, self._functions = spec.private, functions
+        self._private, self._functions, self._provenance = spec.private, functions, spec.batching.provenance
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in functions]
         self.seconds: dict[str, float] = {}  # by stage
@@ -57,12 +57,16 @@ class Batcher:
 
     def deliver(self, lease: Lease, own: Sequence[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         """The lease's batches, in runs, each with its part of the lease. `own` are the rows of its spans."""
-        lease = lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
+        lease = self.without_rows(lease)
         if lease.rank_rows is None:
             return iter([(lease, [])])
-        self._schema = self._schema or lease.schema
         portions = _portions(lease, lease.rank_rows, deque(own))
         return chain.from_iterable(starmap(self._deliver, portions))
+
+    def without_rows(self, lease: Lease) -> Lease:
+        """What is kept of a lease: its steps and their positions. It takes note of the columns."""
+        self._schema = self._schema or lease.schema
+        return lease._replace(parts=[part._replace(ref=None) for part in lease.parts])
 
     def finish(self, batch: Any, epoch: int, lease: Lease, index: int) -> Any:
         """Completes the batch of a lease's step. The user's functions run here, to see the trainer's thread's state."""
@@ -71,6 +75,8 @@ class Batcher:
         return self._output.receive(batch)
 
     def _deliver(self, lease: Lease, rank_rows: RankRows, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
+        if self._provenance:
+            return _with_leases(lease, iter([self._output.batches(pa.concat_batches(alike(own)), rank_rows.count)]))
         slices, batch = [self._typed(visible(rows)) for rows in own], self._batch
         if batch is None:
             return _with_leases(lease, self._output.send(iter([self._output.rows(pa.concat_batches(alike(slices)))])))

@@ -3,6 +3,9 @@
 Two threads serve it. The fetcher asks for leases and turns them into batches, a little ahead of the trainer. The
 watcher waits for news of a stop, and tells the coordinator where the trainer is. The trainer takes what is ready,
 and runs the functions after `batch` on it.
+
+While the trainer skips steps, the fetcher hands over each lease without its rows, and asks for no other until the
+trainer has said how many of its steps it passed. So the coordinator still has the rows of the rest.
 """
 
 from __future__ import annotations
@@ -40,6 +43,7 @@ class Delivery:
     lease: Lease
     batches: deque[Any]
     error: FeedError | None = None
+    unfetched: bool = False  # it has no batches, since it was asked for while steps were being skipped
 
     @property
     def end(self) -> int:
@@ -68,7 +72,8 @@ class Client:
         self._began: float | None = None
         self._waiting_since: float | None = None
         self._waited = self._elapsed = 0.0
-        self.rows = 0
+        self._skipping = False
+        self.rows = self.skipped_steps = self._skipped_rows = 0
         self._fetcher = start_thread("fetcher", self._fetch_all)
         self._watcher = start_thread("watcher", self._watch)
 
@@ -110,6 +115,44 @@ class Client:
         batch = self._finished(batch, delivery, point)
         self.rows += rank_rows.size
         return delivery, batch
+
+    @contextlib.contextmanager
+    def skipping(self) -> Iterator[None]:
+        """Within it no rows are fetched, and `skip` stands in for `take`."""
+        try:
+            with self._changed:
+                self._skipping = True
+                if self._deliveries and self._deliveries[-1].error is not None and not self._stop.halted:
+                    self._ask_again()  # if the error came from making batches, skipping does not meet it
+            yield
+        finally:
+            with self._changed:
+                self._skipping = False
+                if self._deliveries and self._deliveries[-1].unfetched:
+                    self._ask_again()
+        self.report()
+
+    def skip(self, point: Point, most: int, timeout: float | None) -> tuple[Delivery, int]:
+        """Passes up to `most` steps from `point` on, and says how many: 0 if the epoch has none. Raises Stopped."""
+        with self._changed:
+            self._wait_for_data(point, timeout)
+            delivery, stop, taken = self._deliveries[0], self._stop.state.stop, point.step - 1
+            if delivery.error is not None:
+                self._stop_for(delivery.error)
+            count = min(most, delivery.end - taken)
+            if stop is not None and stop[:2] == point[:2]:
+                count = min(count, stop.step - taken)
+            self._stop.point = point._replace(step=taken + count)
+            self.skipped_steps += count
+            self._skipped_rows += count * delivery.lease.rank_rows.size if delivery.lease.rank_rows else 0
+            if delivery.unfetched:
+                self._wanted = _following(delivery) if taken + count == delivery.end else self._stop.point
+            for _ in range(min(count, len(delivery.batches))):
+                delivery.batches.popleft()
+            if not delivery.batches:
+                self._deliveries.popleft()
+                self._changed.notify_all()
+            return delivery, count
 
     def leave_epoch(self, epoch: Point, rows: int) -> None:
         """The watcher tells the coordinator, since a call would keep the trainer waiting."""
@@ -179,6 +222,11 @@ class Client:
         future.add_done_callback(_log)
         return future
 
+    def _ask_again(self) -> None:
+        """For the last delivery, after which the fetcher has asked for nothing."""
+        self._wanted = self._deliveries.pop().point
+        self._changed.notify_all()
+
     def _make(self, delivery: Delivery) -> None:
         """Makes the next batches, which were deferred. It counts as waiting."""
         self._waiting_since = None if self._began is None else time.perf_counter()
@@ -247,7 +295,8 @@ class Client:
         with self._changed:
             left, self._left = self._left, []
             stop, times = self._stop, (self._seconds_waited(), self._progress_seconds(), dict(self._batcher.seconds))
-            return Progress(next(self._numbers), stop.point, stop.halted, stop.done, self.rows, *times, left)
+            skipped = self.skipped_steps, self._skipped_rows
+            return Progress(next(self._numbers), stop.point, stop.halted, stop.done, self.rows, *times, left, *skipped)
 
     def _answer(self, future: Future[T], wanted: Callable[[], bool]) -> T | None:
         """The future's result, or None if the client closes or `wanted` turns false first."""
@@ -316,9 +365,9 @@ class Client:
             with self._changed:
                 if delivery is None:  # the trainer has moved on, or the feed is ending
                     self._changed.wait_for(lambda point=point: not self._wants(point))  # type: ignore[misc]
-                elif self._wanted == point:
+                elif self._wanted == point and (self._skipping or not delivery.unfetched):
                     self._deliveries.append(delivery)
-                    self._wanted = expected = _following(delivery)
+                    self._wanted = expected = None if delivery.unfetched else _following(delivery)
                     self._changed.notify_all()
             del delivery
 
@@ -337,6 +386,9 @@ class Client:
             lease: Lease | None = self._answer(asked, wanted)
             if lease is None:
                 break
+            if self._skipping:
+                yield Delivery(point, self._batcher.without_rows(lease), deque(), unfetched=True)
+                return
             try:
                 chunks = self._link.fetch(self._batcher.spans(lease), lease.dealt, wanted)
             except InputLost:
@@ -350,6 +402,8 @@ class Client:
             for piece, batches in pieces:
                 yield (delivery := Delivery(point, piece, deque(batches)))
                 point = point._replace(step=delivery.end)
+                if self._skipping:
+                    break
             return
 
 

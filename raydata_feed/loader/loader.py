@@ -176,6 +176,19 @@ class Loader:
         """Yields batches, across epochs, until `step` is `n`, or the epoch limit or a stop comes first."""
         return self._steps(checks.whole("n", n, 0))
 
+    def skip_steps(self, n: int) -> int:
+        """Passes over the next `n` steps, across epochs. Every rank must call it, at the same step and with one `n`.
+
+        They count in `step` and in a checkpoint, but no batch is made of them. Returns how many it passed over, which
+        is less than `n` if the epoch limit or a stop comes first.
+        """
+        first, n = self.step, checks.whole("n", n, 0)
+        self._check_open()
+        with self._client.skipping():
+            while self.step < first + n and self._enter(leave=False) and self._skip_in_epoch(first + n):
+                self._check_has_batches(first + n)
+        return self.step - first
+
     def request_stop(self, error: BaseException | None = None) -> None:
         """Ends all ranks at one step; with `error`, makes them raise it. It may be called from a signal handler."""
         if not self._closer.closed:
@@ -292,14 +305,45 @@ class Loader:
     def _steps(self, n: int) -> Iterator[Any]:
         yield from _for_lightning(self) or ()  # raises if a Trainer is training on these steps
         while self.step < n and self._enter(leave=False):
-            self._phase, generation, whole = _Phase.OPEN, self._generation, self._start.position is None
-            if not (yield from self._batches(n)) and generation == self._generation:
-                return
-            if whole and generation == self._generation and not self._taken[0] and self._spec.epochs is None:
-                raise FeedError(
-                    f"epoch {self.epoch} has no batches, so step {n} may never come. The dataset is empty, or "
-                    "remainder='drop' leaves nothing of it"
-                )
+            self._phase, before = _Phase.OPEN, (self._generation, self._client.skipped_steps)
+            ended = yield from self._batches(n)
+            if before == (self._generation, self._client.skipped_steps):  # or else the loop's body has moved it
+                if not ended:
+                    return
+                self._check_has_batches(n)
+
+    def _check_has_batches(self, n: int) -> None:
+        """For an epoch that has ended."""
+        if self._start.position is None and not self._taken[0] and self._spec.epochs is None:
+            raise FeedError(
+                f"epoch {self.epoch} has no batches, so step {n} may never come. The dataset is empty, or "
+                "remainder='drop' leaves nothing of it"
+            )
+
+    def _skip_in_epoch(self, until: int) -> bool:
+        """Passes over the open epoch's steps, up to step `until`. Returns whether the epoch ended."""
+        while True:
+            taken, delivery = self._taken
+            if delivery is not None and delivery.lease.last and taken == delivery.end:
+                self._complete()
+                return True
+            if self.step >= until:
+                return False
+            point = Point(self._generation, self.epoch, taken + 1)
+            try:
+                delivery, count = self._client.skip(point, until - self.step, self._options.timeout)
+            except Stopped:
+                self._client.finish()
+                return False
+            if not taken and delivery.lease.plan_sizes is not None:
+                self._start = replace(self._start, plan_sizes=delivery.lease.plan_sizes)
+            self._taken = taken + count, delivery
+
+    def _complete(self) -> None:
+        """Leaves an epoch that has had its last step."""
+        if self._spec.steady and self._start.position is None:
+            self._epoch_steps = self._taken[0]
+        self._leave()
 
     def _batches(self, until: int | None) -> Any:
         """Yields the open epoch's batches, up to step `until`. Returns whether the epoch ended."""
@@ -308,9 +352,7 @@ class Loader:
         while passes == self._passes:
             taken, delivery = self._taken
             if delivery is not None and delivery.lease.last and taken == delivery.end:
-                if self._spec.steady and self._start.position is None:
-                    self._epoch_steps = taken
-                self._leave()
+                self._complete()
                 return True
             if until is not None and self._start.step + taken >= until:
                 break

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import is_json, wrap
-from raydata_feed.columns.origin import MADE, Rows, has_origin, origin, visible, with_origin
+from raydata_feed.columns.origin import MADE, Rows, has_origin, keep_provenance, origin, visible, with_origin
 from raydata_feed.columns.padding import dimensions
 from raydata_feed.columns.types import conform, unify
 from raydata_feed.errors import DataError, FeedError
@@ -36,6 +36,7 @@ class Pipeline:
     rules: Rules = RULES
     tuning: Tuning = TUNING
     raising: tuple[Stage, ...] = ()  # stages to plan as they were before they were given on_error="skip"
+    provenance: bool = False  # whether rows say which records they were made of, for `origins`
 
     def then(self, stage: Stage) -> Pipeline:
         """Raises ValueError if the stage cannot follow."""
@@ -159,7 +160,7 @@ class Mixture(Unread):
         turns = (turn + inner_turns * TURN_SPREAD) % (np.iinfo(np.int32).max // total)
         salt = number ^ (hashing.key(turn) >> 1 if turn else 0)
         shards = np.where(built, shards, turns * total + self.firsts[number] + inner)
-        return with_origin(made, shards, offsets ^ (built * salt))
+        return keep_provenance(rows, with_origin(made, shards, offsets ^ (built * salt)))
 
 
 def shared_schema(schemas: Sequence[pa.Schema | None]) -> pa.Schema | None:

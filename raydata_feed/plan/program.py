@@ -125,6 +125,7 @@ class Work:
     step_rows: int
     rules: Rules  # for a fresh run
     tuning: Tuning
+    provenance: bool = False  # as for its pipeline
 
     @property
     def runs_user_code(self) -> bool:
@@ -138,6 +139,7 @@ class Batching:
 
     batch: Batch | None  # None delivers single rows
     stages: tuple[tuple[FunctionStage, int], ...]  # those written after `batch`, each with its key
+    provenance: bool = False  # whether batches are tables that keep their hidden columns
 
 
 @dataclass(frozen=True)
@@ -152,8 +154,8 @@ def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
     count = len(list(takewhile(lambda pair: not pair[0].batches, keyed)))
     batch = next((stage for stage in pipeline.stages if isinstance(stage, Batch)), None)
     after = tuple((stage, key) for stage, key in keyed[count + 1 :] if isinstance(stage, FunctionStage))
-    compiler = _Compiler(batch.size * trainers if batch else 1, pipeline.rules)
-    root = compiler.node(pipeline.source, keyed[:count], origin=False, part=1)
+    compiler = _Compiler(batch.size * trainers if batch else 1, pipeline.rules, pipeline.provenance)
+    root = compiler.node(pipeline.source, keyed[:count], origin=pipeline.provenance, part=1)
     sources = tuple(compiler.sources)
     graph = Graph(
         root,
@@ -165,7 +167,7 @@ def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
         tuning=pipeline.tuning,
     )
     work = Work(root, sources, tuple(compiler.chains), compiler.step_rows, pipeline.rules, pipeline.tuning)
-    return Program(graph, work, Batching(batch, after))
+    return Program(graph, replace(work, provenance=pipeline.provenance), Batching(batch, after, pipeline.provenance))
 
 
 _Keyed: TypeAlias = list[tuple[Stage, int]]
@@ -189,8 +191,8 @@ def _keyed(pipeline: Pipeline) -> _Keyed:
 
 
 class _Compiler:
-    def __init__(self, step_rows: int, rules: Rules):
-        self.step_rows, self._rules = step_rows, rules
+    def __init__(self, step_rows: int, rules: Rules, provenance: bool):
+        self.step_rows, self._rules, self._provenance = step_rows, rules, provenance
         self.sources: list[Source] = []
         self.chains: list[Chain] = []
 
@@ -207,7 +209,8 @@ class _Compiler:
             rows = tuple(stage for stage, _ in stages[start:stop] if isinstance(stage, RowStage))
             keys = tuple(key for _, key in stages[start:stop])
             made = Chain(index, rows, keys, origin or _needs_origin(stages[stop:]), share)
-            if cache is not None and (first or start < cached):
+            # A run for `origins` neither fills a cache nor reads one, whose rows would have no provenance.
+            if cache is not None and not self._provenance and (first or start < cached):
                 made = replace(made, cache=cache, cached=min(cached, stop) - start)
             self.chains.append(made)
             return len(self.chains) - 1
@@ -238,7 +241,8 @@ class _Compiler:
             done += shuffle is not None
             following = first + 1 if _plain(stages[done:]) else None
             bare, selects = not self.chains[first].stages, self.chains[first].selects or bool(source.code)
-            node = ReadNode(index, first, shuffle, following, cache is not None, bare, selects, share, source.proof)
+            kept = self.chains[first].cache is not None
+            node = ReadNode(index, first, shuffle, following, kept, bare, selects, share, source.proof)
         while done < len(stages):
             stage, stop = stages[done][0], done + max(1, _plain(stages[done:]))
             if isinstance(stage, Slice):

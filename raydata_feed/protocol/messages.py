@@ -117,6 +117,8 @@ class Progress(NamedTuple):
     elapsed: float  # seconds since its first batch
     seconds: dict[str, float]  # by stage, of those that run in the loader
     left: list[tuple[int, int, int]]  # (generation, epoch, rows it took) for the epochs it has left since last time
+    skipped_steps: int = 0
+    skipped_rows: int = 0  # its own, in those steps; they are not among `rows`
 
 
 class StopState(NamedTuple):

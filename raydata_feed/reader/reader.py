@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.joining import runs_of
-from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.origin import Rows, visible, with_own_provenance
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError, FeedError, message_of, portable
 from raydata_feed.formats.live import LiveSource, Tap
@@ -32,6 +32,7 @@ from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.protocol.reader import Outcome, Request
 from raydata_feed.reader.backlog import Backlog
 from raydata_feed.reader.caching import Entry, Store
+from raydata_feed.reader.provenance import inherited
 from raydata_feed.reader.watchdog import Watchdog
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Context, Meter, TooLarge
@@ -128,7 +129,11 @@ class Reader:
                     rows, slices = stage.cut(rows, before), slices + 1
                 elif rows.num_rows:
                     schema = self.survey.schemas[chain][index]
-                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules)
+                    follows = self.work.provenance and not stage.slices
+                    given = with_own_provenance(rows, self.work.chains[chain].source) if follows else rows
+                    rows = self.apply_stage(chain, index, given, epoch, schema, limit, rules)
+                    rows = inherited(stage, given, rows) if follows else rows
+                    del given
         except TooLarge:
             self.report.restore(report)
             raise
@@ -220,6 +225,10 @@ class Reader:
 
     def finish(self, chain: int, rows: Rows) -> Rows:
         """Leaves out the origin if no later stage needs it."""
+        if (
+            self.work.provenance and len(self.work.sources) > 1
+        ):  # once sources are joined, a row must say which is its own
+            return with_own_provenance(rows, self.work.chains[chain].source)
         return rows if self.work.chains[chain].keep_origin else visible(rows)
 
     @contextmanager

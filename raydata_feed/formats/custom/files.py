@@ -107,6 +107,9 @@ class FunctionSource(FileSource):
     def stream(self, segment: Block) -> Stream:
         return _FileStream(self, segment.shard)
 
+    def place(self, shard: int, offset: int) -> tuple[str | None, int]:
+        return self.storage.paths[shard], offset % (1 << NUMBER_BITS)
+
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(f"row {offset % (1 << NUMBER_BITS)}: {cause}", self.storage.paths[shard])
 

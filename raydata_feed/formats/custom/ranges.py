@@ -78,6 +78,9 @@ class RangeReadingSource(planned.Source):
             for cut in range(start, stop, self._read_rows):
                 yield self._read(shard, cut, min(cut + self._read_rows, stop), self.schema)
 
+    def place(self, shard: int, offset: int) -> tuple[str | None, int]:
+        return self._names[shard], offset
+
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(f"row {offset}: {cause}", self._names[shard])
 

@@ -9,7 +9,7 @@ from ray.util.metrics import Gauge
 _OF_FEED = {
     "epoch": "The epoch of the furthest rank",
     "rows_delivered": "Rows that trainers have taken",
-    "rows_dropped": "Rows left out by remainder='drop', mix(until='first') or a break",
+    "rows_dropped": "Rows left out by remainder='drop', mix(until='first'), skip_steps or a break",
     "rows_skipped": "Bad records passed over",
     "readers_lost": "Readers that died and were replaced",
     "readers_busy_share": "The share of their time that readers work",

@@ -79,8 +79,8 @@ class Pack(GroupStage, ColumnStage):
             return visible(rows).slice(0, 0)
         gaps = np.diff(places, append=count * self.length) - sizes  # the padding after each segment
         closed = np.zeros_like(sizes)  # 1 where a segment ends with an eos
+        owners = np.searchsorted(ends, starts, "right") - 1
         if self._eos is not None:
-            owners = np.searchsorted(ends, starts, "right") - 1
             starts, closed = starts - owners, (starts + sizes == ends[owners + 1]).astype(np.int64)
         columns = {}
         for name in self.columns:
@@ -98,7 +98,7 @@ class Pack(GroupStage, ColumnStage):
         columns["positions"] = _joined([ramp, np.zeros_like(ramp)], ((0, sizes), (self.length, gaps)))
         arrays = [tensor(wrap(values), (count, self.length)) for values in columns.values()]
         content = int(hashing.scramble(0, np.arange(len(lengths)), lengths, *origin(rows)).sum())
-        return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows, content)
+        return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows, content, (row, owners))
 
     def _whole(self, lengths: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
         """Each segment's first token, size and place in the output, in the output's order."""
