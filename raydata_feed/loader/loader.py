@@ -134,7 +134,7 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """The steps taken in all epochs, those before a resume included."""
+        """The steps taken or skipped in all epochs, those before a resume included."""
         return self._start.step + self._taken[0]
 
     @property

@@ -120,7 +120,8 @@ class _Input:
             epoch = self._run.epoch
             turn = epoch._replace(turn=(epoch.turn << 32) + self._turn)
             self._chunks = self._open(replace(self._run, epoch=turn, all_read=asyncio.Event()), self.position)
-        chunk = await anext(self._chunks, None)
+        chunks, self._chunks = self._chunks, None  # cancelled here, it ends by itself, and `close` must not meet it
+        chunk, self._chunks = await anext(chunks, None), chunks
         if chunk is None:
             self.ended = True
         else:
