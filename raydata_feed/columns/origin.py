@@ -78,15 +78,20 @@ def with_made_origin(made: Rows, inputs: Rows, content: int, parents: tuple[Ints
     """Gives rows that a stage made out of `inputs` an origin: a hash of the first input's, and of each one's index.
 
     `content` is a digest that changes if the stage puts the inputs into other rows, which a resume must notice.
-    `parents`, if the stage knows, are the made rows in ascending order, and the input that went into each.
+    `parents`, if the stage knows them, are the two arrays for `with_parents`.
     """
     shards, offsets = random_origin(inputs)
     seed = hashing.key("made", int(shards[0]), int(offsets[0]))
     shard = MADE - hashing.key(content, int(origin_hashes(inputs).sum())) % (1 << 30)
     made = with_origin(made, shard, hashing.scramble(seed, np.arange(made.num_rows)).view(np.int64))
-    if parents is None or not has_provenance(inputs):
+    return made if parents is None else with_parents(made, inputs, *parents)
+
+
+def with_parents(made: Rows, inputs: Rows, children: Ints, parents: Ints) -> Rows:
+    """Passes on the provenance, if any: input `parents[i]` went into made row `children[i]`. `children` ascends."""
+    if not has_provenance(inputs):
         return made
-    return with_provenance(made, provenance(inputs).regrouped(made.num_rows, *parents))
+    return with_provenance(made, provenance(inputs).regrouped(made.num_rows, children, parents))
 
 
 def has_provenance(rows: Rows) -> bool:

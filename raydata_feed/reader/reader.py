@@ -32,8 +32,8 @@ from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.protocol.reader import Outcome, Request
 from raydata_feed.reader.backlog import Backlog
 from raydata_feed.reader.caching import Entry, Store
-from raydata_feed.reader.provenance import inherited
 from raydata_feed.reader.watchdog import Watchdog
+from raydata_feed.stages.provenance import inherited
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Context, Meter, TooLarge
 from raydata_feed.storage.remote.requests import Caller, reading_for

@@ -208,7 +208,7 @@ FORMATS = {
         lambda path, ids: path.write_text(json.dumps([{"id": id} for id in ids])),
         rf.read_jsonl,
         "id",
-        lambda path, at: json.JSONDecoder().raw_decode(Path(path).read_text()[at:].lstrip())[0]["id"],
+        lambda path, at: json.JSONDecoder().raw_decode(Path(path).read_text()[at + 1 :].lstrip())[0]["id"],
     ),
     "tar": (
         lambda path, ids: path.write_bytes(tar_bytes((f"{id}.txt", b"%d" % id) for id in ids)),

@@ -12,6 +12,7 @@ from raydata_feed.columns.origin import (
     origin,
     origin_hashes,
     provenance,
+    with_parents,
     with_provenance,
 )
 from raydata_feed.stages.stage import Stage
@@ -19,10 +20,11 @@ from raydata_feed.stages.stage import Stage
 
 def inherited(stage: Stage, given: Rows, made: Rows) -> Rows:
     """Gives each row that a stage made the provenance of the given row whose origin it has."""
-    if not made.num_rows or has_provenance(made):  # it kept the hidden columns whole, or named each row's parents
+    # Rows have theirs already if the stage kept the hidden columns whole, or named each row's parents.
+    if not has_provenance(given) or not made.num_rows or has_provenance(made):
         return made
     count = made.num_rows
-    if all(map(np.array_equal, origin(given), origin(made))):
+    if np.array_equal(origin(given), origin(made)):
         # Under the rules of version 1, rows that a function has moved keep the origins of their places.
         if stage.row_by_row or not is_permuted(given, made):
             return keep_provenance(given, made)
@@ -31,5 +33,5 @@ def inherited(stage: Stage, given: Rows, made: Rows) -> Rows:
         order = np.argsort(before)
         parents = order.take(before.searchsorted(after, sorter=order), mode="clip")
         if np.array_equal(before[parents], after):
-            return with_provenance(made, provenance(given).regrouped(count, np.arange(count), parents))
+            return with_parents(made, given, np.arange(count), parents)
     return with_provenance(made, provenance(given).shared(count))
