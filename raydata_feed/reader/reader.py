@@ -33,7 +33,7 @@ from raydata_feed.protocol.reader import Outcome, Request
 from raydata_feed.reader.backlog import Backlog
 from raydata_feed.reader.caching import Entry, Store
 from raydata_feed.reader.watchdog import Watchdog
-from raydata_feed.stages.provenance import inherited
+from raydata_feed.stages.provenance import applied
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Context, Meter, TooLarge
 from raydata_feed.storage.remote.requests import Caller, reading_for
@@ -128,12 +128,10 @@ class Reader:
                     counts[slices] -= before
                     rows, slices = stage.cut(rows, before), slices + 1
                 elif rows.num_rows:
+                    if self.work.provenance and not stage.slices:
+                        rows = with_own_provenance(rows, self.work.chains[chain].source)
                     schema = self.survey.schemas[chain][index]
-                    follows = self.work.provenance and not stage.slices
-                    given = with_own_provenance(rows, self.work.chains[chain].source) if follows else rows
-                    rows = self.apply_stage(chain, index, given, epoch, schema, limit, rules)
-                    rows = inherited(stage, given, rows) if follows else rows
-                    del given
+                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules)
         except TooLarge:
             self.report.restore(report)
             raise
@@ -176,7 +174,7 @@ class Reader:
             self.tell(context.error(rows, 0, f"{stage.label} had {rows.num_rows} rows, of which this is the first"))
         began = time.perf_counter()
         with self.timing(stage.label), self._watchdog.watching(stage.label, rows, context):
-            made = stage.apply(rows, context)
+            made = applied(stage, rows, context)
         self._staged += time.perf_counter() - began
         return made
 

@@ -146,13 +146,13 @@ def test_through_buckets(tmp_path):
     assert found(rf.origins(data, 20, trainers=2, resume=steps[16][2])) == given(steps[20][1])
 
 
-def test_a_function_that_moves_rows_leaves_only_what_they_share(tmp_path):
+def test_rows_that_cannot_be_matched_have_what_their_call_shares(tmp_path):
     def doubled(batch):
-        return {"id": batch["id"].repeat(2)}
+        return {"value": batch["id"].repeat(2)}
 
     files = documents(tmp_path / "a")
     early = files.map_batches(doubled).shuffle().batch(30)
-    table, ids = rf.origins(early, 2), run(early, epochs=1)[2][1][0]
+    table, ids = rf.origins(early, 2), run(early, "value", epochs=1)[2][1][0]
     assert table["path"].to_pylist() == [str(tmp_path / "a" / f"{id // 40}.jsonl") for id in ids]
     assert table["offset"].null_count == 30
 
@@ -161,9 +161,31 @@ def test_a_function_that_moves_rows_leaves_only_what_they_share(tmp_path):
     mixed = rf.mix([rf.range(50), rf.range(50)], [1, 1], until="all").map_batches(doubled).batch(4)
     assert rf.origins(mixed, 0)["source"].null_count == 4
 
-    turned = rf.range(100).map_batches(lambda batch: {"id": batch["id"][::-1]}).batch(4)
-    for data in (turned, with_settings(turned, follows_moves=RULES_OF_VERSION_1.follows_moves)):
-        assert rf.origins(data, 0)["offset"].null_count == 4
+
+def uneven(batch):
+    """As many rows as it gets, but the first twice and the second not at all."""
+    return {"value": np.concatenate([batch["id"][:1], batch["id"][:1], batch["id"][2:]])[: len(batch["id"])]}
+
+
+@pytest.mark.parametrize(
+    ("function", "known"),
+    [
+        (lambda batch: {"id": batch["id"][batch["id"] % 3 > 0]}, lambda id: id),
+        (lambda batch: {"id": batch["id"].repeat(2)}, lambda id: id),
+        (lambda batch: {"id": batch["id"][::-1]}, lambda id: id),
+        (lambda batch: {"value": batch["id"] + 0.5, "mean": np.full(len(batch["id"]), batch["id"].mean())}, int),
+        (lambda batch: {"id": batch["id"] // 2 * 2 + 1 - batch["id"] % 2}, lambda id: id ^ 1),
+        (lambda batch: {"id": batch["id"][::2] // 2}, None),
+        (lambda batch: {"value": batch["id"][::-1]}, None),
+        (uneven, None),
+    ],
+    ids=["filter", "repeat", "reverse", "rename", "swap ids", "renumber", "hidden reverse", "hidden drop"],
+)
+def test_rows_of_map_batches_are_matched_only_on_evidence(function, known):
+    plain = rf.range(100).map_batches(function).batch(12)
+    for data in (plain, with_settings(plain, follows_moves=RULES_OF_VERSION_1.follows_moves)):
+        values = next(iter(next(iter(rf.Dataset(data.pipeline))).values())).tolist()
+        assert rf.origins(data, 0)["offset"].to_pylist() == [known and known(value) for value in values]
 
 
 def tfrecord_at(path, offset):
@@ -330,3 +352,14 @@ def test_the_command_prints_each_row_with_its_records(tmp_path, capsys, monkeypa
     assert [(line["rank"], line["row"], line["values"]["tokens"]) for line in printed] == given(steps[4][1])
     records = [{**each, "rank": line["rank"], "row": line["row"]} for line in printed for each in line["origins"]]
     assert records == rf.origins(data, 4, trainers=2).to_pylist()
+
+
+@pytest.mark.slow
+def test_readers_in_processes_with_small_windows(tmp_path):
+    a, b = (documents(tmp_path / name, 10_000 * (n + 1), 4, 2000) for n, name in enumerate("ab"))
+    packed = [a.shuffle(buffer_bytes=100_000).pack("tokens", 32), b.pack("tokens", 32).shuffle(buffer_bytes=100_000)]
+    data = rf.mix(packed, [1, 2], until="all").batch(32).map(both)
+    steps = run(data, trainers=3, epochs=2)
+    for step in (40, len(steps) - 5):
+        table = rf.origins(data, step, trainers=3, resume=steps[step - 30][2], readers=2, readers_in="processes")
+        assert found(table) == segments(steps[step][1])
