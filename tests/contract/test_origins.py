@@ -84,6 +84,7 @@ def test_every_step_across_epochs(rows, remainder):
             assert set(table["source"].to_pylist()) == {"range"} and table["path"].null_count == len(table)
 
 
+@pytest.mark.slow
 def test_through_stages(tmp_path, mode):
     data = (
         documents(tmp_path / "a")
@@ -105,7 +106,7 @@ def test_through_stages(tmp_path, mode):
 
 
 @pytest.mark.parametrize("packing", [{}, {"eos": EOS}, {"mode": "concat"}, {"mode": "concat", "eos": EOS}], ids=str)
-@pytest.mark.parametrize("shuffle_last", [False, True])
+@pytest.mark.parametrize("shuffle_last", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_through_pack(tmp_path, packing, shuffle_last):
     data = documents(tmp_path / "a")
     data = (

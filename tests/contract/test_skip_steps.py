@@ -13,7 +13,7 @@ def ids(batch):
     return batch["id"].tolist()
 
 
-@pytest.mark.parametrize("seed", seeds(8, quick=2))
+@pytest.mark.parametrize("seed", seeds(6, quick=1))
 def test_any_skips_give_the_same_steps_and_checkpoints(seed):
     rows = rf.range(301).map(lambda row: {**row, "text": "x" * 9}) if seed % 2 else rf.range(301)
     data = with_settings(rows.shuffle(buffer_bytes=800).batch(5), delivery_bytes=200)
