@@ -116,6 +116,9 @@ class FileSource(Source, Versioned):
         source = type(self)(*args, **kwargs)
         return source.narrowed(self._narrowed_to) if self._narrowed_to else source
 
+    def place(self, shard: int, offset: int) -> tuple[str | None, int]:
+        return self.storage.paths[shard], offset
+
     def error(self, shard: int, offset: int, cause: str) -> DataError:
         return DataError(cause, self.storage.paths[shard], offset)
 

@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.joining import runs_of
-from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.origin import Rows, visible, with_own_provenance
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError, FeedError, message_of, portable
 from raydata_feed.formats.live import LiveSource, Tap
@@ -33,6 +33,7 @@ from raydata_feed.protocol.reader import Outcome, Request
 from raydata_feed.reader.backlog import Backlog
 from raydata_feed.reader.caching import Entry, Store
 from raydata_feed.reader.watchdog import Watchdog
+from raydata_feed.stages.provenance import applied
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Context, Meter, TooLarge
 from raydata_feed.storage.remote.requests import Caller, reading_for
@@ -127,6 +128,8 @@ class Reader:
                     counts[slices] -= before
                     rows, slices = stage.cut(rows, before), slices + 1
                 elif rows.num_rows:
+                    if self.work.provenance and not stage.slices:
+                        rows = with_own_provenance(rows, self.work.chains[chain].source)
                     schema = self.survey.schemas[chain][index]
                     rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules)
         except TooLarge:
@@ -171,7 +174,7 @@ class Reader:
             self.tell(context.error(rows, 0, f"{stage.label} had {rows.num_rows} rows, of which this is the first"))
         began = time.perf_counter()
         with self.timing(stage.label), self._watchdog.watching(stage.label, rows, context):
-            made = stage.apply(rows, context)
+            made = applied(stage, rows, context)
         self._staged += time.perf_counter() - began
         return made
 
@@ -220,6 +223,10 @@ class Reader:
 
     def finish(self, chain: int, rows: Rows) -> Rows:
         """Leaves out the origin if no later stage needs it."""
+        if (
+            self.work.provenance and len(self.work.sources) > 1
+        ):  # once sources are joined, a row must say which is its own
+            return with_own_provenance(rows, self.work.chains[chain].source)
         return rows if self.work.chains[chain].keep_origin else visible(rows)
 
     @contextmanager
