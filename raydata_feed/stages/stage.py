@@ -51,7 +51,7 @@ class Stage:
     @property
     def keeps_columns(self) -> bool:
         """Whether its rows have the columns of those that it is given."""
-        return self.shuffles or self.caches or self.slices or self.sorts_steps
+        return self.shuffles or self.caches or self.slices or self.splits or self.sorts_steps
 
     @property
     def one_for_one(self) -> bool:
