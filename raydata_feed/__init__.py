@@ -1,6 +1,7 @@
 """Feeds training jobs from files in place, in one reproducible order."""
 
 from raydata_feed.api.arrays import read_arrow, read_numpy, read_tokens
+from raydata_feed.api.caches import clear_cache
 from raydata_feed.api.connecting import connect, load
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.api.extending import from_files, from_source
@@ -47,6 +48,7 @@ __all__ = [
     "TFRecordWriter",
     "TrainerLost",
     "VarLen",
+    "clear_cache",
     "connect",
     "from_arrays",
     "from_files",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -21,6 +20,7 @@ from raydata_feed.formats.live import QueueSource
 from raydata_feed.formats.tfrecord.features import Feature
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
+from raydata_feed.plan.labelling import check_not_labelled, with_loss_masks
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.reader.reader import Reader
@@ -36,13 +36,14 @@ from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
 from raydata_feed.stages.images.crops import Cropping
 from raydata_feed.stages.images.decode import DecodeImage
 from raydata_feed.stages.load_files import LoadFiles
-from raydata_feed.stages.order import CACHE_BYTES, Batch, Cache, Remainder, Shuffle
+from raydata_feed.stages.order import CACHE_BYTES, Batch, Cache, Remainder, Shuffle, cache_folder
 from raydata_feed.stages.padding import CheckLengths, Padding, Shapes
 from raydata_feed.stages.parse_example import ParseExample
 from raydata_feed.stages.slices import Skip, Slice, Take
 from raydata_feed.stages.stage import Stage
 from raydata_feed.stages.text.bucket import Bucket
-from raydata_feed.stages.text.pack import Pack, Token
+from raydata_feed.stages.text.causal_lm import CausalLM
+from raydata_feed.stages.text.pack import Pack, Token, TooLong
 from raydata_feed.storage.listing import FileSystem, Path
 
 TABLE_ROWS = 256
@@ -155,24 +156,55 @@ class Dataset:
         mode: Literal["whole", "concat"] = "whole",
         eos: Token | None = None,
         pad: Token = 0,
+        too_long: TooLong = "split",
     ) -> Dataset:
         """Fills rows of `length` with token sequences, and adds `segment_ids` (from 1; 0 is padding) and `positions`.
 
         A sequence stays whole unless it is longer than a row; "concat" joins and cuts them. `eos` ends each one. A list
-        of columns is packed in parallel, and other columns are left out.
+        of columns is packed in parallel, and other columns are left out. `too_long` says whether to "split", "truncate"
+        or "drop" a sequence that is longer than a row, or to "raise". `stats()` counts what is lost.
         """
-        return self._then_checked(Pack(column, length, mode, eos, pad))
+        check_not_labelled(self.pipeline, "pack")
+        return self._then_checked(Pack(column, length, mode, eos, pad, too_long))
 
-    def cache(self, *, max_bytes: int = CACHE_BYTES, folder: Path | None = None) -> Dataset:
-        """Keeps the rows so far on each reader's disk, up to `max_bytes` a reader, for as long as the feed runs."""
+    def causal_lm(
+        self,
+        column: str | None = None,
+        *,
+        cu_seqlens: bool | None = None,
+        shift_labels: bool = False,
+        eos: int | None = None,
+        keep: str | Sequence[str] = (),
+    ) -> Dataset:
+        """Gives `input_ids`, `labels` and `position_ids`, so that a Hugging Face model takes `model(**batch)`.
+
+        A label is -100 at a segment's first token, in padding and where `loss_mask` is 0. So that attention stays
+        within segments, batches also hold `use_cache=False` and, for torch, the arguments of flash attention.
+        `cu_seqlens=True` gives those in any format, and False in none. `eos` ends a segment at each such token. Other
+        columns are left out, except those in `keep`.
+        """
+        stage = CausalLM(column, cu_seqlens, shift_labels, eos, keep)
+        check_not_labelled(self.pipeline, "causal_lm")
+        return Dataset(with_loss_masks(self.pipeline))._then_checked(stage)
+
+    def cache(
+        self,
+        *,
+        name: str | None = None,
+        version: str | int | None = None,
+        max_bytes: int = CACHE_BYTES,
+        folder: Path | None = None,
+    ) -> Dataset:
+        """Keeps the rows so far on each reader's disk, up to `max_bytes` a reader, for as long as the feed runs.
+
+        With a `name` they stay for later runs that have the same files, stages, code and packages, and `max_bytes` is
+        for all that has this name. A `version` stands in for your code and the packages: change it when they do.
+        """
         if self.pipeline.live:
             raise ValueError("a generator or a queue cannot be cached. Use from_items, or write it with write_tfrecord")
         if isinstance(self.pipeline.source, Mixture):
             raise ValueError("cache cannot follow mix. Cache each source, before its shuffle")
-        if folder and "://" in os.fsdecode(folder):
-            raise ValueError(f"folder is {folder!r}, but the cache is on each reader's own disk. Give a local path")
-        place = os.path.abspath(os.path.expanduser(folder)) if folder else None
-        return self._then(Cache(checks.whole("max_bytes", max_bytes, 0), place))
+        return self._then(Cache(checks.whole("max_bytes", max_bytes, 0), cache_folder(folder), name, version))
 
     def shuffle(self, *, seed: int = 0, buffer_bytes: int | None = None) -> Dataset:
         """Gives each epoch a new order, mixing about `buffer_bytes` of decoded rows at a time.

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from raydata_feed import checks
+from raydata_feed.api.caches import with_fingerprints
 from raydata_feed.coordinator.budget import Budget
 from raydata_feed.coordinator.coordinator import Settings
 from raydata_feed.coordinator.loans import borrow
@@ -115,7 +116,7 @@ class Feed:
         self.name, self._spec = name, spec
         self._runtime: Runtime
         with contextlib.ExitStack() as undo:
-            work, borrowing = borrow(program.work)
+            work, borrowing = borrow(with_fingerprints(program.work))
             undo.callback(borrowing.end)  # the coordinator does this, unless it dies or never starts
             settings = Settings(program.graph, spec, readers or 0, budget, max_skipped_share, timeout, borrowing)
             if mode == "local":

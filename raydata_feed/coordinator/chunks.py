@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -58,10 +59,12 @@ class Tally:
     counting: list[asyncio.Task[int | None]] = field(default_factory=list)  # the rest of it; None where it is not found
     slowest: float = 0  # the most seconds that a task has spent in stages
     latest: str = ""
+    counts: Counter[str] = field(default_factory=Counter)  # by their keys in `stats()`
 
     def note(self, outcome: Outcome) -> None:
         self.slowest = max(self.slowest, outcome.staged)
         self.ignored += outcome.ignored
+        self.counts.update(outcome.named_counts)
         self.records += outcome.records
         self.skipped += outcome.skipped
         self.undecoded += outcome.undecoded

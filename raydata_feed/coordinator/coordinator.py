@@ -20,6 +20,7 @@ from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.prefetcher import Prefetcher
 from raydata_feed.coordinator.waiting import Signal, spawn
 from raydata_feed.errors import DataError, FeedError, FeedTimeout, TrainerLost
+from raydata_feed.formats.source import COUNTS
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.program import Graph
 from raydata_feed.plan.shuffler import ShufflerLink
@@ -267,6 +268,7 @@ class Coordinator(Calls):
             "rows_dropped": prefetcher.dropped,
             "rows_skipped": prefetcher.skipped + sum(tally.skipped for tally in tallies),
             "rows_ignored": prefetcher.ignored + sum(tally.ignored for tally in tallies),
+            **{key: prefetcher.counts[key] + sum(tally.counts[key] for tally in tallies) for key in COUNTS},
             "epochs_not_counted": prefetcher.uncounted,
             "readers": [host._asdict() for host in hosts],
             "readers_in": "threads" if on_threads else "processes",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -67,6 +67,7 @@ class Prefetcher:
         self._counting: set[asyncio.Task[int | None]] = set()  # of what the mixtures of settled epochs left
         self.accounts: defaultdict[tuple[int, int], Account] = defaultdict(lambda: Account(Tally(self.lines.append)))
         self.dropped = self.skipped = self.ignored = self.uncounted = 0
+        self.counts: Counter[str] = Counter()
         self.epoch_rows = graph.rows  # as known beforehand, or of the latest epoch read from its start to its end
 
     @property
@@ -90,6 +91,7 @@ class Prefetcher:
                 account = self.accounts.pop(key)
                 self.skipped += account.tally.skipped
                 self.ignored += account.tally.ignored
+                self.counts += account.tally.counts
                 for count in account.tally.counting:
                     count.cancel()
                 self.uncounted += account.ranks == self._spec.steps.ranks
@@ -238,6 +240,7 @@ class Prefetcher:
             self.dropped += account.total - account.taken // self._spec.steps.replicas + account.tally.left_over
             self.skipped += account.tally.skipped
             self.ignored += account.tally.ignored
+            self.counts += account.tally.counts
             if counts := account.tally.counting:
                 self.uncounted += 1
                 self._counting.update(counts)

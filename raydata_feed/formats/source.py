@@ -9,6 +9,7 @@ depend on the shard's content alone: not on storage, timing, or the blocks that 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from raydata_feed.errors import DataError
 from raydata_feed.storage.tuning import DEFAULT
 
 BATCH_BYTES = DEFAULT.batch_bytes  # about the most that `Source.read` yields at a time
+COUNTS = ("sequences_dropped", "sequences_truncated", "tokens_dropped", "cache_hits", "cache_misses")
 
 Boundaries: TypeAlias = Mapping[tuple[int, int], int]  # by shard and cut, the offset of the first record after the cut
 
@@ -87,6 +89,7 @@ class Report:
     records: int = 0  # that the source gave; the reader counts these two
     undecoded: int = 0  # that the source skipped
     ignored: int = 0  # records that hold no data, such as a CSV file's repeated header
+    counts: Counter[str] = field(default_factory=Counter)  # by their keys in `stats()`; see COUNTS
 
     def clear(self) -> None:
         self.restore(Report())
@@ -96,7 +99,7 @@ class Report:
             vars(self)[name] += value
 
     def copy(self) -> Report:
-        return replace(self, errors=list(self.errors), edges=list(self.edges))
+        return replace(self, errors=list(self.errors), edges=list(self.edges), counts=self.counts.copy())
 
     def restore(self, earlier: Report) -> None:
         vars(self).update(vars(earlier))
@@ -106,9 +109,10 @@ class Report:
         """Afterwards gives `note` what was reported within."""
         skipped, errors, edges = self.skipped, len(self.errors), len(self.edges)
         records, undecoded, ignored = self.records, self.undecoded, self.ignored
+        named = self.counts.copy()
         yield
         counts = self.records - records, self.undecoded - undecoded, self.ignored - ignored
-        note(Report(self.skipped - skipped, self.errors[errors:], self.edges[edges:], *counts))
+        note(Report(self.skipped - skipped, self.errors[errors:], self.edges[edges:], *counts, self.counts - named))
 
     def skip(self, error: DataError, rows: int = 1) -> None:
         """Notes damaged records that were passed over on request."""

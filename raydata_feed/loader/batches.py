@@ -40,7 +40,8 @@ class Batcher:
 
     def __init__(self, spec: FeedSpec, functions: Functions, options: LoaderOptions, rank: int):
         self._batch, self._steps, self._rank = spec.batching.batch, spec.steps, rank
-        self._private, self._functions = spec.private, functions
+        self._private, self._functions, self._causal_lm = spec.private, functions, spec.batching.causal_lm
+        self._for_torch = options.format == "torch"
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in functions]
         self.seconds: dict[str, float] = {}  # by stage
@@ -76,7 +77,9 @@ class Batcher:
             return _with_leases(lease, self._output.send(iter([self._output.rows(pa.concat_batches(alike(slices)))])))
         if batch.remainder == "pad":
             slices = self._filled(slices, rank_rows)
-        plain = batch.padding is None and self._output.device is None and self._first.arrays
+        if lm := self._causal_lm:
+            batch = lm.padded(batch, slices[0].schema)
+        plain = batch.padding is None and self._output.device is None and self._first.arrays and not lm
         defers = plain and rank_rows.size > 0 and has_text(slices[0].schema)
         split = partial(deferred, self._made) if defers else self._first.batches
         if batch.padding is None and self._private and _worth_viewing(slices, rank_rows):
@@ -86,6 +89,8 @@ class Batcher:
             runs = iter([split(pa.concat_batches(alike(slices)), rank_rows.count)])
         else:
             runs = self._padded(slices, rank_rows.count, batch.padding)
+        if lm and self._first.arrays:
+            runs = ([lm.completed(each, self._for_torch) for each in run] for run in runs)
         if self._functions or defers:
             return _with_leases(lease, runs)
         if self._output.device is not None:

@@ -14,6 +14,7 @@ from raydata_feed import hashing
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Proof, Source
 from raydata_feed.ordering import WEIGHT_SUM, Rules
+from raydata_feed.plan.labelling import model_batches
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.tuning import TUNING, Tuning
 from raydata_feed.plan.windows import Ints
@@ -22,6 +23,7 @@ from raydata_feed.stages.groups import ShuffleGroups
 from raydata_feed.stages.order import Batch, Cache, Shuffle
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import RowStage, Stage
+from raydata_feed.stages.text.model_batches import ModelBatches
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,7 @@ class Batching:
 
     batch: Batch | None  # None delivers single rows
     stages: tuple[tuple[FunctionStage, int], ...]  # those written after `batch`, each with its key
+    causal_lm: ModelBatches | None = None
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
         tuning=pipeline.tuning,
     )
     work = Work(root, sources, tuple(compiler.chains), compiler.step_rows, pipeline.rules, pipeline.tuning)
-    return Program(graph, work, Batching(batch, after))
+    return Program(graph, work, Batching(batch, after, model_batches(pipeline)))
 
 
 _Keyed: TypeAlias = list[tuple[Stage, int]]
@@ -202,6 +205,7 @@ class _Compiler:
         stages = [pair for pair in written if not pair[0].caches]
         cache = next((stage for stage, _ in written if isinstance(stage, Cache)), None)
         cached = len(list(takewhile(lambda pair: pair[0] is not cache, written)))
+        cache = cache and replace(cache, before=tuple(stage for stage, _ in written[:cached]))
 
         def chain(start: int, stop: int, first: bool = False) -> int:
             rows = tuple(stage for stage, _ in stages[start:stop] if isinstance(stage, RowStage))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -32,3 +32,5 @@ class Survey:
     inlets: dict[int, pa.Schema | None]  # of the rows that come into each live source or mixture
     records: float  # an estimate of those in an epoch
     digests: tuple[str, ...] = ()  # of each column made of the sample, if it runs a user's code
+    # By source with a named cache, a digest of what its stages made of the sample and of the files that they name.
+    cache_digests: dict[int, str] = field(default_factory=dict)

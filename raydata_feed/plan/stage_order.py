@@ -42,7 +42,8 @@ def _check_after_batch(last: Stage, stage: Stage) -> None:
         raise ValueError(
             f"{stage.kind} cannot follow batch: ranks would take unequal numbers of steps. Put {stage.kind} first"
         )
-    moves_ahead = last.batches and (stage.caches or (stage.row_by_row and not last.pads_with_values))
+    ignores_padding = stage.caches or stage.owns_padding
+    moves_ahead = last.batches and (ignores_padding or (stage.row_by_row and not last.pads_with_values))
     if not (stage.takes_batches or stage.slices or moves_ahead):
         raise ValueError(f"{stage.kind} works on rows, so it cannot follow {last.kind} here. Put it before batch")
 

@@ -66,3 +66,4 @@ class Outcome:
     skips: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     staged: float = 0  # those of the seconds that were not spent on reading or mixing
+    named_counts: dict[str, int] = field(default_factory=dict)  # by their keys in `stats()`

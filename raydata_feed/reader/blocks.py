@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -139,6 +140,7 @@ class Blocks:
             for held, run in groupby(blocks, lambda block: (chain, block) in store):
                 group = list(run)
                 if not held and store.full:
+                    reader.report.counts["cache_misses"] += len(group)
                     yield from self.rows(group, left, cached)
                 elif not held and len(group) > 1 and self._source.placed and not (self._streamed or store.damaged):
                     yield from self._kept_together(group, left, cached)
@@ -167,6 +169,7 @@ class Blocks:
                     entry.report.records += records
                 yield rows
 
+        reader.report.counts["cache_misses"] += len(blocks)
         calls = runs_of(counted(self._decode(blocks)), self._call_rows)
         for rows in reader.reported(self._staged(calls, left, 0, cached), seen):
             with reader.timing("cache"):
@@ -177,6 +180,9 @@ class Blocks:
             yield rows
         if seen.skipped or seen.ignored:  # there is no telling whose they are, so from now on each block is read alone
             store.damaged = True
+            for block in blocks if store.lasts else ():  # or every run would find them missing, and end up here
+                again = reader.remembered(self._chain, block, self.rows([block], left, cached))
+                deque(_unreported(again, reader.report), maxlen=0)
             return
         found = {(edge[0], edge[1], edge[3] == Edge.END): edge for edge in seen.all_edges().tolist()}
         for (shard, start, stop), entry in zip(blocks, entries, strict=True):

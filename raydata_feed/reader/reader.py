@@ -31,7 +31,9 @@ from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.protocol.reader import Outcome, Request
 from raydata_feed.reader.backlog import Backlog
-from raydata_feed.reader.caching import Entry, Store
+from raydata_feed.reader.caching import Entry, FeedStore, Store
+from raydata_feed.reader.named_cache.keys import key_of
+from raydata_feed.reader.named_cache.store import NamedStore
 from raydata_feed.reader.watchdog import Watchdog
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Context, Meter, TooLarge
@@ -80,6 +82,7 @@ class Reader:
         self.taps: dict[int, Tap] = {}  # by source
         self.live_samples: dict[int, list[dict[str, Any]]] = {}  # by source, the rows of its tap that were surveyed
         self._stores: dict[int, Store] = {}  # by source
+        self._named_for: dict[int, Survey] = {}  # by source, the survey that its named cache was opened for
         self._states: dict[tuple[int, int], dict[str, object]] = {}
         self._seconds: Counter[str] = Counter()
         self._staged = 0.0
@@ -100,7 +103,8 @@ class Reader:
         sizes = [sum(map(total_size, part)) for part in parts]
         skips = [message_of(error) for error in self.report.errors[:LOGGED_SKIPS]]
         tally = self.report.records, self.report.skipped, self.report.undecoded, self.report.ignored
-        return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds), self._staged), outputs
+        named = dict(self.report.counts)
+        return Outcome(counts, sizes, value, *tally, skips, dict(self._seconds), self._staged, named), outputs
 
     def apply(
         self,
@@ -178,15 +182,24 @@ class Reader:
     def store(self, chain: int) -> Store:
         stages = self.work.chains[chain]
         assert stages.cache is not None
-        if stages.source not in self._stores:
-            self._stores[stages.source] = Store(stages.cache)
+        # A loaded checkpoint brings another survey, whose sizes may cut the data into other blocks.
+        if stages.cache.fingerprint and self._named_for.get(stages.source) is not self.survey:
+            if old := self._stores.pop(stages.source, None):
+                old.close()
+            self._stores[stages.source] = NamedStore(stages.cache, *key_of(self.work, self.survey, stages.source))
+            self._named_for[stages.source] = self.survey
+        elif stages.source not in self._stores:
+            self._stores[stages.source] = FeedStore(stages.cache)
         return self._stores[stages.source]
 
     def remembered(self, chain: int, name: Hashable, make: Iterator[Rows]) -> Iterator[Rows]:
         """The rows that the chain's cache holds under `name`; or else those of `make`, which it then keeps."""
         store, key, entry = self.store(chain), (chain, name), Entry()
-        if key in store:
-            yield from self.timed("cache", store.read(key, self.report))
+        with self.timing("cache"):
+            held = store.read(key, self.report)
+        self.report.counts["cache_misses" if held is None else "cache_hits"] += 1
+        if held is not None:
+            yield from self.timed("cache", held)
             return
         for rows in self.reported(make, entry.report):
             with self.timing("cache"):

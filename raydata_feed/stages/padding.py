@@ -35,6 +35,16 @@ class Padding:
     def fixed(self) -> bool:
         return any(size is not None for shape in self.shapes.values() for size in shape)
 
+    def value_of(self, name: str) -> Any:
+        return self._values.get(name, self._every)
+
+    def changed(self, names: Sequence[str], shapes: Shapes, values: Mapping[str, Any]) -> Padding:
+        """With these shapes and values too, for rows that have only the columns in `names`."""
+        every = {**self.shapes, **shapes}
+        padding = Padding({name: every[name] for name in names if name in every}, self._every)
+        padding._values = {name: value for name, value in {**self._values, **values}.items() if name in names}
+        return padding
+
     def plan(self, schema: pa.Schema) -> dict[str, tuple[list[int | None], pa.Array]]:
         """The sizes and the filling of each column that is padded."""
         for name in {*self.shapes, *self._values} - set(schema.names):
@@ -55,7 +65,7 @@ class Padding:
         return plan
 
     def _fill(self, name: str, item: pa.DataType) -> pa.Array:
-        value = self._values.get(name, self._every)
+        value = self.value_of(name)
         if name not in self._values and is_bytes(item) and not isinstance(value, str | bytes):
             value = None  # a number given for all columns leaves text its default
         if (found := filling(value, item)) is None:

@@ -29,6 +29,7 @@ class Stage:
     user_code = False  # whether it calls a user's Python
     fetches = False  # whether it replaces indices with the rows that they stand for
     takes_batches = False  # whether, after `batch`, it works on whole batches in the trainer
+    owns_padding = False  # whether it decides how its columns are padded, so that it may follow any `padded_batch`
     takes_groups = False  # whether each call must get a fixed number of rows
     reorders = False  # whether rows come out in another order in each epoch
     sorts_steps = False  # whether its order depends on the rows in a step

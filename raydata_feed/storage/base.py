@@ -42,6 +42,15 @@ def shared_folder(paths: Sequence[str]) -> str:
     return start[: start.rfind("/") + 1]
 
 
+def stamp(path: str) -> tuple[int, int, int] | None:
+    """What tells that a local file has changed. Unlike the modification time, no program can set the last back."""
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
 class Storage(ABC):
     """A fixed list of files, by index. It can be pickled, and several threads may read at once.
 
@@ -87,6 +96,10 @@ class Storage(ABC):
     def revisions(self) -> tuple[Revision, ...]:
         """One for each repository that the files are in."""
         return ()
+
+    @abstractmethod
+    def versions(self) -> list[object]:
+        """For each file, plain values that change when its contents do. Raises ValueError if a file has none."""
 
 
 class OpenFile:
@@ -145,6 +158,9 @@ class LocalStorage(Storage):
         else:
             cause = f"the file cannot be read: {os.strerror(failure)}"
         raise DataError(cause, self.paths[shards[index]])
+
+    def versions(self) -> list[object]:
+        return [(modified, stamp(path)) for path, modified in zip(self.paths, self._modified.tolist(), strict=True)]
 
     def _whereabouts(self) -> tuple[str, int]:
         """This machine, and the files' folder by a number that a shared file system gives every machine alike."""

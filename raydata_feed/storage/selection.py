@@ -41,6 +41,10 @@ class Selection(Storage):
     def revisions(self) -> tuple[Revision, ...]:
         return self._storage.revisions()
 
+    def versions(self) -> list[object]:
+        versions = self._storage.versions()
+        return [versions[shard] for shard in self._shards]
+
 
 def select(storage: Storage, paths: Paths, wanted: Sequence[bool]) -> Storage:
     """The wanted files, and those that `paths` name outright. If none is wanted, all stay, for the format to refuse."""

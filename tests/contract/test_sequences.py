@@ -1,6 +1,8 @@
 """Packing and bucketing."""
 
+import os
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -43,6 +45,57 @@ def test_no_token_is_lost_or_repeated(seed):
     steps = run(shuffled.batch(5), "t", epochs=2, trainers=2)
     taken = draw.randrange(len(steps))
     assert sequence(run(shuffled.batch(3), "t", epochs=2, resume=steps[taken][2])) == sequence(steps[taken + 1 :])
+
+
+@pytest.mark.parametrize("too_long", ["truncate", "drop"])
+@pytest.mark.parametrize("seed", seeds(8, quick=2))
+def test_what_is_too_long_is_lost_and_counted(too_long, seed):
+    draw = random.Random(seed)
+    eos, mode = (None, -1)[seed % 2], ("whole", "concat")[seed % 4 in (1, 2)]
+    rows = sequences([draw.choice([0, 7, 8, 9, draw.randint(0, 30)]) for _ in range(300)])
+    data = with_settings(rf.from_arrays({"t": rows}), most_pack_tokens=1)
+    rows = [row.tolist() + [eos] * bool(eos) for row in rows]
+    kept = [row[:8] for row in rows if row and (len(row) <= 8 or too_long == "truncate")]
+    over, lost = sum(len(row) > 8 for row in rows), sum(map(len, rows)) - sum(map(len, kept))
+    options = {"mode": mode, "eos": eos, "too_long": too_long}
+    shuffled, packed = data.shuffle(buffer_bytes=3000).pack("t", 8, **options), data.pack("t", 8, **options)
+    for each in (shuffled, packed.cache(), packed.shuffle(buffer_bytes=3000)):
+        with rf.Feed(each.batch(7), epochs=2) as feed:
+            found = list(segments(feed.loader().steps(10**6)))
+            stats = feed.stats()
+        assert sorted(token for row in found for token in row) == sorted(token for row in kept * 2 for token in row)
+        assert mode == "concat" or sorted(found) == sorted(kept * 2)
+        counts = stats["sequences_truncated"], stats["sequences_dropped"], stats["tokens_dropped"]
+        assert counts == (2 * over * (too_long == "truncate"), 2 * over * (too_long == "drop"), 2 * lost)
+    steps = run(shuffled.batch(5), "t", epochs=1)
+    assert run(shuffled.batch(5), "t", epochs=1, resume=steps[3][2]) == steps[4:]
+    with pytest.raises(ValueError, match=f"too_long={too_long}"):
+        run(data.shuffle(buffer_bytes=3000).pack("t", 8, mode=mode, eos=eos).batch(5), "t", resume=steps[3][2])
+
+
+def test_too_long_can_raise_with_the_place():
+    data = rf.from_items([[1, 2], [1, 2, 3]])
+    assert len(list(data.pack("item", 3, too_long="raise"))) == 2
+    with pytest.raises(rf.DataError, match=r"row 1 of from_items: .* has 4 tokens with its eos, but a row holds 3"):
+        list(data.pack("item", 3, eos=0, too_long="raise"))
+    with pytest.raises(ValueError, match="too_long is 'cut'"):
+        data.pack("item", 3, too_long="cut")
+    assert not list(data.pack("item", 1, too_long="drop"))
+
+
+@pytest.mark.slow
+def test_losses_are_counted_once_when_a_reader_dies(tmp_path):
+    def tokens(row):
+        if row["id"] == 15_000 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"t": [1] * (row["id"] % 10 + 1)}
+
+    data = with_settings(rf.range(20_000), most_pack_tokens=1000).map(tokens).pack("t", 8, too_long="truncate")
+    with rf.Feed(data.shuffle(buffer_bytes=100_000).batch(100), epochs=1, readers=2, readers_in="processes") as feed:
+        assert sum(batch["t"].sum() for batch in feed.loader()) == 104_000
+        stats = feed.stats()
+    assert (stats["readers_lost"], stats["sequences_truncated"], stats["tokens_dropped"]) == (1, 4000, 6000)
 
 
 def test_columns_pack_in_parallel():

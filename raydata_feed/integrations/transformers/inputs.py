@@ -16,7 +16,9 @@ from raydata_feed.columns.to_numpy import to_rows
 from raydata_feed.integrations.accelerate import Batches, with_replicas
 from raydata_feed.loader.loader import latest_rows
 from raydata_feed.loader.outputs.output import Format
+from raydata_feed.plan.labelling import model_batches
 from raydata_feed.stages.order import Batch
+from raydata_feed.stages.text.model_batches import FLASH
 
 
 class Filler(dict[str, Any]):
@@ -30,14 +32,17 @@ class Inputs(Batches):
         self.source = dataset
         self._convert: Callable[[Any], Any]
         self._format: Format
+        labelled = model_batches(dataset.pipeline) is not None
         if (batch := batching_of(dataset)) is None:
             dataset = dataset.batch(size, remainder="drop" if trainer.args.dataloader_drop_last else "keep")
+        # The rows of causal_lm need no collator, and one that adds an attention_mask would join their segments.
+        if batch is None and not labelled:
             collator = trainer._get_collator_with_removed_columns(trainer.data_collator)
             self._format, self._convert = "arrow", partial(_collated, collator)
-        elif batch.remainder == "pad":
+        elif batch is not None and batch.remainder == "pad":
             raise ValueError("Trainer would count the rows that remainder='pad' adds. Use 'keep' or 'drop'")
         else:
-            self._format, self._convert = "torch", partial(_selected, _used_columns(trainer))
+            self._format, self._convert = "torch", partial(_selected, _used_columns(trainer, labelled))
         self._batched = dataset
         options = with_replicas(options, trainer.accelerator, trainer.get_tp_size())
         super().__init__(trainer.accelerator, connecting.load(dataset, format=self._format, **options))
@@ -73,11 +78,14 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) and value.ndim < 2 else value
 
 
-def _used_columns(trainer: Any) -> set[str] | None:
+def _used_columns(trainer: Any, labelled: bool) -> set[str] | None:
     if not trainer.args.remove_unused_columns:
         return None
     trainer._set_signature_columns_if_needed()  # a subclass may name only the columns that its collator takes
-    return {*trainer._signature_columns, *inspect.signature(unwrap_peft_model(trainer.model).forward).parameters}
+    parameters = inspect.signature(unwrap_peft_model(trainer.model).forward).parameters
+    open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    unnamed = ("use_cache", "position_ids", *FLASH) if labelled and open_ended else ()
+    return {*trainer._signature_columns, *parameters, *unnamed}
 
 
 def _selected(used: set[str] | None, batch: Any) -> dict[str, Any]:

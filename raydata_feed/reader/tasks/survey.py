@@ -28,6 +28,7 @@ from raydata_feed.plan.program import ChainNode, LiveNode, MixNode, Node, ReadNo
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.plan.sizes import PlanSizes, Survey
 from raydata_feed.plan.windows import Estimate, Layout, lay_out
+from raydata_feed.reader.named_cache.keys import NamedFiles
 from raydata_feed.reader.reader import Reader, T, Task, in_small_calls
 from raydata_feed.stages.groups import GroupStage
 from raydata_feed.stages.slices import Skip, Slice, Take
@@ -57,6 +58,7 @@ class AdoptSurvey(Task[None]):
 
 
 def survey(reader: Reader) -> Survey:
+    named = NamedFiles(reader.work)
     surveyor = _Surveyor(reader, reader.work.rules.stage_sample)
     if surveyor.unsettled:
         # A filter let nothing through, or a column held only None: the whole sample may tell more.
@@ -69,7 +71,8 @@ def survey(reader: Reader) -> Survey:
     sizes = PlanSizes(_in_order(surveyor.layouts), _in_order(surveyor.chain_rows), reader.work.rules)
     rows = surveyor.result.rows
     made = tuple(digest(rows.select([index])) for index in range(rows.num_columns) if reader.work.runs_user_code)
-    return Survey(sizes, _in_order(surveyor.schemas), surveyor.result.schema, surveyor.inlets, surveyor.records, made)
+    schemas, caches = _in_order(surveyor.schemas), named.digests(surveyor.cached)
+    return Survey(sizes, schemas, surveyor.result.schema, surveyor.inlets, surveyor.records, made, caches)
 
 
 def _in_order(by_number: dict[int, T]) -> tuple[T, ...]:
@@ -98,6 +101,7 @@ class _Surveyor:
         self.chain_rows: dict[int, int] = {}
         self.schemas: dict[int, tuple[pa.Schema | None, ...]] = {}
         self.inlets: dict[int, pa.Schema | None] = {}
+        self.cached: dict[int, list[str]] = {}  # by source, digests of the rows that its named cache would hold
         self.records = 0.0
         self._split_bytes = 0.0  # of the rows that reach the latest split
         self.unsettled = self.sliced = False
@@ -257,8 +261,11 @@ class _Surveyor:
         )
         if not rows.num_rows:
             return flow._replace(rows=rows, schema=None)
+        stages = self._reader.work.chains[chain]
+        if stages.cache and stages.cache.fingerprint and stages.cache.version is None and index < stages.cached:
+            self.cached.setdefault(stages.source, []).append(digest(rows))
         growth = rows.num_rows / given
-        if not self._reader.work.chains[chain].stages[index].takes_groups:
+        if not stages.stages[index].takes_groups:
             growth = max(1, growth)
         return _Sampled(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -31,27 +32,47 @@ from raydata_feed.stages.stage import Context
 
 Ints = NDArray[np.int64]
 Token = int | float | Mapping[str, int | float]
+TooLong = Literal["split", "truncate", "drop", "raise"]
 ADDED = ("segment_ids", "positions")
+LOSS_MASK = "loss_mask"
 
 
 class Pack(GroupStage, ColumnStage):
     kind = "pack"
+    _takes_mask = _makes_mask = False  # see `with_loss_mask`
 
     def __init__(
-        self, columns: str | Sequence[str], length: int, mode: Literal["whole", "concat"], eos: Token | None, pad: Token
+        self,
+        columns: str | Sequence[str],
+        length: int,
+        mode: Literal["whole", "concat"],
+        eos: Token | None,
+        pad: Token,
+        too_long: TooLong = "split",
     ):
         self.columns = [column_name(name) for name in (columns if isinstance(columns, list | tuple) else [columns])]
         if not self.columns or len({*self.columns, *ADDED}) < len(self.columns) + 2:
             raise ValueError(f"column is {columns!r}; name one column or several, none twice, and neither of {ADDED}")
         if mode not in ("whole", "concat"):
             raise ValueError(f"mode is {mode!r}; it must be 'whole' or 'concat'")
+        if too_long not in get_args(TooLong):
+            raise ValueError(f"too_long is {too_long!r}; it must be 'split', 'truncate', 'drop' or 'raise'")
         if isinstance(eos, bool):
             raise TypeError(f"eos is {eos}; it must be the id of the token that ends a sequence, or None for no token")
-        self.length, self.mode = checks.whole("length", length, 1), mode
+        self.length, self.mode, self.too_long = checks.whole("length", length, 1), mode, too_long
         self._eos, self._pad = None if eos is None else self._by_column("eos", eos), self._by_column("pad", pad)
 
     def arguments(self) -> dict[str, object]:
-        return {"column": self.columns[0], "length": self.length, "mode": self.mode, "eos": self._eos is not None}
+        usual = {"column": self.columns[0], "length": self.length, "mode": self.mode, "eos": self._eos is not None}
+        # Up to its error, "raise" gives the rows that "split" does.
+        return usual if self.too_long in ("split", "raise") else usual | {"too_long": self.too_long}
+
+    def with_loss_mask(self, always: bool) -> Pack:
+        """Also packs the rows' `loss_mask`, unasked. With `always`, rows that have none get one that is all true."""
+        stage = copy.copy(self)
+        stage._takes_mask = LOSS_MASK not in self.columns
+        stage._makes_mask = stage._takes_mask and always
+        return stage
 
     @property
     def keeps_count(self) -> bool:
@@ -60,28 +81,30 @@ class Pack(GroupStage, ColumnStage):
     def group_rows(self, sample: Rows, row_bytes: float, step_rows: int, share: float, rules: Rules) -> int:
         tokens = min(max(rules.pack_rows * self.length, rules.least_pack_tokens), rules.most_pack_tokens)
         tokens = int(tokens * rules.call_share(share))
-        usual = np.diff(offsets_of(sample.column(self.columns[0]))).mean() if sample.num_rows else 256
+        lengths = np.diff(offsets_of(sample.column(self.columns[0]))) if sample.num_rows else np.array([256])
+        usual = (lengths.clip(max=self.length) if self.too_long in ("truncate", "drop") else lengths).mean()
         return int(min(max(tokens, rules.least_pack_rows * self.length) / max(usual, 1), rules.most_pack_sequences)) + 1
 
     def check(self, schema: pa.Schema) -> None:
-        for name in self.columns:
+        for name in self._packed(schema):
             type = self._type_of(schema, name)
             if not is_list(type) or (number_dtype(type.value_type) is None and type.value_type != pa.null()):
                 raise ValueError(f"column {name!r} is {type}, but pack takes a list of numbers in each row")
-            self._specials(name, _dtype(type))
+            if name in self.columns:
+                self._specials(name, _dtype(type))
 
     def transform(self, rows: Rows, context: Context) -> Rows:
-        lengths = self._lengths(rows, context) + (self._eos is not None)
+        firsts = running_total(own := self._lengths(rows, context))
+        lengths = self._kept(own + (self._eos is not None), rows, context)
         ends = running_total(lengths)
         starts, sizes, places = self._whole(lengths, ends) if self.mode == "whole" else self._concat(ends)
         count = int(places[-1]) // self.length + 1 if len(places) else 0
         if not count:
             return visible(rows).slice(0, 0)
         gaps = np.diff(places, append=count * self.length) - sizes  # the padding after each segment
-        closed = np.zeros_like(sizes)  # 1 where a segment ends with an eos
-        if self._eos is not None:
-            owners = np.searchsorted(ends, starts, "right") - 1
-            starts, closed = starts - owners, (starts + sizes == ends[owners + 1]).astype(np.int64)
+        owners = np.searchsorted(ends, starts, "right") - 1
+        starts = starts - ends[owners] + firsts[owners]  # among the column's own tokens
+        closed = (starts + sizes > firsts[owners + 1]).astype(np.int64)  # 1 where a segment ends with an eos
         columns = {}
         for name in self.columns:
             dtype = _dtype(rows.column(name).type)
@@ -90,6 +113,13 @@ class Pack(GroupStage, ColumnStage):
             specials[0] = pad if eos is None else eos
             runs = (starts, sizes - closed), (len(tokens), closed), (len(tokens) + 1, gaps)
             columns[name] = _joined([tokens, specials], runs)
+        if LOSS_MASK in self._packed(rows.schema)[len(self.columns) :]:
+            mask = values_of(items_of(column := rows.column(LOSS_MASK))[1], _dtype(column.type)) != 0
+            # An eos has a loss if the token before it has.
+            runs = (starts, sizes - closed), ((firsts[owners + 1] - 1).clip(0), closed), (len(mask), gaps)
+            columns[LOSS_MASK] = _joined([mask, np.zeros(self.length, np.bool_)], runs)
+        elif self._makes_mask:
+            columns[LOSS_MASK] = np.ones(count * self.length, np.bool_)
         row = places // self.length
         numbers = np.zeros((len(sizes), 2), np.int32)
         numbers[:, 0] = np.arange(len(sizes)) - np.searchsorted(row, row) + 1
@@ -99,6 +129,27 @@ class Pack(GroupStage, ColumnStage):
         arrays = [tensor(wrap(values), (count, self.length)) for values in columns.values()]
         content = int(hashing.scramble(0, np.arange(len(lengths)), lengths, *origin(rows)).sum())
         return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows, content)
+
+    def _packed(self, schema: pa.Schema) -> list[str]:
+        return [*self.columns, LOSS_MASK] if self._takes_mask and LOSS_MASK in schema.names else self.columns
+
+    def _kept(self, lengths: Ints, rows: Rows, context: Context) -> Ints:
+        """How many tokens of each sequence are packed. Counts what is lost."""
+        over = lengths > self.length
+        if self.too_long == "split" or not over.any():
+            return lengths
+        if self.too_long == "raise":
+            index, eos = int(over.argmax()), " with its eos" * (self._eos is not None)
+            cause = (
+                f"column {self.columns[0]!r} has {lengths[index]:,} tokens{eos}, but a row holds {self.length:,}. "
+                "Raise length, or give too_long='split', 'truncate' or 'drop'"
+            )
+            raise context.error(rows, index, cause)
+        drops = self.too_long == "drop"
+        kept = np.where(over, 0 if drops else self.length, lengths)
+        context.report.counts["sequences_dropped" if drops else "sequences_truncated"] += int(over.sum())
+        context.report.counts["tokens_dropped"] += int((lengths - kept).sum())
+        return kept
 
     def _whole(self, lengths: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
         """Each segment's first token, size and place in the output, in the output's order."""
@@ -122,7 +173,7 @@ class Pack(GroupStage, ColumnStage):
 
     def _lengths(self, rows: Rows, context: Context) -> Ints:
         lengths = np.diff(offsets_of(rows.column(self.columns[0])))
-        for name in self.columns:
+        for name in self._packed(rows.schema):
             offsets, items = items_of(rows.column(name))
             bad = np.diff(offsets) != lengths
             cause = f"column {name!r} differs in length from {self.columns[0]!r}, so they cannot be packed together"

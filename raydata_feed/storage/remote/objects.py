@@ -123,6 +123,21 @@ class RemoteStorage(Storage):
             paths[store].append(self._path(shard))
         return tuple(filter(None, (store.client.revision(own) for store, own in paths.items())))
 
+    def versions(self) -> list[object]:
+        """Each file is asked for, since a listing has no ETag and its times are whole seconds."""
+
+        def version(shard: int) -> object:
+            store, path = self._stores[shard], self._path(shard)
+            if revision := store.client.revision([path]):
+                return revision.contents, revision.commit
+            self._forget(shard)
+            file = store.ask(path, lambda: self._open(shard)).file
+            if not (file.tag or file.modified):
+                raise ValueError(f"its store gives neither a time nor an ETag for {self.paths[shard]}")
+            return file.size, file.modified, file.tag
+
+        return list(side_by_side(version, list(range(len(self.paths)))))
+
     def held_from(self, shard: int, start: int) -> Bytes | None:
         """The range that an open `holding` has from exactly there."""
         held = (entry for each in self._held.copy().values() for entry in each.get(shard, ()))

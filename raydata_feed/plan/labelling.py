@@ -1,0 +1,34 @@
+"""What `causal_lm` changes in the rest of a pipeline."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from raydata_feed.plan.pipeline import Mixture, Pipeline
+from raydata_feed.stages.text.causal_lm import CausalLM
+from raydata_feed.stages.text.model_batches import ModelBatches
+from raydata_feed.stages.text.pack import Pack
+
+
+def with_loss_masks(pipeline: Pipeline, mixed: bool = False) -> Pipeline:
+    """Has each `pack` keep `loss_mask`. Left out, it would silently give a loss on every token.
+
+    The sources of a mixture need the same columns, so there each gives one.
+    """
+    source = pipeline.source
+    if isinstance(source, Mixture):
+        source = source.with_pipelines([with_loss_masks(part, True) for part in source.pipelines])
+    stages = (stage.with_loss_mask(mixed) if isinstance(stage, Pack) else stage for stage in pipeline.stages)
+    return replace(pipeline, source=source, stages=tuple(stages))
+
+
+def check_not_labelled(pipeline: Pipeline, kind: str) -> None:
+    if model_batches(pipeline):
+        raise ValueError(f"{kind} cannot follow causal_lm: labels would cross segments. Call causal_lm last")
+
+
+def model_batches(pipeline: Pipeline) -> ModelBatches | None:
+    """None if the pipeline has no `causal_lm`."""
+    found = [stage for part in pipeline.parts() for stage in part.stages if isinstance(stage, CausalLM)]
+    asked = [stage.cu_seqlens for stage in found if stage.cu_seqlens is not None]
+    return ModelBatches(found[0].column or "tokens", any(asked) if asked else None) if found else None

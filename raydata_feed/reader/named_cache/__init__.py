@@ -1,0 +1,1 @@
+"""The cache that lasts from run to run."""
