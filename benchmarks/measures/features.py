@@ -1,4 +1,4 @@
-"""The writers, the command, queues, `cache` and `mix`: each one's time over that of the plainest fast way."""
+"""The writers, the command, queues, `cache`, `mix` and text stages: each one's time over the plainest fast way's."""
 
 import multiprocessing
 import tempfile
@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 def measure(settings: Settings) -> Figures:
     figures = {}
-    for case in (case for group in (_writers, _queues, _readers) for case in group(settings)):
+    for case in (case for group in (_writers, _queues, _readers, _text) for case in group(settings)):
         ratios = []
         for _ in range(settings.rounds):
             (ours, rows), (plain, expected) = _timed(case.ours), _timed(case.plain)
@@ -116,3 +116,56 @@ def _readers(settings: Settings) -> Iterator[Case]:
     yield Case("cache of clicks, over none", epochs(whole.cache().shuffle()), epochs(whole.shuffle()))
     mixed = rf.mix([rf.read_tfrecord(shards[half::2]).shuffle() for half in (0, 1)], [1, 1], until="all")
     yield Case("mix of two halves of clicks, over the whole", epochs(mixed), epochs(whole.shuffle()))
+
+
+def _text(settings: Settings) -> Iterator[Case]:
+    import pyarrow as pa
+
+    import raydata_feed as rf
+
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(6, 1, max(round(150_000 * settings.scale), 16)).astype(np.int64) + 1
+    tokens = pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), rng.integers(0, 50_000, lengths.sum(), "i4"))
+
+    def epoch(dataset: Any, column: str) -> Callable[[Path], int]:
+        def read(folder: Path) -> int:
+            with rf.load(dataset, epochs=1) as loader:
+                return sum(len(batch[column]) for batch in loader)
+
+        return read
+
+    def cut(table: Any) -> Any:
+        import pyarrow.compute as pc
+
+        return pa.table({"tokens": pc.list_slice(table["tokens"], 0, 2048)})
+
+    def counted(dataset: Any) -> Callable[[Path], int]:
+        return lambda folder: sum(int(np.count_nonzero(batch["segment_ids"])) for batch in dataset.batch(8))
+
+    def labelled(batch: dict[str, Any]) -> dict[str, Any]:
+        ids, positions = batch["tokens"].astype(np.int64), batch["positions"].astype(np.int64)
+        return {"input_ids": ids, "labels": np.where(positions == 0, -100, ids), "position_ids": positions}
+
+    with tempfile.TemporaryDirectory() as folder:
+        rf.write_parquet(rf.from_arrays(pa.table({"tokens": tokens})), f"{folder}/parquet", 4)
+        with pa.ipc.new_file(f"{folder}/tokens.arrow", pa.schema([("tokens", tokens.type)])) as writer:
+            writer.write_table(pa.table({"tokens": tokens}), 512)
+        documents = rf.read_arrow(f"{folder}/tokens.arrow")
+        truncated, packed = documents.pack("tokens", 2048, too_long="truncate"), documents.pack("tokens", 2048).batch(8)
+        by_hand = documents.map_batches(cut, format="arrow").pack("tokens", 2048)
+        yield Case("pack that truncates, over pyarrow's list_slice and pack", counted(truncated), counted(by_hand))
+        ours, plain = epoch(packed.causal_lm(), "labels"), epoch(packed.map(labelled), "labels")
+        yield Case("causal_lm, over numpy after batch", ours, plain)
+
+        def shuffled(dataset: Any) -> Callable[[Path], int]:
+            return epoch(dataset.shuffle().batch(256), "tokens")
+
+        stored = rf.read_parquet(f"{folder}/parquet")
+        yield Case(
+            "filling a named cache, over no cache",
+            lambda empty: shuffled(stored.cache(name="tokens", folder=empty))(empty),
+            shuffled(stored),
+        )
+        (cached := shuffled(stored.cache(name="tokens", folder=folder)))(Path(folder))
+        yield Case("a later run from it, over one with no cache", cached, shuffled(stored))
+        yield Case("a later run from it, over read_arrow of the same rows", cached, shuffled(documents))

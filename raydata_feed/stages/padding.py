@@ -108,7 +108,7 @@ class CheckLengths(RowStage):
     kind = "padded_shapes"
 
     def __init__(self, padding: Padding):
-        self._padding = padding
+        self._padding = Padding(padding.shapes)  # its values may be for columns that a later stage makes
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         for name, (sizes, _) in self._padding.plan(visible(rows).schema).items():

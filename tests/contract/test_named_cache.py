@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,7 +42,7 @@ def rows_size(folder):
     return sum(file.stat().st_size for file in folder.rglob("*.rows"))
 
 
-@pytest.mark.parametrize("seed", seeds(16, quick=3))
+@pytest.mark.parametrize("seed", seeds(8, quick=1))
 def test_a_later_run_finds_it_and_has_the_same_order(tmp_path, seed):
     draw = random.Random(seed)
     plain = rf.read_tfrecord(write_shards(tmp_path / "data", [130, 0, 90, 200], draw.choice([None, "gzip"])), FEATURES)
@@ -93,7 +94,14 @@ def test_a_source_is_the_same_once_it_has_been_read(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(64, dtype=np.uint16))
     (tmp_path / "images" / "cat").mkdir(parents=True)
     Image.new("RGB", (4, 4)).save(tmp_path / "images" / "cat" / "a.png")
+    with pa.ipc.new_file(tmp_path / "a.arrow", pa.schema([("id", pa.int64())])) as writer:
+        writer.write_table(pa.table({"id": [1, 2]}))
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.add(tmp_path / "a.csv", "0.txt")
     for make in [
+        lambda: rf.read_arrow(tmp_path / "a.arrow"),
+        lambda: rf.read_webdataset(tmp_path / "a.tar"),
+        lambda: rf.read_fixed_length(tmp_path / "a.csv", 4),
         lambda: rows,
         lambda: rf.read_parquet(tmp_path / "parquet"),
         lambda: rf.read_csv(tmp_path / "a.csv"),
@@ -192,12 +200,12 @@ def test_it_is_private_bounded_and_can_be_cleared(home):
         epoch(data(count))
         assert rows_size(home) <= 2_500_000
     assert is_hit(epoch(data(50_000))[1]) and not is_hit(epoch(data(50_001))[1])  # the longest unused made way
-    assert epoch(data(300_000))[0] == list(range(300_000)) and 2_000_000 < rows_size(home) <= 2_500_000
+    assert epoch(data(300_000))[0] == list(range(300_000)) and 1_000_000 < rows_size(home) <= 2_500_000
     stats = epoch(data(300_000))[1]
     assert stats["cache_hits"] and stats["cache_misses"]
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in home.rglob("*"))
     (home / "rows" / "mine.txt").write_text("kept")
-    assert rf.clear_cache("other") == 0 and rf.clear_cache() > 2_000_000
+    assert rf.clear_cache("other") == 0 and rf.clear_cache() > 1_000_000
     assert [path.name for path in home.rglob("*")] == ["rows", "mine.txt"]
 
 

@@ -90,6 +90,17 @@ def lines(first, count, size=10):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
+@pytest.mark.slow
+def test_a_named_cache_notices_a_file_that_was_replaced(upload, tmp_path):
+    for last, hits in [(1, False), (1, True), (2, False)]:
+        if not hits:
+            paths, options, _ = upload({"a": b'{"id": 0}\n' * 3000 + b'{"id": %d}\n' % last})
+        data = rf.read_jsonl(paths, **options).cache(name="rows", folder=tmp_path, version=1)
+        with rf.Feed(data.batch(5000), epochs=1) as feed:
+            assert [batch["id"][-1] for batch in feed.loader()] == [last]
+            assert (feed.stats()["cache_misses"] == 0) == hits
+
+
 def shard(format, first, count):
     data = lines(first, count, 500)
     if format == "parquet":

@@ -76,6 +76,9 @@ class JsonParser:
         self._plan, self._keys = np.array(plan, np.int64), bytes(keys)
         self._shares = [0.0] * len(plan)  # of the last call's bytes, that were each node's text
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._nodes[0].shape, self._in_arrays)
+
     def parse(self, data: Bytes, starts: Ints, stops: Ints) -> Parsed:
         outcomes = np.empty((len(starts), 3), np.int64)
         size = int((stops - starts).sum())
