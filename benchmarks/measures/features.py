@@ -151,7 +151,10 @@ def _text(settings: Settings) -> Iterator[Case]:
         with pa.ipc.new_file(f"{folder}/tokens.arrow", pa.schema([("tokens", tokens.type)])) as writer:
             writer.write_table(pa.table({"tokens": tokens}), 512)
         documents = rf.read_arrow(f"{folder}/tokens.arrow")
-        truncated, packed = documents.pack("tokens", 2048, too_long="truncate"), documents.pack("tokens", 2048).batch(8)
+        truncated, packed = (
+            documents.pack("tokens", 2048, too_long="truncate"),
+            documents.shuffle().pack("tokens", 2048).batch(8),
+        )
         by_hand = documents.map_batches(cut, format="arrow").pack("tokens", 2048)
         yield Case("pack that truncates, over pyarrow's list_slice and pack", counted(truncated), counted(by_hand))
         ours, plain = epoch(packed.causal_lm(), "labels"), epoch(packed.map(labelled), "labels")

@@ -14,6 +14,7 @@ from raydata_feed.reader.named_cache import folders
 from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.order import Cache, Fingerprint, cache_folder, check_cache_name
 from raydata_feed.stages.slices import Slice
+from raydata_feed.stages.stage import Stage
 from raydata_feed.storage.listing import Path
 
 
@@ -42,7 +43,8 @@ def _fingerprint(source: Source, cache: Cache, step_rows: int) -> Fingerprint:
     found = Fingerprinter(follows_code=cache.version is None)
     by_step = any(isinstance(stage, Slice) and stage.by_step for stage in cache.before)
     found.add((own_code(), cache.version, step_rows * by_step), reads_files=False)
-    for part in (source, *cache.before):
+    parts: list[Source | Stage] = [source, *cache.before]
+    for part in parts:
         try:
             if isinstance(part, LoadFiles) and cache.version is None:
                 raise ValueError("the files that it reads are known only from the rows")

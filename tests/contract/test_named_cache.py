@@ -101,7 +101,7 @@ def test_a_source_is_the_same_once_it_has_been_read(tmp_path):
     for make in [
         lambda: rf.read_arrow(tmp_path / "a.arrow"),
         lambda: rf.read_webdataset(tmp_path / "a.tar"),
-        lambda: rf.read_fixed_length(tmp_path / "a.csv", 4),
+        lambda: rf.read_fixed_length(tmp_path / "a.csv", [("x", "u1", (4,))]),
         lambda: rows,
         lambda: rf.read_parquet(tmp_path / "parquet"),
         lambda: rf.read_csv(tmp_path / "a.csv"),

@@ -94,7 +94,7 @@ def lines(first, count, size=10):
 def test_a_named_cache_notices_a_file_that_was_replaced(upload, tmp_path):
     for last, hits in [(1, False), (1, True), (2, False)]:
         if not hits:
-            paths, options, _ = upload({"a": b'{"id": 0}\n' * 3000 + b'{"id": %d}\n' % last})
+            paths, options, _ = upload({"a": b'{"id": 0}\n{"id": %d}\n' % last})
         data = rf.read_jsonl(paths, **options).cache(name="rows", folder=tmp_path, version=1)
         with rf.Feed(data.batch(5000), epochs=1) as feed:
             assert [batch["id"][-1] for batch in feed.loader()] == [last]

@@ -25,7 +25,7 @@ from raydata_feed.columns.buffers import (
 from raydata_feed.columns.origin import Rows, origin, with_origin
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context
-from raydata_feed.stages.text.pack import LOSS_MASK
+from raydata_feed.stages.text.pack import LOSS_MASK, joined_runs
 
 NO_LOSS = -100  # the label that PyTorch's cross_entropy passes over
 MADE = ("input_ids", "labels", "position_ids", "shift_labels")
@@ -73,7 +73,7 @@ class CausalLM(ColumnStage):
         given = {each: _values(rows, each, name, offsets, context) for each in [name, *self._beside(rows.schema)]}
         count = int(offsets[-1])
         context.meter.expect(8 * count * (3 + self._shift_labels))
-        ids, labels, positions = (allocate([count], np.int64) for _ in range(3))
+        ids, labels = allocate([count], np.int64), allocate([count], np.int64)
         ids[:] = given[name]
         labels[:] = given.get("labels", given[name])
 
@@ -88,9 +88,8 @@ class CausalLM(ColumnStage):
         labels[starts[:-1]] = NO_LOSS
         for mask in (given[each] for each in (*_SEGMENTS, LOSS_MASK) if each in given):
             np.copyto(labels, NO_LOSS, where=mask == 0)
-        positions.fill(1)
-        positions[starts[:-1]] = 1 - np.diff(starts[:-1], prepend=-1)
-        np.cumsum(positions, out=positions)
+        sizes = np.diff(starts)
+        positions = joined_runs([np.arange(sizes.max(initial=0))], [(0, sizes)])
 
         made = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if self._shift_labels:
@@ -125,7 +124,7 @@ def _values(rows: Rows, name: str, tokens: str, offsets: NDArray[np.int64], cont
         cause = f"column {name!r} has a missing value, which a model cannot take. Filter the row, or give a default"
     if bad.any():
         raise context.error(rows, int(bad.argmax()), cause)
-    return values_of(items, _dtype(column.type))
+    return values_of(items, _dtype(column.type) or np.int64)
 
 
 def _dtype(column: pa.DataType) -> np.dtype[Any] | None:

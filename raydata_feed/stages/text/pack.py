@@ -112,12 +112,12 @@ class Pack(GroupStage, ColumnStage):
             specials = np.full(1 + self.length, pad, dtype)
             specials[0] = pad if eos is None else eos
             runs = (starts, sizes - closed), (len(tokens), closed), (len(tokens) + 1, gaps)
-            columns[name] = _joined([tokens, specials], runs)
+            columns[name] = joined_runs([tokens, specials], runs)
         if LOSS_MASK in self._packed(rows.schema)[len(self.columns) :]:
             mask = values_of(items_of(column := rows.column(LOSS_MASK))[1], _dtype(column.type)) != 0
             # An eos has a loss if the token before it has.
-            runs = (starts, sizes - closed), ((firsts[owners + 1] - 1).clip(0), closed), (len(mask), gaps)
-            columns[LOSS_MASK] = _joined([mask, np.zeros(self.length, np.bool_)], runs)
+            masks = (starts, sizes - closed), ((firsts[owners + 1] - 1).clip(0), closed), (len(mask), gaps)
+            columns[LOSS_MASK] = joined_runs([mask, np.zeros(self.length, np.bool_)], masks)
         elif self._makes_mask:
             columns[LOSS_MASK] = np.ones(count * self.length, np.bool_)
         row = places // self.length
@@ -125,7 +125,7 @@ class Pack(GroupStage, ColumnStage):
         numbers[:, 0] = np.arange(len(sizes)) - np.searchsorted(row, row) + 1
         columns["segment_ids"] = numbers.repeat(np.column_stack([sizes, gaps]).ravel())
         ramp = np.arange(self.length, dtype=np.int32)
-        columns["positions"] = _joined([ramp, np.zeros_like(ramp)], ((0, sizes), (self.length, gaps)))
+        columns["positions"] = joined_runs([ramp, np.zeros_like(ramp)], ((0, sizes), (self.length, gaps)))
         arrays = [tensor(wrap(values), (count, self.length)) for values in columns.values()]
         content = int(hashing.scramble(0, np.arange(len(lengths)), lengths, *origin(rows)).sum())
         return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows, content)
@@ -201,7 +201,7 @@ class Pack(GroupStage, ColumnStage):
         return tokens
 
 
-def _joined(parts: list[NDArray[Any]], runs: Sequence[tuple[Ints | int, Ints]]) -> NDArray[Any]:
+def joined_runs(parts: list[NDArray[Any]], runs: Sequence[tuple[Ints | int, Ints]]) -> NDArray[Any]:
     """For each segment in turn, its run of each kind. A run is a start and a size within `parts`, taken as one."""
     dtype = parts[0].dtype
     source = np.concatenate(parts, out=allocate([sum(map(len, parts))], dtype))
