@@ -86,6 +86,9 @@ def test_every_way_of_reading_gives_the_real_rows(tmp_path, format, buffer):
     assert sorted(order(shuffled(source).map(to_id), readers=3)) == ids
     assert sorted(order(shuffled(source.map(real)))) == ids  # a function's error on an imitation is no error
     assert sorted(order(shuffled(source.map(to_id).cache()), epochs=2)) == sorted(ids * 2)
+    for _ in range(2 if format == "tar" else 0):  # the second run meets what the first one kept of its wrong guesses
+        named = source.map(to_id).cache(name="rows", folder=tmp_path / ".cache")
+        assert sorted(order(shuffled(named))) == sorted(ids)
     assert sorted(order(shuffled(source.map(to_id).skip(len(ids) - 20)))) == ids[-20:]
 
 

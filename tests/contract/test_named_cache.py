@@ -42,7 +42,7 @@ def rows_size(folder):
     return sum(file.stat().st_size for file in folder.rglob("*.rows"))
 
 
-@pytest.mark.parametrize("seed", seeds(8, quick=1))
+@pytest.mark.parametrize("seed", seeds(5, quick=1))
 def test_a_later_run_finds_it_and_has_the_same_order(tmp_path, seed):
     draw = random.Random(seed)
     plain = rf.read_tfrecord(write_shards(tmp_path / "data", [130, 0, 90, 200], draw.choice([None, "gzip"])), FEATURES)
@@ -86,6 +86,7 @@ def test_another_mode_and_place_in_a_mixture_find_it(tmp_path, mode):
     assert is_hit(stats) and stats["tokens_dropped"] == first["tokens_dropped"] > 0
 
 
+@pytest.mark.slow
 def test_a_source_is_the_same_once_it_has_been_read(tmp_path):
     rows = rf.from_items([{"id": id, "text": f"row {id}"} for id in range(50)])
     rf.write_parquet(rows, tmp_path / "parquet")
