@@ -1,6 +1,7 @@
 """Feeds training jobs from files in place, in one reproducible order."""
 
 from raydata_feed.api.arrays import read_arrow, read_numpy, read_tokens
+from raydata_feed.api.caches import clear_cache
 from raydata_feed.api.combining import concat, zip
 from raydata_feed.api.connecting import connect, load
 from raydata_feed.api.dataset import Dataset
@@ -51,6 +52,7 @@ __all__ = [
     "TFRecordWriter",
     "TrainerLost",
     "VarLen",
+    "clear_cache",
     "concat",
     "connect",
     "from_arrays",

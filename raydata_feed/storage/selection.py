@@ -36,3 +36,7 @@ class Selection(Storage):
 
     def revisions(self, shards: Ints | None = None) -> tuple[Revision, ...]:
         return self._storage.revisions(self._shards if shards is None else self._shards[shards])
+
+    def versions(self) -> list[object]:
+        versions = self._storage.versions()
+        return [versions[shard] for shard in self._shards]
