@@ -10,9 +10,11 @@ that it needs.
 """
 
 import importlib.util
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -70,9 +72,15 @@ def test_marked_blocks_are_compiled_and_the_others_joined():
 
 @each([page for page in PAGES if "```python" in read(page)])
 @pytest.mark.slow
-def test_code_runs(page, tmp_path):
+def test_code_runs(page, tmp_path, monkeypatch):
     if page.parent.name == "frameworks" and not importlib.util.find_spec(page.stem):
         pytest.skip(f"{page.stem} is not installed")
+    if page.stem == "language-models":
+        cache = Path(os.environ.get("TOKENIZER_CACHE", tmp_path))
+        if not all(any(cache.glob(f"*{model}/snapshots/*/tokenizer.json")) for model in ("gpt2", "Instruct")):
+            pytest.skip("TOKENIZER_CACHE lacks the tokenizers that .ci/fetch_tokenizers.py fetches")
+        monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert len(list(python_blocks(read(page)))) == read(page).count("```python"), "a block is not fenced properly"
     path, folder = tmp_path / f"{page.name}.py", tmp_path / "work"
     path.write_text(script(read(page), page.name), encoding="utf-8")
