@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -43,6 +44,8 @@ from raydata_feed.stages.slices import Skip, Slice, Take
 from raydata_feed.stages.stage import Stage
 from raydata_feed.stages.text.bucket import Bucket
 from raydata_feed.stages.text.pack import Pack, Token
+from raydata_feed.stages.text.tokenize import Tokenize
+from raydata_feed.stages.text.tokenize_chat import GivenTools, TokenizeChat
 from raydata_feed.storage.listing import FileSystem, Path
 
 TABLE_ROWS = 256
@@ -146,6 +149,46 @@ class Dataset:
     def skip(self, n: int) -> Dataset:
         """Leaves out the first `n` rows, or after `batch`, steps. It cannot follow `shuffle`."""
         return self._then(Skip(checks.whole("n", n, 0)))
+
+    def tokenize(
+        self,
+        column: str,
+        tokenizer: Any,
+        *,
+        output: str = "tokens",
+        add_special_tokens: bool = True,
+        split_special_tokens: bool = True,
+        on_error: OnError = "raise",
+    ) -> Dataset:
+        """Replaces a column of text with `tokens`, its int32 ids. No text is truncated or padded.
+
+        `tokenizer` is a Hugging Face name, folder, tokenizer.json or tokenizer, or a tiktoken encoding. Text that
+        spells a special token stays text, unless `split_special_tokens` is false.
+        """
+        stage = Tokenize(column, tokenizer, output, add_special_tokens, split_special_tokens, on_error)
+        return self._then_checked(stage)
+
+    def tokenize_chat(
+        self,
+        column: str,
+        tokenizer: Any,
+        *,
+        tools: GivenTools = None,
+        chat_template: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        date: datetime.date | str | None = None,
+        split_special_tokens: bool = True,
+        on_error: OnError = "raise",
+    ) -> Dataset:
+        """Replaces a column of messages with `tokens`, by the model's chat template, and `loss_mask`.
+
+        The mask is true for the assistant's turns, with their tool calls and end-of-turn tokens. `tools` is a list for
+        every chat, or a column's name; by default it is the column "tools", where there is one.
+        """
+        stage = TokenizeChat(
+            column, tokenizer, tools, chat_template, template_args, date, split_special_tokens, on_error
+        )
+        return self._then_checked(stage)
 
     def pack(
         self,

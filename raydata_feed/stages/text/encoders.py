@@ -1,0 +1,96 @@
+"""Text to token ids, on a reader. Each call uses one thread, since the readers are the parallelism."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydata_feed.columns.buffers import running_total
+from raydata_feed.stages.text.fast_bpe import FastBPE
+from raydata_feed.stages.text.special_tokens import SpecialTokens
+from raydata_feed.stages.text.tokenizer import HuggingFaceTokenizer, TiktokenTokenizer, library
+
+Ids: TypeAlias = NDArray[np.int32]
+
+_NO_TOKEN = 2**31 - 1
+
+
+class BadText(Exception):
+    """One row's text or chat cannot be tokenized."""
+
+
+class HuggingFaceEncoder:
+    """Gives the ids of the tokenizers library, by fastokens where those are known to be the same."""
+
+    def __init__(self, tokenizer: HuggingFaceTokenizer, add_special_tokens: bool, split_special_tokens: bool):
+        definition = json.loads(tokenizer.definition)
+        self._before, self._after = _added_around(definition["post_processor"] if add_special_tokens else None)
+        self.special = SpecialTokens(definition, split_special_tokens)
+        self.special.respell(definition)
+        definition["post_processor"] = None
+        self._definition = json.dumps(definition)
+        self.fast = FastBPE.of(definition)
+
+    def encode(self, text: str) -> Ids:
+        ids = self.fast.encode(text) if self.fast else None
+        if ids is None:
+            ids = np.array(self._encoding(text).ids, np.int32)
+        return np.concatenate([self._before, ids, self._after]) if len(self._before) or len(self._after) else ids
+
+    def encode_chat(self, parts: Sequence[str]) -> tuple[Ids, NDArray[np.bool_]]:
+        """The ids of the parts as one text, and whether each token has any of the second part, the fourth and so on."""
+        parts = list(map(self.special.for_tokenizer, parts))
+        text = "".join(parts)
+        if self.fast and (ids := self.fast.encode(text)) is not None:
+            places = running_total(self.fast.token_bytes[ids])
+            starts, stops, sizes = places[:-1], places[1:], [len(part.encode()) for part in parts]
+        else:
+            encoding = self._encoding(text)
+            ids, sizes = np.array(encoding.ids, np.int32), list(map(len, parts))
+            starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        mask, edges = np.zeros(len(ids), np.bool_), running_total(sizes)
+        for first, stop in zip(
+            stops.searchsorted(edges[1:-1:2], "right"), starts.searchsorted(edges[2::2]), strict=True
+        ):
+            mask[first:stop] = True
+        return ids, mask
+
+    @cached_property
+    def _reference(self) -> Any:
+        return library("tokenizers").Tokenizer.from_str(self._definition)
+
+    def _encoding(self, text: str) -> Any:
+        reference = self._reference
+        try:
+            return reference.encode(text)  # the calls for batches would start a thread pool
+        except Exception as error:  # it raises nothing narrower
+            raise BadText(f"the tokenizer refuses the text: {error}") from None
+
+
+class TiktokenEncoder:
+    def __init__(self, tokenizer: TiktokenTokenizer, split_special_tokens: bool):
+        self._encoding = library("tiktoken").Encoding(
+            "", pat_str=tokenizer.pattern, mergeable_ranks=tokenizer.ranks, special_tokens=tokenizer.special_tokens
+        )
+        self._allowed = set() if split_special_tokens else set(tokenizer.special_tokens)
+
+    def encode(self, text: str) -> Ids:
+        try:
+            ids = self._encoding.encode_to_numpy(text, allowed_special=self._allowed, disallowed_special=())
+        except ValueError as error:
+            raise BadText(f"the tokenizer refuses the text: {error}") from None
+        return np.asarray(ids).view(np.int32)
+
+
+def _added_around(post_processor: dict[str, Any] | None) -> tuple[Ids, Ids]:
+    """The tokens that a post-processor puts before and after every text."""
+    model = {"type": "WordLevel", "vocab": {"?": _NO_TOKEN}, "unk_token": "?"}
+    tokenizer = library("tokenizers").Tokenizer.from_str(json.dumps({"model": model, "post_processor": post_processor}))
+    ids = tokenizer.encode("?").ids
+    place = ids.index(_NO_TOKEN)
+    return np.array(ids[:place], np.int32), np.array(ids[place + 1 :], np.int32)
