@@ -24,6 +24,7 @@ from benchmarks.workload import BARE, cores
 FIRST_BATCH = "first-batch"
 LIBRARIES = {"raydata-feed", "ray", "numpy", "pyarrow", "tensorflow", "tensorflow-cpu", "torch", "tfrecord"}
 LIBRARIES |= {"opencv-python-headless", "simplejpeg", "grain", "pillow", "webdataset", "orjson"}
+LIBRARIES |= {"tokenizers", "fastokens", "zephon"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,6 +1,6 @@
 """Every workload and measure, by name."""
 
-from benchmarks import arrays, packing
+from benchmarks import arrays, packing, tokenizing
 from benchmarks.cifar import CIFAR
 from benchmarks.clicks import CLICKS, CLICKS_GZIP
 from benchmarks.documents import CHAT, CHAT_MAP, JSONL, PARQUET_TEXT
@@ -26,6 +26,7 @@ MEASURES = {
     "resume": resume.measure,
     "scaling": scaling.measure,
     "packing": packing.measure,
+    "tokenize": tokenizing.measure,
     "features": features.measure,
     "control-bytes": control_bytes.measure,
 }

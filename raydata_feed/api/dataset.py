@@ -185,10 +185,8 @@ class Dataset:
         The mask is true for the assistant's turns, with their tool calls and end-of-turn tokens. `tools` is a list for
         every chat, or a column's name; by default it is the column "tools", where there is one.
         """
-        stage = TokenizeChat(
-            column, tokenizer, tools, chat_template, template_args, date, split_special_tokens, on_error
-        )
-        return self._then_checked(stage)
+        options = tools, chat_template, template_args, date, split_special_tokens, on_error
+        return self._then_checked(TokenizeChat(column, tokenizer, *options))
 
     def pack(
         self,

@@ -11,7 +11,7 @@ renderings are compared only from the last anchor that both have.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -23,7 +23,6 @@ _PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # two texts 
 # Templates trim spaces, and test for endings such as "</tool_response>" and "/nothink". This matches them backwards.
 _REVERSED_ENDING = re.compile(r"(?:\s|>[^<>\s]*<|kniht_?(?:on)?/)*")
 _ENDING_LETTERS = 200
-_ANCHOR_DIGITS = 8
 
 
 class TurnFinder:
@@ -32,7 +31,7 @@ class TurnFinder:
     def __init__(self, template: ChatTemplate, special: re.Pattern[str], tools: Tools):
         """Raises BadText unless it finds the turns of a plain chat. `special` matches the special tokens."""
         self._template, self._special, self._secret = template, special, secret()
-        self._anchor = re.compile(rf"{self._secret}\d{{{_ANCHOR_DIGITS}}}")
+        self._anchor = re.compile(self._secret + r"\d{12}")
         words = [secret() for _ in range(4)]
         chat = self._plain_chat(words, tools)
         asked, prompted = (template.render(chat[:1], tools, prompt=prompt) for prompt in (False, True))
@@ -53,9 +52,7 @@ class TurnFinder:
             parts = marked.split(self._secret)
             if len(parts) % 2 and "".join(parts) == text:
                 return self._with_closers(parts)
-        for everywhere in (True, False):  # a template may look up a tool's name, or test for an empty text
-            anchors: list[list[str]] = []
-            anchored = [self._anchored(message, anchors, everywhere) for message in messages]
+        for anchored, anchors in self._attempts(messages):
             try:
                 whole = self._template.render(anchored, tools)
             except BadText:
@@ -83,7 +80,7 @@ class TurnFinder:
     def _with_closers(self, parts: list[str]) -> list[str]:
         """Some templates leave the end-of-turn token outside their {% generation %}."""
         for index in range(1, len(parts), 2):
-            if parts[index] and (size := self._closer(parts[index], parts[index + 1])):
+            if size := self._closer(parts[index], parts[index + 1]):
                 parts[index : index + 2] = parts[index] + parts[index + 1][:size], parts[index + 1][size:]
         return parts
 
@@ -95,11 +92,23 @@ class TurnFinder:
         ending = turn.rstrip()[-_ENDING_LETTERS:]
         return 0 if any(each.end() == len(ending) for each in self._special.finditer(ending)) else found.end()
 
-    def _anchored(self, message: Message, anchors: list[list[str]], everywhere: bool) -> Message:
-        """A copy with anchors, whose list is appended to `anchors`."""
+    def _attempts(self, messages: Sequence[Message]) -> Iterator[tuple[list[Message], list[list[str]]]]:
+        """The chat with ever fewer anchors, and each message's, in case some change what the template does.
+
+        It may compare two questions, look up a tool's name, or test for an empty text.
+        """
+        for in_repeats, everywhere in ((True, True), (False, True), (False, False)):
+            anchored: list[Message] = []
+            anchors: list[list[str]] = []
+            for message in messages:
+                bare = not in_repeats and message["role"] != "assistant" and messages.count(message) > 1
+                copy, own = (message, []) if bare else self._anchored(message, len(anchors), everywhere)
+                anchored.append(copy)
+                anchors.append(own)
+            yield anchored, anchors
+
+    def _anchored(self, message: Message, index: int, everywhere: bool) -> tuple[Message, list[str]]:
         own: list[str] = []
-        first = sum(map(len, anchors))
-        anchors.append(own)
 
         def anchor(value: Any, even_if_empty: bool = False) -> Any:
             if isinstance(value, list):
@@ -112,7 +121,7 @@ class TurnFinder:
             place = len(value) - (ending.end() if ending else 0)
             if not place and not (even_if_empty and not value):
                 return value
-            own.append(f"{self._secret}{first + len(own):0{_ANCHOR_DIGITS}}")
+            own.append(f"{self._secret}{index:06}{len(own):06}")
             return value[:place] + own[-1] + value[place:]
 
         copy = message | {key: anchor(message[key]) for key in ("thinking", "reasoning_content") if key in message}
@@ -120,7 +129,7 @@ class TurnFinder:
             copy["content"] = anchor(copy["content"], everywhere and message["role"] != "assistant")
         if everywhere and isinstance(copy.get("tool_calls"), list):
             copy["tool_calls"] = [_with_name(call, anchor) for call in copy["tool_calls"]]
-        return copy
+        return copy, own
 
     def _spans(self, messages: list[Message], tools: Tools, anchors: list[list[str]], whole: str) -> list[int]:
         """The start and the end of each turn in `whole`, in order."""
@@ -128,11 +137,11 @@ class TurnFinder:
         for found in self._anchor.finditer(whole):
             places.setdefault(found[0], found.end())
         if messages[-1]["role"] == "assistant" and anchors[-1] and places.keys().isdisjoint(anchors[-1]):
-            raise BadText("the chat template leaves out the last answer. It may want each content in another form")
+            raise BadText(
+                "the chat template leaves out the last answer. It may not know tools, or this form of content"
+            )
         anchors = [[each for each in own if each in places] for own in anchors]
-        others = {
-            each for own, one in zip(anchors, messages, strict=True) if one["role"] != "assistant" for each in own
-        }
+        others = {each for index, own in enumerate(anchors) if messages[index]["role"] != "assistant" for each in own}
         edges = [0]
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
@@ -147,7 +156,7 @@ class TurnFinder:
                 start = self._after_header(whole[: min(own, default=0)])
             start = max(start, edges[-1])
             through = self._template.render(messages[: index + 1], tools) if index + 1 < len(messages) else whole
-            stop, _, last = _aligned(through, whole, anchors[: index + 1], places)
+            stop, _, _ = _aligned(through, whole, anchors[: index + 1], places)
             stop = self._turn_end(whole, max([start, *own]), max(start, stop))
             misplaced = min(own, default=start) < start or max(own, default=start) > stop
             if misplaced or not others.isdisjoint(self._anchor.findall(whole, start, stop)):
@@ -197,7 +206,7 @@ def _shared(text: str, other: str) -> str:
     return text[: next(each.start() for each in _PIECE.finditer(text) if not other.startswith(each[0], each.start()))]
 
 
-def _with_name(call: Any, change: Any) -> Any:
+def _with_name(call: Any, change: Callable[[Any], Any]) -> Any:
     if not isinstance(call, dict):
         return call
     if "function" in call:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,15 @@ class BadText(Exception):
     """One row's text or chat cannot be tokenized."""
 
 
+class _Placed(NamedTuple):
+    """Tokens, where each lies in a text, and the sizes of the text's parts in the same unit."""
+
+    ids: Ids
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+    sizes: list[int]
+
+
 class HuggingFaceEncoder:
     """Gives the ids of the tokenizers library, by fastokens where those are known to be the same."""
 
@@ -34,6 +43,7 @@ class HuggingFaceEncoder:
         self.special.respell(definition)
         definition["post_processor"] = None
         self._definition = json.dumps(definition)
+        self._strippers = {token["id"] for token in definition["added_tokens"] if token["lstrip"] or token["rstrip"]}
         self.fast = FastBPE.of(definition)
 
     def encode(self, text: str) -> Ids:
@@ -45,20 +55,29 @@ class HuggingFaceEncoder:
     def encode_chat(self, parts: Sequence[str]) -> tuple[Ids, NDArray[np.bool_]]:
         """The ids of the parts as one text, and whether each token has any of the second part, the fourth and so on."""
         parts = list(map(self.special.for_tokenizer, parts))
-        text = "".join(parts)
-        if self.fast and (ids := self.fast.encode(text)) is not None:
-            places = running_total(self.fast.token_bytes[ids])
-            starts, stops, sizes = places[:-1], places[1:], [len(part.encode()) for part in parts]
-        else:
-            encoding = self._encoding(text)
-            ids, sizes = np.array(encoding.ids, np.int32), list(map(len, parts))
-            starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        mask, edges = np.zeros(len(ids), np.bool_), running_total(sizes)
-        for first, stop in zip(
-            stops.searchsorted(edges[1:-1:2], "right"), starts.searchsorted(edges[2::2]), strict=True
-        ):
-            mask[first:stop] = True
+        ids, starts, stops, sizes = self._by_bytes(parts) or self._by_characters(parts)
+        mask, edges = np.zeros(len(ids), np.bool_), running_total(sizes).tolist()
+        for start, stop in zip(edges[1:-1:2], edges[2::2], strict=True):
+            if start < stop:
+                mask[stops.searchsorted(start, "right") : starts.searchsorted(stop)] = True
         return ids, mask
+
+    def _by_bytes(self, parts: Sequence[str]) -> _Placed | None:
+        if self.fast is None or (ids := self.fast.encode("".join(parts))) is None:
+            return None
+        places, sizes = running_total(self.fast.token_bytes[ids]), [len(part.encode()) for part in parts]
+        return _Placed(ids, places[:-1], places[1:], sizes) if places[-1] == sum(sizes) else None
+
+    def _by_characters(self, parts: Sequence[str]) -> _Placed:
+        text = "".join(parts)
+        encoding = self._encoding(text)
+        ids, places = encoding.ids, encoding.offsets
+        for index in [index for index, id in enumerate(ids) if id in self._strippers]:
+            start, stop = places[index]  # with the spaces that it swallowed, which may be the next turn's
+            if not text[start:stop].isspace():
+                places[index] = stop - len(text[start:stop].lstrip()), start + len(text[start:stop].rstrip())
+        starts, stops = np.array(places, np.int64).reshape(-1, 2).T
+        return _Placed(np.array(ids, np.int32), starts, stops, list(map(len, parts)))
 
     @cached_property
     def _reference(self) -> Any:

@@ -31,7 +31,7 @@ class SpecialTokens:
         self._escape, key = secret(), secret()
         self.spellings = {token: token[0] + key + token[1:] for token in tokens} if hidden else {}
         self.pattern = re.compile(f"(?:{'|'.join(map(re.escape, tokens)) or '(?!)'})(?!{self._escape})")
-        self._beginnings = {token[:size] for token in self.spellings for size in range(1, len(token))}
+        self._beginnings = {each[:size] for each in tokens if not each[0].isalnum() for size in range(1, len(each))}
         self._longest = len(tokens[0]) if tokens else 0
         self._first = re.compile("|".join({re.escape(token[0]) for token in self.spellings}) or "(?!)")
 

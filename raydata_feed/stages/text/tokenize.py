@@ -57,9 +57,7 @@ class Tokenizing(ColumnStage, Generic[T]):
             self._type_of(schema, name)
         for name in self.outputs:
             if name in schema.names and name not in self.inputs:
-                raise ValueError(
-                    f"{self.kind} makes the column {name!r}, which the rows have already. Leave that one out"
-                )
+                raise ValueError(f"{self.kind} makes the column {name!r}, which the rows have already. Rename it")
 
     def transform(self, rows: Rows, context: Context) -> Rows:
         with self._building:

@@ -25,12 +25,11 @@ GivenTools = str | Sequence[Mapping[str, Any] | Callable[..., Any]] | None
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
-_SAMPLE_TOOL = {"name": "now", "description": "The time.", "parameters": {"type": "object", "properties": {}}}
 
 
 class _Worker(NamedTuple):
     encoder: HuggingFaceEncoder
-    finders: dict[bool, TurnFinder]  # by whether a chat has tools
+    finders: dict[str, TurnFinder]  # by template
 
 
 class TokenizeChat(Tokenizing[_Worker]):
@@ -51,21 +50,23 @@ class TokenizeChat(Tokenizing[_Worker]):
         inputs = [column, tools] if isinstance(tools, str) else [column]
         super().__init__(inputs, {"tokens": np.int32, "loss_mask": np.bool_}, on_error)
         self._split = flag("split_special_tokens", split_special_tokens)
-        self._tools = None if tools is None or isinstance(tools, str) else _schemas(tools) or None
-        self._date = datetime.date.fromisoformat(str(date or datetime.date.today())[:10])
+        self._tools = None if tools is None or isinstance(tools, str) else _schemas(tools)
+        self._date = _date(date)
         resolved = resolve(tokenizer)
         if not isinstance(resolved, HuggingFaceTokenizer):
             raise TypeError("tokenizer is a tiktoken encoding, which has no chat template. Give the Hugging Face one")
         self._tokenizer = resolved
         self._tools_column = tools if isinstance(tools, str) else "tools" if tools is None else None
-        cases = [False, True] if self._tools_column else [bool(self._tools)]
+        cases = [False, True] if self._tools_column else [True]
         self._sources = {has_tools: _template(resolved, chat_template, has_tools) for has_tools in cases}
         self._variables = _variables(resolved, template_args, "".join(self._sources.values()))
-        self._digests = (
-            resolved.digest,
-            digest([self._sources, self._variables, self._tools, self._tools_column, self._split]),
-        )
-        self._built = self.build()  # so that a wrong template is refused where it was written
+        settings = [self._sources, self._variables, self._tools, self._tools_column, self._split]
+        self._digests = resolved.digest, digest(settings)
+        self._built = self.build()
+        try:  # so that a wrong template is refused where it was written
+            self._finder(self._built, self._tools)
+        except BadText as error:
+            raise ValueError(str(error)) from None
 
     def arguments(self) -> dict[str, object]:
         dated = any("strftime_now" in source for source in self._sources.values())
@@ -83,21 +84,7 @@ class TokenizeChat(Tokenizing[_Worker]):
                 raise ValueError(f"column {name!r} is {type}, but tokenize_chat takes a list of dicts in each row")
 
     def build(self) -> _Worker:
-        library("jinja2")
-        from raydata_feed.stages.text.chat_template import ChatTemplate
-        from raydata_feed.stages.text.chat_turns import TurnFinder
-
-        encoder, finders = HuggingFaceEncoder(self._tokenizer, False, self._split), {}
-        for has_tools, source in self._sources.items():
-            tools = (self._tools or [{"type": "function", "function": _SAMPLE_TOOL}]) if has_tools else None
-            # Only a template that is for tools alone is sure to need some, and another may want them in its own form.
-            sample = tools if self._tools or source != self._sources.get(False) else None
-            try:
-                template = ChatTemplate(source, self._variables, self._date)
-                finders[has_tools] = TurnFinder(template, encoder.special.pattern, sample)
-            except BadText as error:
-                raise ValueError(f"for a plain chat of four messages, {error}") from None
-        return _Worker(encoder, finders)
+        return _Worker(HuggingFaceEncoder(self._tokenizer, False, self._split), {})
 
     def values(self, inputs: Rows) -> list[dict[str, Any]]:
         if all(is_bytes(type) for type in inputs.schema.types):
@@ -113,13 +100,40 @@ class TokenizeChat(Tokenizing[_Worker]):
             roles = sorted({message["role"] for message in messages})
             raise BadText(f"the chat has the roles {roles} and no 'assistant', so there is nothing to learn from it")
         tools = self._tools
-        if self._tools_column and row.get(self._tools_column):
-            tools = _dicts("list of tools", row[self._tools_column]) or None
-        parts = worker.finders[tools is not None].split(messages, _escaped(tools, escape))
+        if self._tools_column and row.get(self._tools_column) not in (None, "", b"", "null"):
+            tools = _dicts("list of tools", row[self._tools_column])
+        parts = self._finder(worker, tools).split(messages, _escaped(tools, escape))
+        _check_calls(messages, "".join(parts[1::2]))
         ids, mask = worker.encoder.encode_chat(parts)
         if not mask.any():
             raise BadText("the chat template writes nothing for the assistant's turns")
         return ids, mask
+
+    def _finder(self, worker: _Worker, tools: list[dict[str, Any]] | None) -> TurnFinder:
+        source = self._sources[tools is not None]
+        if source not in worker.finders:
+            library("jinja2")
+            from raydata_feed.stages.text.chat_template import ChatTemplate
+            from raydata_feed.stages.text.chat_turns import TurnFinder
+
+            template = ChatTemplate(source, self._variables, self._date)
+            needed = None if source == self._sources.get(False) else tools
+            try:
+                worker.finders[source] = TurnFinder(template, worker.encoder.special.pattern, needed)
+            except BadText as error:
+                raise BadText(f"for a plain chat of four messages, {error}") from None
+        return worker.finders[source]
+
+
+def _check_calls(messages: list[dict[str, Any]], turns: str) -> None:
+    """A template that knows no tools passes over the calls, and the model would learn to answer with nothing."""
+    for message in messages:
+        calls = message.get("tool_calls")
+        if isinstance(calls, list) and calls and isinstance(calls[0], dict):
+            function = calls[0].get("function", calls[0])
+            name = function.get("name") if isinstance(function, dict) else None
+            if isinstance(name, str) and name not in turns and json.dumps(name) not in turns:
+                raise BadText(f"the chat template leaves out the call of {name!r}. Pass a chat_template that has tools")
 
 
 def _template(tokenizer: HuggingFaceTokenizer, given: str | None, has_tools: bool) -> str:
@@ -141,14 +155,21 @@ def _variables(tokenizer: HuggingFaceTokenizer, given: Mapping[str, Any] | None,
         raise ValueError(f"template_args is {given!r}; it must be a dict, with none of {sorted(_OWN_VARIABLES)}")
     # Those that the template does not use are left out, so that setting a pad_token does not refuse a resume.
     named = {name: token for name, token in sorted((tokenizer.named_tokens or {}).items()) if name in source}
-    variables = named | _plain("template_args", dict(sorted((given or {}).items())))
+    variables: dict[str, Any] = named | _plain("template_args", dict(sorted((given or {}).items())))
     for name in ("bos_token", "eos_token"):
         if tokenizer.named_tokens is None and name in source and name not in variables:
             raise ValueError(
                 f"the chat template uses {name}, which a bare tokenizer does not name. "
                 f"Give the model's folder, or pass template_args={{{name!r}: ...}}"
             )
-    return variables  # type: ignore[no-any-return]
+    return variables
+
+
+def _date(given: datetime.date | str | None) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(str(given or datetime.date.today())[:10])
+    except ValueError:
+        raise ValueError(f"date is {given!r}; it must be a datetime.date, or text such as '2026-01-31'") from None
 
 
 def _schemas(tools: Any) -> list[dict[str, Any]]:
