@@ -23,7 +23,8 @@ from benchmarks.workload import Data, Workload, cores
 MODEL = "openai-community/gpt2"
 PAD = 50256  # which no text gives
 NEW_WORDS = 0.05  # the share of words that are made up, and so are in no tokenizer's cache
-ZEPHON_RUNNERS = ("threads", "process")
+# Zephon's runner and its workers. With one worker, the tokenizer's own threads use the cores.
+ZEPHON = [("threads", 1), ("threads", cores()), ("process", cores())]
 
 Epoch = Callable[[Data], Iterator[Batch]]
 
@@ -66,7 +67,7 @@ def ours(mode: str, data: Data) -> Iterator[Batch]:
         yield from feed.loader()
 
 
-def on_zephon(runner: str, data: Data) -> Iterator[Batch]:
+def on_zephon(runner: str, workers: int, data: Data) -> Iterator[Batch]:
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
@@ -74,7 +75,7 @@ def on_zephon(runner: str, data: Data) -> Iterator[Batch]:
     texts = Dataset.from_path("texts", str(data.folder))
     chunk = max(size for size in range(1, 1025) if data.rows % size == 0)  # it leaves out a last chunk that is short
     source = StaticMixtureWorkSource([texts], {"texts": 1.0}, chunk_size=chunk, shuffle_within_shard=True)
-    options = {"field": "text", "add_attention_mask": False, "special_tokens": "none", "parallelism": cores()}
+    options = {"field": "text", "add_attention_mask": False, "special_tokens": "none", "parallelism": workers}
     pipeline = Pipeline(source).tokenize(tokenizer(), **options).pack_flat(LENGTH, num_bins=8, pad_token_id=PAD)
     for batch in pipeline.batch(BATCH, drop_last=False).options(runner=runner):
         columns = batch.to_training(dtype=np.int32)
@@ -84,7 +85,7 @@ def on_zephon(runner: str, data: Data) -> Iterator[Batch]:
 def measure(settings: Settings) -> Figures:
     data, rates = settings.data(TEXTS), {}
     tokenizer()
-    peers = {f"Zephon, {runner}": partial(on_zephon, runner) for runner in ZEPHON_RUNNERS}
+    peers = {f"Zephon, {runner}, {workers} workers": partial(on_zephon, runner, workers) for runner, workers in ZEPHON}
     for _, (name, epoch) in itertools.product(range(settings.rounds), peers.items()):
         rates.setdefault(name, []).append(trial(name, epoch, data, from_first_batch=True))
     for mode in settings.modes:

@@ -40,9 +40,7 @@ class HuggingFaceEncoder:
         definition = json.loads(tokenizer.definition)
         self._before, self._after = _added_around(definition["post_processor"] if add_special_tokens else None)
         self.special = SpecialTokens(definition, split_special_tokens)
-        self.special.respell(definition)
-        definition["post_processor"] = None
-        self._definition = json.dumps(definition)
+        self._tokenizer, definition = tokenizer, self._respelt(definition)
         self._strippers = {token["id"] for token in definition["added_tokens"] if token["lstrip"] or token["rstrip"]}
         self.fast = FastBPE.of(definition)
 
@@ -79,9 +77,15 @@ class HuggingFaceEncoder:
         starts, stops = np.array(places, np.int64).reshape(-1, 2).T
         return _Placed(np.array(ids, np.int32), starts, stops, list(map(len, parts)))
 
+    def _respelt(self, definition: dict[str, Any]) -> dict[str, Any]:
+        self.special.respell(definition)
+        return definition | {"post_processor": None}
+
     @cached_property
     def _reference(self) -> Any:
-        return library("tokenizers").Tokenizer.from_str(self._definition)
+        """Loaded only if a text needs it."""
+        definition = self._respelt(json.loads(self._tokenizer.definition))
+        return library("tokenizers").Tokenizer.from_str(json.dumps(definition))
 
     def _encoding(self, text: str) -> Any:
         reference = self._reference

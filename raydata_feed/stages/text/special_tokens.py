@@ -49,9 +49,7 @@ class SpecialTokens:
         if "merges" in model:
             prefix = len(model["continuing_subword_prefix"] or "")
             model["merges"] = [
-                [left, right]
-                for left, right in model["merges"]
-                if not (left in new or right in new or left + right[prefix:] in new)
+                pair for pair in model["merges"] if new.keys().isdisjoint((*pair, pair[0] + pair[1][prefix:]))
             ]
 
     def escape(self, text: str) -> str:
