@@ -56,7 +56,10 @@ def check_chats(given, reference, tools):
     samples = chats(bool(tools))
     rows = rf.from_items([{"messages": each} for each in samples]).tokenize_chat("messages", given, tools=tools)
     for messages, row in zip(samples, rows, strict=True):
-        assert row["tokens"].tolist() == reference.apply_chat_template(messages, tools=tools)["input_ids"]
+        tagged = "endgeneration" in reference.chat_template
+        expected = reference.apply_chat_template(messages, tools=tools, return_assistant_tokens_mask=tagged)
+        assert row["tokens"].tolist() == expected["input_ids"]
+        assert not tagged or row["loss_mask"].tolist() == expected["assistant_masks"]
         learnt, rest = (reference.decode(row["tokens"][row["loss_mask"] == wanted]) for wanted in (True, False))
         assert "QUESTION" not in learnt and "ANSWER" not in rest and "ANSWER" in learnt
         # Every answer is ended by a special token, but for GLM's last: its turns end with the next one's first token.

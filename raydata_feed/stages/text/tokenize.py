@@ -106,7 +106,8 @@ class Tokenize(Tokenizing[HuggingFaceEncoder | TiktokenEncoder]):
 
     def arguments(self) -> dict[str, object]:
         options = {"add_special_tokens": self._add, "split_special_tokens": self._split}
-        return {"column": self.inputs[0], "tokenizer": self._digest} | {k: v for k, v in options.items() if not v}
+        bound = {"column": self.inputs[0], "tokenizer": self._digest, "output": next(iter(self.outputs))}
+        return {**bound, **{name: value for name, value in options.items() if not value}}
 
     def check(self, schema: pa.Schema) -> None:
         super().check(schema)
