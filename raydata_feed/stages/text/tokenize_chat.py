@@ -51,7 +51,7 @@ class TokenizeChat(Tokenizing[_Worker]):
         super().__init__(inputs, {"tokens": np.int32, "loss_mask": np.bool_}, on_error)
         self._split = flag("split_special_tokens", split_special_tokens)
         self._tools = None if tools is None or isinstance(tools, str) else _schemas(tools)
-        self._date = _date(date)
+        day = _date(date)
         resolved = resolve(tokenizer)
         if not isinstance(resolved, HuggingFaceTokenizer):
             raise TypeError("tokenizer is a tiktoken encoding, which has no chat template. Give the Hugging Face one")
@@ -59,6 +59,8 @@ class TokenizeChat(Tokenizing[_Worker]):
         self._tools_column = tools if isinstance(tools, str) else "tools" if tools is None else None
         cases = [False, True] if self._tools_column else [True]
         self._sources = {has_tools: _template(resolved, chat_template, has_tools) for has_tools in cases}
+        self._dated = any("strftime_now" in source for source in self._sources.values())
+        self._date = day if self._dated else datetime.date.min  # or a named cache would go stale each midnight
         self._variables = _variables(resolved, template_args, "".join(self._sources.values()))
         settings = [self._sources, self._variables, self._tools, self._tools_column, self._split]
         self._digests = resolved.digest, digest(settings)
@@ -69,9 +71,8 @@ class TokenizeChat(Tokenizing[_Worker]):
             raise ValueError(str(error)) from None
 
     def arguments(self) -> dict[str, object]:
-        dated = any("strftime_now" in source for source in self._sources.values())
         bound = {"column": self.inputs[0], "tokenizer": self._digests[0], "template": self._digests[1]}
-        return {**bound, **({"date": repr(self._date.isoformat())} if dated else {})}
+        return {**bound, **({"date": repr(self._date.isoformat())} if self._dated else {})}
 
     def read(self, schema: pa.Schema) -> list[str]:
         return [self.inputs[0], *(name for name in schema.names if name == self._tools_column)]
