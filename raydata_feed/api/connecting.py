@@ -8,7 +8,7 @@ import inspect
 import os
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from raydata_feed import checks
@@ -20,7 +20,7 @@ from raydata_feed.loader.loader import Loader, connected
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
-from raydata_feed.plan.identity import as_checkpointed, differences, identify
+from raydata_feed.plan.identity import as_checkpointed, differences, identify, listings_of
 from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.protocol.messages import FeedSpec
@@ -203,8 +203,9 @@ def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options:
             found.append(f"its batch size is {spec.steps.batch}")
         if data_ranks != spec.steps.trainers:
             found.append(f"it has replicas={spec.steps.replicas}")
-        if options.get("resume") and not found and Checkpoint.from_dict(options["resume"], identity) != spec.start:
-            found.append("it starts from another checkpoint")
+        if options.get("resume") and not found:
+            start = Checkpoint.from_dict(options["resume"], spec.identity, partial(listings_of, pipeline))
+            found += ["it starts from another checkpoint"] * (start != spec.start)
         if found:
             message = (
                 f"rank 0's feed is not the one that rank {rank} asks for: {'; '.join(found)}. Every rank must make "

@@ -7,6 +7,7 @@ import numbers
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -21,7 +22,7 @@ from raydata_feed.loader.loader import Ending, Loader, dismiss, ending_of, halt
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.checkpoint import Checkpoint
-from raydata_feed.plan.identity import as_checkpointed, identify
+from raydata_feed.plan.identity import as_checkpointed, identify, listings_of
 from raydata_feed.plan.program import Program, compile_pipeline, reads
 from raydata_feed.plan.stage_order import check_fresh
 from raydata_feed.plan.steps import Steps
@@ -48,8 +49,9 @@ class Feed:
     `mode="local"` runs on this machine without Ray. Its readers begin on threads and move to processes in a long job,
     unless `readers_in` says where they run. `mode="ray"` runs on the Ray cluster that this process is in, else the one
     at `address` or that is configured or running on this machine, else on an embedded one. `epochs=None` sets no limit.
-    `resume` is a loader's `state_dict()`. Each `replicas` neighbouring ranks get the same batches. No argument here
-    changes the order of the rows.
+    `resume` is a loader's `state_dict()`. With `allow_changes`, it and `load_state_dict` may be from before a mixture's
+    weights or sources changed, or files were added. Each `replicas` neighbouring ranks get the same batches. No
+    argument here changes the order of the rows.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Feed:
         epochs: int | None = None,
         name: str | None = None,
         resume: Mapping[str, Any] | None = None,
+        allow_changes: bool = False,
         address: str | None = None,
         prefetch_bytes: int | None = None,
         connect_timeout: float | None = CONNECT_TIMEOUT,
@@ -86,6 +89,8 @@ class Feed:
             )
         if name is not None and (not isinstance(name, str) or not name):
             raise ValueError(f"name is {name!r}; it must be a string that is not empty")
+        if not isinstance(allow_changes, bool):
+            raise TypeError(f"allow_changes is {allow_changes!r}; it must be True or False")
         self.trainers = checks.whole("trainers", trainers, 1)
         data_ranks = count_data_ranks(self.trainers, replicas)
         readers = None if readers is None else checks.whole("readers", readers, 1)
@@ -97,8 +102,10 @@ class Feed:
 
         pipeline = as_checkpointed(dataset.pipeline, resume)
         program = compile_pipeline(pipeline, data_ranks)
-        identity = identify(pipeline, data_ranks)
-        start = Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity)
+        identity = identify(pipeline, data_ranks, allow_changes)
+        start = (
+            Checkpoint() if resume is None else Checkpoint.from_dict(resume, identity, partial(listings_of, pipeline))
+        )
         for part in pipeline.parts() if start.plan_sizes is None else ():
             check_fresh(part.planned)
         # A gather's result is new memory, and in local mode nothing else holds it.

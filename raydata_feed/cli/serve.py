@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--readers", type=whole, metavar="N", help="the default follows the cluster's CPUs")
     add("--epochs", type=whole, metavar="N", help="the default is no limit")
     add("--resume", type=Path, metavar="FILE", help="a loader's state_dict(), saved as JSON")
+    add("--allow-changes", action="store_true", help="resume with other weights or sources, or with added files")
     add("--address", metavar="HOST:PORT", help="the Ray cluster, or 'local' for an embedded one")
     add("--prefetch-bytes", type=whole, metavar="N", help="how far finished rows may run ahead of the slowest rank")
     add("--reader-resources", type=numbers, metavar="A=N,B=N", help="the Ray resources that each reader holds")
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         signals.idle = False
         cluster = attach(arguments.address)
         held.callback(cluster.release)
-        names = ("name", "trainers", "readers", "epochs", "prefetch_bytes", "reader_resources")
+        names = ("name", "trainers", "readers", "epochs", "prefetch_bytes", "reader_resources", "allow_changes")
         options = {name: getattr(arguments, name) for name in names}
         feed = Feed(dataset, mode="ray", resume=resume, connect_timeout=None, **options)
         held.callback(feed.close)

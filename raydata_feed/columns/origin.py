@@ -9,7 +9,7 @@ never see these columns.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -31,6 +31,15 @@ def with_origin(rows: Rows, shards: NDArray[np.integer] | int, offsets: NDArray[
     indices = np.full(len(offsets), shards, np.int32) if np.ndim(shards) == 0 else np.asarray(shards, np.int32)
     rows = rows.append_column(SHARD, wrap(indices, type=pa.int32()))
     return rows.append_column(OFFSET, wrap(np.asarray(offsets, np.int64), type=pa.int64()))
+
+
+def with_shards(rows: Rows, renumber: Callable[[NDArray[np.integer]], NDArray[np.integer]]) -> Rows:
+    """The same rows, with other numbers for their shards."""
+    if not has_origin(rows) or not rows.num_rows:
+        return rows
+    shards, offsets = origin(rows)
+    renumbered = renumber(shards)
+    return rows if renumbered is shards else with_origin(visible(rows), renumbered, offsets)
 
 
 def has_origin(rows: Rows) -> bool:

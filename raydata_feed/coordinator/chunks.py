@@ -15,6 +15,7 @@ from raydata_feed.protocol.reader import Outcome
 
 if TYPE_CHECKING:
     from raydata_feed.coordinator.claims import Claims
+    from raydata_feed.coordinator.source_counts import MixLog
 
 ALLOWED_SKIPS = 10  # in an epoch, whatever their share of a small dataset, unless they are all of it
 
@@ -88,6 +89,8 @@ class EpochRun:
     all_read: asyncio.Event = field(default_factory=asyncio.Event)  # every read has started; the next epoch's may
     background: bool = False  # whether its rows are only counted
     claims: Claims | None = None  # if the pipeline reads a queue
+    delivered: int = 0  # the rows of earlier epochs, where a schedule of weights needs them
+    mix_log: MixLog | None = None  # if the pipeline is a mixture
 
     @property
     def priority(self) -> int:

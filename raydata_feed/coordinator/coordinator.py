@@ -52,7 +52,7 @@ class Demand:
     data_rank: int = 0  # known from its first lease on
     waiter: asyncio.Future[None] | None = None
     first_wait: float | None = None  # the readers' part in its wait for the first lease
-    left: set[tuple[int, int, int]] = field(default_factory=set)  # after an outage, a report may come twice
+    left: set[tuple[int, ...]] = field(default_factory=set)  # after an outage, a report may come twice
 
 
 class Coordinator(Calls):
@@ -129,6 +129,7 @@ class Coordinator(Calls):
         rank_rows, last = buffer.rank_rows(demand.data_rank, point.step, self._settings.budget.lease_bytes)
         at_once = buffer.steps_in(self._settings.graph.tuning.delivery_bytes)
         lease = Lease(rank_rows, last, buffer.parts(rank_rows) if rank_rows else [], at_once)
+        lease = lease._replace(total=buffer.rows) if last else lease
         if point.step or (survey := self.pool.survey) is None:
             return lease
         return lease._replace(plan_sizes=survey.plan_sizes, schema=survey.schema)
@@ -165,8 +166,9 @@ class Coordinator(Calls):
             if left not in self._demands[rank].left:
                 self._demands[rank].left.add(left)
                 self._prefetcher.leave(*left)
+        self._prefetcher.sources.note(progress.point[:2], progress.point.step * self._settings.spec.steps.stride)
         if progress.left:
-            generation, epoch, _ = progress.left[-1]
+            generation, epoch, *_ = progress.left[-1]
             self._want(rank, Point(generation, epoch + 1, 0))
         self._stop.report(rank, progress, seen)
         self._announce()
@@ -268,6 +270,7 @@ class Coordinator(Calls):
             "rows_skipped": prefetcher.skipped + sum(tally.skipped for tally in tallies),
             "rows_ignored": prefetcher.ignored + sum(tally.ignored for tally in tallies),
             "epochs_not_counted": prefetcher.uncounted,
+            "sources": prefetcher.sources.figures(),
             "readers": [host._asdict() for host in hosts],
             "readers_in": "threads" if on_threads else "processes",
             "readers_lost": self.pool.roster.lost,

@@ -16,13 +16,15 @@ from raydata_feed.coordinator.loans import Loans
 from raydata_feed.coordinator.nodes.graph import GraphRunner
 from raydata_feed.coordinator.nodes.proving import Scanners
 from raydata_feed.coordinator.pool.pool import Pool
+from raydata_feed.coordinator.source_counts import SourceCounts
 from raydata_feed.coordinator.waiting import Signal, spawn
 from raydata_feed.errors import FeedError, portable
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
+from raydata_feed.plan.outer_mixture import outer_mixture
 from raydata_feed.plan.positions import Position
 from raydata_feed.plan.program import Graph
 from raydata_feed.plan.shuffler import Epoch, ShufflerLink
-from raydata_feed.plan.sizes import Survey
+from raydata_feed.plan.sizes import UNSURVEYED, Survey
 from raydata_feed.protocol.messages import FeedSpec, Point
 from raydata_feed.reader.tasks.find_slices import FindSlices
 from raydata_feed.reader.tasks.survey import MakeSurvey
@@ -61,6 +63,10 @@ class Prefetcher:
         self._slowest = self._fastest = Point(0, spec.start.epoch, 0)
         self._changed = Signal()
         self._repeated = False  # whether a rank has been through more than one epoch
+        self.sources = SourceCounts(graph.root)
+        mix = outer_mixture(graph.root)
+        self._schedule_rows = mix.schedule[-1].rows if mix else 0  # after which a mixture's weights stay as they are
+        self._passed: dict[tuple[int, int], int] = {}  # the rows delivered in each epoch that the schedule waits for
         self._running = spawn(self._run(0, spec.start))
         self.lines: deque[str] = deque(maxlen=UNLOGGED_LINES)
         self._scanners = Scanners(pool, self.lines.append, graph.tuning)
@@ -85,6 +91,7 @@ class Prefetcher:
         before, self._slowest = self._slowest, slowest
         if slowest.generation > before.generation:
             self._running.cancel()
+            self.sources.close((slowest.generation, -1))
             self._running = spawn(self._run(slowest.generation, start))
             for key in [key for key in self.accounts if key[0] < slowest.generation]:
                 account = self.accounts.pop(key)
@@ -98,10 +105,15 @@ class Prefetcher:
         self.buffer(slowest).release(slowest.step)
         self._changed.notify()
 
-    def leave(self, generation: int, epoch: int, rows: int) -> None:
-        """Takes note that a rank has left an epoch, having taken `rows` rows of it."""
+    def leave(self, generation: int, epoch: int, rows: int, delivered: int = 0) -> None:
+        """Takes note that a rank has left an epoch, having taken `rows` of the `delivered` rows of all ranks."""
         if generation < self._slowest.generation:
             return
+        self.sources.note((generation, epoch), delivered)
+        self.sources.close((generation, epoch))
+        if self._schedule_rows:
+            self._passed.setdefault((generation, epoch), delivered)
+            self._changed.notify()
         account = self.accounts[generation, epoch]
         self._repeated |= epoch > self._spec.start.epoch
         account.taken += rows
@@ -137,23 +149,29 @@ class Prefetcher:
         fills: set[asyncio.Task[None]] = set()
         try:
             survey = await asyncio.shield(self._survey)
-            plan_sizes = (
-                survey.plan_sizes if start.plan_sizes is None else start.plan_sizes.completed(survey.plan_sizes)
-            )
-            if self._graph.marked and start.plan_sizes is None:
+            plan_sizes = survey.plan_sizes
+            if self._graph.marked and (start.plan_sizes is None or UNSURVEYED in start.plan_sizes.layouts):
                 plan_sizes = (await self._pool.run(FindSlices(survey))).value
+            plan_sizes = plan_sizes if start.plan_sizes is None else start.plan_sizes.completed(plan_sizes)
             self._pool.survey = survey = replace(survey, plan_sizes=plan_sizes)
             self._records = survey.records
-            flow = GraphRunner(self._graph, survey.plan_sizes, self._budget, self._pool, self._shuffler, self._scanners)
-            epoch, position, previous = start.epoch, start.position, None
+            parts = self._budget, self._pool, self._shuffler, self._scanners
+            flow = GraphRunner(self._graph, plan_sizes.at(start.epoch), *parts)
+            epoch, position, delivered, previous = start.epoch, start.position, start.rows, None
             while self._spec.epochs is None or epoch < self._spec.epochs:
                 key = (generation, epoch)
                 await self._changed.until(partial(self._is_near, key))
-                run = EpochRun(Epoch(epoch), self.accounts[key].tally)
+                run = EpochRun(Epoch(epoch), self.accounts[key].tally, delivered=delivered)
+                run.mix_log = self.sources.open(key)
                 run.claims = await self._loans.begin(epoch, run.tally)
                 fills.add(previous := spawn(self._fill(flow, key, run, position, previous)))
                 previous.add_done_callback(fills.discard)
                 await run.all_read.wait()
+                if delivered < self._schedule_rows:  # a `break` would leave it short of the epoch's rows
+                    await self._changed.until(partial(self._passed.__contains__, key))
+                    delivered += self._passed.pop(key)
+                if plan_sizes.earlier and epoch == start.epoch:
+                    flow = GraphRunner(self._graph, plan_sizes, *parts)
                 epoch, position = epoch + 1, None
             await asyncio.gather(*fills)
         except Exception as error:
@@ -217,7 +235,7 @@ class Prefetcher:
 
         try:
             if position != EPOCH_END:
-                async with aclosing(flow.epoch(run, position)) as chunks:
+                async with aclosing(flow.epoch(run, await flow.settled(run.epoch, position))) as chunks:
                     async for chunk in chunks:
                         if previous is not None:
                             # The epoch has been set going, but the budget belongs to the one before until that ends.
@@ -225,10 +243,14 @@ class Prefetcher:
                             previous = None
                         run.tally.check(self._share, 2 * self._records)  # the estimate may be low
                         buffer.add(chunk)
+                        if run.mix_log:
+                            run.mix_log.add(chunk.rows, chunk.position())
                         del chunk
                         await self._changed.until(has_room)
             run.tally.check(self._share, None if position is None else self._records)
             buffer.end()
+            if run.mix_log:
+                run.mix_log.ended = True
         except Exception as error:
             buffer.end(portable(error, "The coordinator"))
 

@@ -56,6 +56,9 @@ class FileSource(Source, Versioned):
         """Whether a file that starts with `head`, and so has this signature, is data for this source."""
         return self.kind in signature.readers
 
+    def stored(self) -> tuple[Ints, Ints] | None:
+        return (self.storage.sizes, self.storage.modified) if len(self.storage.sizes) == len(self.names) else None
+
     def check_formats(self) -> None:
         """Raises if a file is plainly of another format. Among many files it looks at a sample."""
         for shard, head in first_bytes(self.storage):

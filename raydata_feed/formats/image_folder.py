@@ -90,6 +90,9 @@ class ImageFolderSource(FileSource):
     def arguments(self) -> dict[str, object]:
         return {"classes": self.classes}
 
+    def stored(self) -> tuple[Ints, Ints]:
+        return self._sizes, self.storage.modified[self._files]
+
     def known_count(self) -> int | None:
         return len(self.names) if self._sizes.max() <= FILE_BYTES else None
 

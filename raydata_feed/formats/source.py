@@ -154,6 +154,10 @@ class Source(ABC):
         """The names of the columns that a checkpoint is bound to."""
         return list(self.schema.names)
 
+    def stored(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+        """If each shard is a file: their sizes in bytes, and when they were written."""
+        return None
+
     def known_count(self) -> int | None:
         """The number of rows, where it can be had without reading them."""
         return None

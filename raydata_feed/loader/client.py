@@ -62,7 +62,7 @@ class Client:
         stop.connect(link.call(Calls.connect, rank).result(), spec.start.epoch)
         self._cut_off = False
         self._numbers = itertools.count()
-        self._left: list[tuple[int, int, int]] = []
+        self._left: list[tuple[int, ...]] = []
         self._deliveries: deque[Delivery] = deque()
         self._wanted: Point | None = Point(0, spec.start.epoch, 0)  # what the fetcher asks for next
         self._began: float | None = None
@@ -111,10 +111,10 @@ class Client:
         self.rows += rank_rows.size
         return delivery, batch
 
-    def leave_epoch(self, epoch: Point, rows: int) -> None:
+    def leave_epoch(self, epoch: Point, rows: int, delivered: int) -> None:
         """The watcher tells the coordinator, since a call would keep the trainer waiting."""
         with self._changed:
-            self._left.append((epoch.generation, epoch.epoch, rows))
+            self._left.append((epoch.generation, epoch.epoch, rows, delivered))
             self._go_to(Point(epoch.generation, epoch.epoch + 1, 0))
 
     def seek(self, start: Checkpoint) -> None:

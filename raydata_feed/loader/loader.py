@@ -280,7 +280,8 @@ class Loader:
     def _leave(self) -> None:
         if self._phase in (_Phase.OPEN, _Phase.PASSING):
             self._phase = _Phase.LEFT
-            self._client.leave_epoch(Point(self._generation, self.epoch, 0), self._client.rows - self._rows_before)
+            own, delivered = self._client.rows - self._rows_before, _rows_delivered(*self._taken)
+            self._client.leave_epoch(Point(self._generation, self.epoch, 0), own, delivered)
             if self._beyond_limit(self.epoch + 1):
                 self._client.finish()
 
@@ -370,7 +371,19 @@ def checkpoint_after(start: Checkpoint, taken: int, delivery: Delivery | None) -
         return start
     complete = delivery.lease.last and taken == delivery.end
     position = EPOCH_END if complete else delivery.lease.position(taken - delivery.point.step - 1)
-    return Checkpoint(start.epoch, start.step + taken, position, start.plan_sizes)
+    return Checkpoint(
+        start.epoch, start.step + taken, position, start.plan_sizes, start.rows + _rows_delivered(taken, delivery)
+    )
+
+
+def _rows_delivered(taken: int, delivery: Delivery | None) -> int:
+    """To all ranks, in an epoch's first `taken` steps. After its last, a remainder that was dropped counts too."""
+    if delivery is None:
+        return 0
+    lease = delivery.lease
+    if lease.rank_rows is None or (lease.last and taken == delivery.end):
+        return lease.total
+    return lease.rank_rows.end + (taken - delivery.point.step - 1) * lease.rank_rows.stride
 
 
 def ending_of(loader: Loader) -> Ending:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from raydata_feed.ordering import RULES_OF_VERSION_1, Rules
-from raydata_feed.plan.identity import Identity, described_differences, from_state, to_state
+from raydata_feed.plan.added_files import Listing
+from raydata_feed.plan.changes import Change, Refused, located
+from raydata_feed.plan.identity import Identity, bound, described_differences, from_state, to_state
+from raydata_feed.plan.outer_mixture import outer_mixture
 from raydata_feed.plan.positions import Position, is_digest
 from raydata_feed.plan.rearranging import rearranged
-from raydata_feed.plan.sizes import PlanSizes
+from raydata_feed.plan.sizes import Earlier, Files, PlanSizes
 from raydata_feed.plan.windows import Layout, SliceMark
 
 VERSION = 2  # of the format. The cuts say which order it points into
 EPOCH_END = "end"  # the position after an epoch's last step
+MOST_GAPS = 6  # runs of added files that a checkpoint lists. More than that are found again when it is resumed
 
 
 @dataclass(frozen=True)
@@ -25,17 +31,26 @@ class Checkpoint:
     step: int = 0
     position: Position = None
     plan_sizes: PlanSizes | None = None  # None until a row has been consumed
+    rows: int = 0  # delivered in all epochs, for a schedule of weights. Only a mixture's checkpoint holds it
 
     def to_dict(self, identity: Identity) -> dict[str, Any]:
         state = {"version": VERSION, "epoch": self.epoch, "step": self.step, "position": self.position}
-        sizes = self.plan_sizes
-        saved = sizes and sizes._replace(layouts=tuple(map(_numbers, sizes.layouts)))
+        saved: list[Any] | None = None
+        if (sizes := self.plan_sizes) is not None:
+            saved = [list(map(_numbers, sizes.layouts)), sizes.chain_rows, sizes.rules]
+            earlier = [_listed(each) for each in sizes.earlier if _in_force(each, self.epoch, self.position)]
+            saved += [self.rows, *earlier] if earlier or outer_mixture(identity.root) else []
         result: dict[str, Any] = json.loads(json.dumps({**state, "cuts": saved, "pipeline": to_state(identity.saved)}))
         return result
 
     @staticmethod
-    def from_dict(state: object, identity: Identity) -> Checkpoint:
-        """Raises ValueError, saying what differs, unless `state` is a checkpoint of this pipeline."""
+    def from_dict(
+        state: object, identity: Identity, listings: Callable[[], Sequence[Listing]] | None = None
+    ) -> Checkpoint:
+        """Raises ValueError, saying what differs, unless `state` is a checkpoint of this pipeline.
+
+        If the identity has listings, the pipeline may have changed. Otherwise `listings` may give them, when needed.
+        """
         if not isinstance(state, Mapping):
             raise TypeError(f"a checkpoint is the dict that state_dict() returns, not a {type(state).__name__}")
         if missing := {"version", "epoch", "step", "position", "cuts", "pipeline"} - set(state):
@@ -45,25 +60,38 @@ class Checkpoint:
                 f"the checkpoint has version {state['version']!r}, and this release reads versions 1 to {VERSION}. "
                 "Resume with the release that wrote it, or a later one"
             )
-        position = state["position"]
+        position, rows = state["position"], 0
         try:
             theirs = from_state(state["pipeline"])
-            earlier = [] if theirs == identity.saved else identity.earlier
-            root = next((root for saved, root in earlier if saved == theirs), None)
+            earlier = [] if bound(theirs) == bound(identity.saved) else identity.earlier
+            root = next((root for saved, root in earlier if saved == bound(theirs)), None)
             found = [] if root else list(described_differences(theirs, identity.saved))
-            plan_sizes = None if state["cuts"] is None else _plan_sizes(state["version"], *state["cuts"])
-            sound = _counts([state["epoch"], state["step"], plan_sizes and plan_sizes[:2]])
-            sound = sound and state["epoch"] + state["step"] >= 0
+            plan_sizes, rows = (None, 0) if state["cuts"] is None else _cuts(state["version"], *state["cuts"])
+            sound = _counts([state["epoch"], state["step"], rows, plan_sizes and plan_sizes[:2]])
+            sound = sound and state["epoch"] + state["step"] + rows >= 0
             if position not in (None, EPOCH_END):
                 sound = sound and plan_sizes is not None and len(position) == 2 and _counts(position, digests=True)
             if sound and root and plan_sizes:
                 inner = None if position == EPOCH_END else position
                 moved, plan_sizes = rearranged(root, identity.root, inner, plan_sizes)
                 position = moved or position
-        except (TypeError, KeyError, IndexError, ValueError):
+            if sound and found and identity.listings is not None:
+                change, found = Change(theirs, identity), []
+                plan_sizes = plan_sizes and change.sizes(plan_sizes, state["epoch"])
+                position = position if position in (None, EPOCH_END) else change.position(position, rows)
+            if sound and not found and plan_sizes and plan_sizes.earlier:
+                known = identity.listings or (listings and listings())
+                kept = (each for each in plan_sizes.earlier if _in_force(each, state["epoch"], position))
+                plan_sizes = plan_sizes._replace(earlier=tuple(located(each, known) for each in kept))
+        except Refused as cause:
+            raise ValueError(f"the checkpoint cannot be carried over to this dataset: {cause}") from None
+        except (TypeError, KeyError, IndexError, ValueError, AttributeError):
             found, sound = [], False
         if found:
-            raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}")
+            fix = ". To go on with other weights or sources in a mixture, or added files, pass allow_changes=True"
+            grown = isinstance(count := theirs["files"][0], int) and count < identity.saved["files"][0]
+            may_help = identity.listings is None and ("sources" in theirs or grown)
+            raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}{fix * may_help}")
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
         if identity.live and (state["step"] or position is not None):
@@ -71,17 +99,35 @@ class Checkpoint:
                 "a generator or a queue cannot be replayed, so it cannot resume from a checkpoint. Start it afresh, or "
                 "write its rows to files with write_tfrecord and read those"
             )
-        return Checkpoint(state["epoch"], state["step"], copy.deepcopy(position), plan_sizes)
+        return Checkpoint(state["epoch"], state["step"], copy.deepcopy(position), plan_sizes, rows)
 
 
-def _plan_sizes(version: int, layouts: list[Any], chain_rows: list[int], rules: Any = None) -> PlanSizes:
+def _cuts(
+    version: int, layouts: list[Any], chain_rows: list[int], rules: Any = None, rows: int = 0, *earlier: Any
+) -> tuple[PlanSizes, int]:
     """A checkpoint of version 1 lacks the rules, and some of a layout's numbers. It gets that version's."""
-    saved = (Layout(*numbers) for numbers in layouts)
-    marked = tuple(layout._replace(marks=tuple(map(SliceMark._make, layout.marks))) for layout in saved)
     rules = RULES_OF_VERSION_1 if version == 1 else Rules._make(rules)
-    if min(rules) < 0:
+    if min(rules) < 0 or not _counts([[epoch, source, layout] for epoch, source, _, layout in earlier]):
         raise ValueError(rules)
-    return PlanSizes(marked, tuple(chain_rows), rules)
+    before = (Earlier(epoch, source, Files(*files), _layout(layout)) for epoch, source, files, layout in earlier)
+    return PlanSizes(tuple(map(_layout, layouts)), tuple(chain_rows), rules, tuple(before)), rows
+
+
+def _layout(numbers: list[Any]) -> Layout:
+    layout = Layout(*numbers)
+    return layout._replace(marks=tuple(map(SliceMark._make, layout.marks)), absent=tuple(layout.absent))
+
+
+def _in_force(earlier: Earlier, epoch: int, position: Position) -> bool:
+    return earlier.epoch == epoch and position not in (None, EPOCH_END)
+
+
+def _listed(earlier: Earlier) -> Any:
+    layout = earlier.layout
+    if len(layout.absent) > 2 * MOST_GAPS:
+        marks = tuple(mark._replace(shard=int(layout.numbers(np.array(mark.shard)))) for mark in layout.marks)
+        layout = layout._replace(marks=marks, absent=())
+    return [*earlier[:3], _numbers(layout)]
 
 
 def _numbers(layout: Layout) -> Any:

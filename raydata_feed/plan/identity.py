@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from raydata_feed.plan import revisions
+from raydata_feed.plan.added_files import Listing, brief, described_files, described_options, digest
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.program import Node, compile_pipeline
+from raydata_feed.plan.sizes import Files
 from raydata_feed.stages.order import Batch
 from raydata_feed.stages.stage import Stage
 
 LONGEST_TEXT = 1000
+LONGEST_NAME = 40  # of a source. A checkpoint has the start of a longer one, and a digest
 MOST_ARRANGEMENTS = 32  # that are tried for a checkpoint; enough for every choice among 5 stages that skip
 _ASPECTS = ("files", "columns, options or data", "stages or seeds")
+_MIXTURE = "mix "  # starts the entry that describes the mixture itself
 
 Description: TypeAlias = dict[str, Any]
 
@@ -28,18 +31,58 @@ class Identity:
     root: Node
     earlier: list[tuple[Description, Node]]  # the same for the pipeline before stages were given on_error="skip"
     live: bool
+    listings: tuple[Listing, ...] | None = None  # by source, if a checkpoint of a changed dataset is accepted
 
 
-def identify(pipeline: Pipeline, trainers: int = 1) -> Identity:
+class Member(NamedTuple):
+    """What a checkpoint holds of one source of its mixture."""
+
+    files: Files  # for a mixture, the number of all the shards within it, and for a size a digest of its sources
+    options: str
+    stages: str
+    sources: int  # those of the compiled pipeline that are its own, and the same for chains
+    chains: int
+    name: str | None
+
+    def label(self, number: int) -> str:
+        return f"source {number if self.name is None else repr(self.name)} of its mixture"
+
+
+def members(description: Description) -> list[Member]:
+    found = []
+    for digests, more in zip(description["sources"], description["members"], strict=True):
+        (files, options, stages), fields = digests.split(), more.split(" ", 4)
+        number, size, sources, chains = (int(field, 16) for field in fields[:4])
+        name = fields[4] if len(fields) > 4 else None
+        found.append(Member(Files(number, size, files), options, stages, sources, chains, name))
+    return found
+
+
+def listings_of(pipeline: Pipeline) -> tuple[Listing, ...]:
+    return tuple(Listing.of(part.source) for part in pipeline.parts())
+
+
+def identify(pipeline: Pipeline, trainers: int = 1, allow_changes: bool = False) -> Identity:
     arrangements = [pipeline, *islice(_before_skipping(pipeline), MOST_ARRANGEMENTS)]
     found = [(_described(each, trainers), compile_pipeline(each, trainers).graph.root) for each in arrangements]
-    return Identity(*found[0], found[1:], pipeline.live)
+    saved, root = found[0]
+    if isinstance(pipeline.source, Mixture):
+        saved = saved | _for_changes(pipeline, pipeline.source)
+    return Identity(saved, root, found[1:], pipeline.live, listings_of(pipeline) if allow_changes else None)
+
+
+def bound(description: Description) -> Description:
+    """Without what is there only to follow changes. Version 1 lacks that."""
+    return {key: value for key, value in description.items() if key not in ("members", "mixture")}
 
 
 def to_state(description: Description) -> Description:
     """As a checkpoint has it: with the same keys for any pipeline, as torch.distributed.checkpoint loads by key."""
-    state = dict(description)
-    state["files"] = [*state["files"], *state.pop("sources", ()), *state.pop("revisions", ())]
+    state = bound(description)
+    sources = state.pop("sources", ())
+    if "members" in description:
+        sources = [*map(" ".join, zip(sources, description["members"], strict=True)), _MIXTURE + description["mixture"]]
+    state["files"] = [*state["files"], *sources, *state.pop("revisions", ())]
     return state
 
 
@@ -50,6 +93,10 @@ def from_state(state: Description) -> Description:
         description["revisions"] = commits
     if sources := [entry for entry in state["files"][3:] if entry not in commits] or state.get("sources"):
         description["sources"] = sources
+        if sources[-1].startswith(_MIXTURE):
+            entries = [entry.split(" ", 3) for entry in sources[:-1]]
+            description["sources"] = [" ".join(entry[:3]) for entry in entries]
+            description |= {"members": [entry[3] for entry in entries], "mixture": sources[-1].removeprefix(_MIXTURE)}
     return description
 
 
@@ -86,24 +133,78 @@ def _raising(pipeline: Pipeline, stages: Collection[Stage]) -> Pipeline:
 def _described(pipeline: Pipeline, trainers: int = 1) -> Description:
     """What a checkpoint is bound to. Function bodies, `on_error`, the files' folder and the batch size are left out."""
     source, shards = pipeline.source, pipeline.source.shards
-    listing = _digest("\0".join(shards.names), shards.sizes.astype("<i8").tobytes())
     columns = [] if isinstance(source, Mixture) else sorted(source.bound_columns())
     step_rows = trainers * next((stage.size for stage in pipeline.stages if isinstance(stage, Batch)), 1)
     identity: Description = {
         "source": source.kind,
-        "files": [len(shards.names), int(shards.sizes.sum()), listing],
-        "options": _digest(json.dumps([columns, source.arguments()], sort_keys=True)),
+        "files": described_files(shards.names, shards.sizes),
+        "options": described_options(columns, source.arguments()),
         "stages": _short(".".join(_call(each, step_rows) for each in pipeline.row_stages if not each.caches)),
     }
     if isinstance(source, Mixture):  # only digests, to keep within a small size for each
         parts = [_described(part) for part in source.pipelines]
-        identity["sources"] = [
-            " ".join(_digest(json.dumps(part[key]))[:8] for key in ("files", "options", "stages")) for part in parts
-        ]
-        identity["options"] = _digest(identity["options"], *(str(part.get("sources")) for part in parts))
+        identity["sources"] = [" ".join(brief(part[key]) for key in ("files", "options", "stages")) for part in parts]
+        identity["options"] = digest(identity["options"], *(str(part.get("sources")) for part in parts))
     if commits := revisions.entries(pipeline):
         identity["revisions"] = commits
     return identity
+
+
+def _for_changes(pipeline: Pipeline, mixture: Mixture) -> Description:
+    """What it takes to tell how a mixture has changed, and to carry its checkpoint over."""
+    entries = []
+    for number, part in enumerate(mixture.pipelines):
+        work, shards = compile_pipeline(part).work, part.source.shards
+        count = part.source.firsts[-1] if isinstance(part.source, Mixture) else len(shards.names)
+        # A mixture has no size, and the digests of a source leave out the sources within it.
+        inner = isinstance(part.source, Mixture)
+        size = int(brief(_described(part)["sources"]), 16) if inner else int(shards.sizes.sum())
+        numbers = (f"{each:x}" for each in (count, size, len(work.sources), len(work.chains)))
+        entries.append(" ".join([*numbers, *([_short(mixture.names[number], LONGEST_NAME)] if mixture.names else [])]))
+    # The keys of the random stages that decide which rows a call after the mixture gives, or in what order.
+    chains = [chain for chain in compile_pipeline(pipeline).work.chains if chain.source == 0]
+    keyed = [pair for chain in chains for pair in zip(chain.stages, chain.keys, strict=True)]
+    while keyed and keyed[-1][0].one_for_one:
+        keyed.pop()
+    draws = brief([key for _, key in keyed])
+    return {"members": entries, "mixture": f"{mixture.until} {draws} {brief(mixture.schedule)}"}
+
+
+def _mixture_differences(theirs: Description, ours: Description) -> Iterator[str]:
+    names = [[each.name for each in members(side)] if "members" in side else [None] for side in (theirs, ours)]
+    old, new = ([] if None in names[0] + names[1] else side for side in names)
+    if len(theirs["sources"]) != len(ours["sources"]):
+        yield f"it mixes {len(theirs['sources'])} sources, and this mixes {len(ours['sources'])}"
+    pairs = list(enumerate(range(len(ours["sources"])))) if len(theirs["sources"]) == len(ours["sources"]) else []
+    moved = [(old.index(name), number) for number, name in enumerate(new) if name in old]
+    # Other names alone are no difference.
+    if old and (theirs["sources"] != ours["sources"] or any(one != other for one, other in moved)):
+        pairs = moved
+        yield from (f"source {name!r} was removed" for name in old if name not in new)
+        yield from (f"source {name!r} was added" for name in new if name not in old)
+        if moved != sorted(moved) or (len(old) == len(new) and any(one != other for one, other in moved)):
+            yield f"its sources are in the order {', '.join(map(repr, old))}"
+    known = members(theirs) if "members" in theirs else None
+    for one, other in pairs:
+        label = known[one].label(one) if known else f"source {one} of its mixture"
+        digests = theirs["sources"][one].split(), ours["sources"][other].split()
+        for what, was, now in zip(_ASPECTS, *digests, strict=True):
+            if was != now and what == "files" and known:
+                counts = known[one].files.number, members(ours)[other].files.number
+                yield f"{label} had other files" + ": {} of them, and now {}".format(*counts) * (counts[0] != counts[1])
+            elif was != now:
+                yield f"{label} had other {what}"
+    if known is None:
+        if theirs["options"] != ours["options"] and pairs:
+            yield "its mixture had other weights, another until= or other inner mixtures"
+        return
+    (until, _, weights), (new_until, _, new_weights) = theirs["mixture"].split(), ours["mixture"].split()
+    if until != new_until:
+        yield f"its mixture had until={until!r}"
+    if weights != new_weights and theirs["options"] != ours["options"]:
+        yield "its mixture had other weights"
+    elif until == new_until and theirs["options"] != ours["options"]:
+        yield "its mixture had other inner mixtures"
 
 
 def described_differences(theirs: Description, ours: Description) -> Iterable[str]:
@@ -123,17 +224,13 @@ def described_differences(theirs: Description, ours: Description) -> Iterable[st
             "all its keys with format_utils.dcp_to_torch_save, and resume from that"
         )
     elif "sources" in ours:
-        if len(theirs["sources"]) != len(ours["sources"]):
-            yield f"it mixes {len(theirs['sources'])} sources, and this mixes {len(ours['sources'])}"
-            return
-        for number, pair in enumerate(zip(theirs["sources"], ours["sources"], strict=True)):
-            for what, one, other in zip(_ASPECTS, *map(str.split, pair), strict=True):
-                if one != other:
-                    yield f"source {number} of its mixture had other {what}"
-        if theirs["options"] != ours["options"]:
-            yield "its mixture had other weights, another until= or other inner mixtures"
+        yield from _mixture_differences(theirs, ours)
     elif theirs["options"] != ours["options"]:
         yield f"its {ours['source']} had other columns, options or data"
+    yield from stage_differences(theirs, ours)
+
+
+def stage_differences(theirs: Description, ours: Description) -> Iterator[str]:
     if theirs["stages"] != ours["stages"]:
         yield f"its stages are {theirs['stages'] or 'none'}, and these are {ours['stages'] or 'none'}"
 
@@ -143,10 +240,5 @@ def _call(stage: Stage, step_rows: int) -> str:
     return f"{stage.kind}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
 
 
-def _short(text: str) -> str:
-    return text if len(json.dumps(text)) <= LONGEST_TEXT else f"{ascii(text)[1 : LONGEST_TEXT // 2]}...{_digest(text)}"
-
-
-def _digest(*parts: str | bytes) -> str:
-    data = b"\0".join(part.encode(errors="surrogateescape") if isinstance(part, str) else part for part in parts)
-    return hashlib.blake2b(data, digest_size=6).hexdigest()
+def _short(text: str, longest: int = LONGEST_TEXT) -> str:
+    return text if len(json.dumps(text)) <= longest else f"{ascii(text)[1 : longest // 2]}...{digest(text)}"

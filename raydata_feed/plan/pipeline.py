@@ -20,8 +20,9 @@ from raydata_feed.columns.types import conform, unify
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Source, Unread
-from raydata_feed.ordering import RULES, TURN_SPREAD, WEIGHT_SUM, Rules
+from raydata_feed.ordering import RULES, TURN_SPREAD, Rules
 from raydata_feed.plan.passes import planned
+from raydata_feed.plan.shares import Label, Schedule, scaled
 from raydata_feed.plan.stage_order import check_follows
 from raydata_feed.plan.tuning import TUNING, Tuning
 from raydata_feed.stages.order import Shuffle
@@ -45,7 +46,13 @@ class Pipeline:
                 "skip cannot follow a mix of shuffled sources: each epoch would skip other rows, so a split made this "
                 "way leaks. Split each source, before its shuffle"
             )
-        return replace(self, stages=(*self.stages, stage))
+        made = replace(self, stages=(*self.stages, stage))
+        if isinstance(self.source, Mixture) and len(self.source.schedule) > 1 and _recounts(stage, made.row_stages):
+            raise ValueError(
+                f"{stage.kind} cannot follow a mix whose weights have a schedule: that counts the rows delivered, and "
+                f"{stage.kind} changes their number. Put it on each source, before the mix"
+            )
+        return made
 
     @property
     def planned(self) -> tuple[Stage, ...]:
@@ -103,6 +110,14 @@ class Pipeline:
         return rows
 
 
+def _recounts(stage: Stage, row_stages: Sequence[Stage]) -> bool:
+    """Whether it is there to change the number of rows. `map_batches` only may, and bad rows are few."""
+    meant = stage.row_by_row or stage.takes_groups
+    return (
+        meant and not (stage.keeps_count or stage.skips or stage.slices) and any(each is stage for each in row_stages)
+    )
+
+
 class Mixture(Unread):
     """Pipelines that take turns.
 
@@ -115,14 +130,16 @@ class Mixture(Unread):
     def __init__(
         self,
         pipelines: Sequence[Pipeline],
-        weights: Sequence[Fraction],
+        schedule: Schedule,
         until: str,
         column: str | None,
         schema: pa.Schema,
+        names: tuple[str, ...] | None = None,
     ):
         self.until, self.column, self.schema = until, column, schema
-        edges = [0, *(int(part * WEIGHT_SUM / sum(weights)) for part in accumulate(weights))]
-        self.weights = tuple(np.diff(edges).tolist())
+        self.schedule, self.names = schedule, names
+        shares = ([Fraction(weight, sum(weights)) for weight in weights] for _, weights in schedule)
+        self.weights = scaled(list(map(sum, zip(*shares, strict=True))))  # of a schedule, their mean over its points
         self._set_pipelines(pipelines)
 
     def with_pipelines(self, pipelines: Sequence[Pipeline]) -> Mixture:
@@ -137,14 +154,21 @@ class Mixture(Unread):
         self.firsts: list[int] = [0, *accumulate(counts)]
 
     def arguments(self) -> dict[str, object]:
-        return {"weights": self.weights, "until": self.until}
+        return {"weights": self.weights if len(self.schedule) == 1 else self.schedule, "until": self.until}
 
-    def error(self, shard: int, offset: int, cause: str) -> DataError:
+    def input_of(self, shard: int) -> tuple[int, int]:
+        """The pipeline that a row with this origin is from, and its shard there."""
         shard %= self.firsts[-1]
         index = bisect_right(self.firsts, shard) - 1
-        return self.pipelines[index].source.error(shard - self.firsts[index], offset, cause)
+        return index, shard - self.firsts[index]
 
-    def labelled(self, number: int, rows: Rows, schema: pa.Schema | None, turn: int = 0) -> Rows:
+    def error(self, shard: int, offset: int, cause: str) -> DataError:
+        index, shard = self.input_of(shard)
+        return self.pipelines[index].source.error(shard, offset, cause)
+
+    def labelled(
+        self, number: int, rows: Rows, schema: pa.Schema | None, turn: int = 0, label: Label | None = None
+    ) -> Rows:
         """Rows of one pipeline as the mixture gives them. `schema` is that of them all, without the source column."""
         made = visible(rows if schema is None else conform(rows, schema))
         if self.column is not None:
@@ -154,17 +178,19 @@ class Mixture(Unread):
         if not has_origin(rows):
             return made
         shards, offsets = origin(rows)
-        built, total = shards <= MADE, self.firsts[-1]
-        inner_turns, inner = np.divmod(shards.astype(np.int64), self.firsts[number + 1] - self.firsts[number])
+        built, first = shards <= MADE, self.firsts[number]
+        number, first, count, total = label or Label(number, first, self.firsts[number + 1] - first, self.firsts[-1])
+        inner_turns, inner = np.divmod(shards.astype(np.int64), count)
         turns = (turn + inner_turns * TURN_SPREAD) % (np.iinfo(np.int32).max // total)
         salt = number ^ (hashing.key(turn) >> 1 if turn else 0)
-        shards = np.where(built, shards, turns * total + self.firsts[number] + inner)
+        shards = np.where(built, shards, turns * total + first + inner)
         return with_origin(made, shards, offsets ^ (built * salt))
 
 
-def shared_schema(schemas: Sequence[pa.Schema | None]) -> pa.Schema | None:
+def shared_schema(schemas: Sequence[pa.Schema | None], names: Sequence[str] | None = None) -> pa.Schema | None:
     """The schema of a mixture of rows with these, where None is unknown. Raises ValueError, naming a column."""
-    known = [(number, schema) for number, schema in enumerate(schemas) if schema is not None]
+    labels = map(repr, names or range(len(schemas)))
+    known = [(number, schema) for number, schema in zip(labels, schemas, strict=True) if schema is not None]
     for (one, ours), (other, theirs) in product(known[:1], known[1:]):
         for name in sorted(set(ours.names) ^ set(theirs.names)):
             has, lacks = (one, other) if name in ours.names else (other, one)

@@ -15,6 +15,7 @@ from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Proof, Source
 from raydata_feed.ordering import WEIGHT_SUM, Rules
 from raydata_feed.plan.pipeline import Mixture, Pipeline
+from raydata_feed.plan.shares import Schedule
 from raydata_feed.plan.tuning import TUNING, Tuning
 from raydata_feed.plan.windows import Ints
 from raydata_feed.stages.functions import FunctionStage
@@ -67,6 +68,7 @@ class ChainNode:
     grouped: bool  # its one stage takes fixed groups of rows
     cached: bool
     share: float  # as for its chain
+    selects: bool = False  # the same
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ class MixNode:
     inputs: tuple[Node, ...]
     source: int
     chain: int  # it has no stages, and stands for the size of a call
-    weights: tuple[int, ...]
+    schedule: Schedule
+    names: tuple[str, ...] | None
     until_all: bool
     share: float  # as for its chain
     totals: tuple[int | None, ...]  # by input, its rows, where known without reading
@@ -226,7 +229,8 @@ class _Compiler:
                 self.node(each.source, _keyed(each), keep, part * size) for each, size in zip(parts, sizes, strict=True)
             )
             facts = zip(*((each.known_rows(), each.steady, each.live) for each in parts), strict=True)
-            node = MixNode(inputs, index, chain(0, 0), source.weights, source.until == "all", share, *facts)
+            until_all = source.until == "all"
+            node = MixNode(inputs, index, chain(0, 0), source.schedule, source.names, until_all, share, *facts)
         else:
             shuffle = next((stage for stage, _ in stages if isinstance(stage, Shuffle)), None)
             if shuffle is not None:
@@ -245,7 +249,8 @@ class _Compiler:
                 node = SliceNode(node, not stage.drops_first, stage.rows(self.step_rows))
             else:
                 number = chain(done, stop)
-                node = ChainNode(node, number, stage.takes_groups, self.chains[number].cache is not None, share)
+                made = self.chains[number]
+                node = ChainNode(node, number, stage.takes_groups, made.cache is not None, share, made.selects)
             done = stop
         return node
 

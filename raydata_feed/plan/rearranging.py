@@ -44,8 +44,10 @@ def _moved(old: Node, new: Node, position: Position, chains: dict[int, int | Non
             return _moved(old.input, new.input, position, chains)
         case MixNode(), MixNode():  # its digest is made of its inputs' digests, which may differ now
             chains[new.chain] = old.chain
-            inputs = zip(old.inputs, new.inputs, restart or [[0, None, 0]] * len(old.inputs), strict=True)
+            restart = restart or [[0, None, 0]] * len(old.inputs)
+            inputs, course = zip(old.inputs, new.inputs, restart, strict=False), restart[len(old.inputs) :]
             restart = [[turn, _moved(one, other, inner, chains), rows] for one, other, (turn, inner, rows) in inputs]
+            restart += course
         case _:
             assert isinstance(old, LiveNode)
     return position and [restart, skip]

@@ -5,9 +5,10 @@ A checkpoint has an entry "@place key commit contents" for each `Revision`. The 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from typing import TypeVar
 
 from raydata_feed.plan.pipeline import Mixture, Pipeline
@@ -32,9 +33,11 @@ def at_commits(pipeline: Pipeline, saved: Sequence[str]) -> Pipeline:
     wanted, numbers = _by_place(saved), count()
 
     def moved(place: str, holder: T) -> T:
-        commits = {revision.key: revision.commit for revision in wanted.get(place, ())}
+        # A mixture's source may have moved to another place.
+        known = [*chain.from_iterable(wanted.values()), *wanted.get(place, ())]
+        commits = {revision.key: revision.commit for revision in known}
         if isinstance(holder, Versioned) and any(commits.get(key, own) != own for key, own, _ in holder.revisions):
-            with pinned([*holder.revisions, *wanted[place]]):
+            with pinned([*holder.revisions, *known]):
                 return holder.remade()
         return holder
 
@@ -57,6 +60,12 @@ def differences(theirs: Sequence[str], ours: Sequence[str]) -> Iterator[str]:
                 f"it reads its repository at commit {was}, and this reads other files at {now}. Pass the checkpoint "
                 f"as resume= when the feed is made, or name the commit: hf://datasets/OWNER/NAME@{saved[0].commit}/..."
             )
+
+
+def renumbered(saved: Sequence[str], numbers: Mapping[int, int]) -> list[str]:
+    """The entries of these sources, as those of the sources that they have become."""
+    found = (re.fullmatch(f"{MARK}([0-9]+)(.*)", entry) for entry in saved)
+    return [f"{MARK}{numbers[int(each[1])]}{each[2]}" for each in found if each and int(each[1]) in numbers]
 
 
 def _places(number: int, part: Pipeline) -> Iterator[tuple[str, object]]:

@@ -10,6 +10,25 @@ import pyarrow as pa
 from raydata_feed.ordering import RULES, Rules
 from raydata_feed.plan.windows import Layout
 
+UNSURVEYED = Layout(0, 0, 0)  # of a source that is new to a checkpoint, or has new files
+
+
+class Files(NamedTuple):
+    """What a checkpoint holds of a source's files."""
+
+    number: int
+    size: int
+    digest: str
+
+
+class Earlier(NamedTuple):
+    """How a source that has gained files is read for the rest of the epoch in which it gained them."""
+
+    epoch: int
+    source: int
+    files: Files  # that the epoch began with
+    layout: Layout
+
 
 class PlanSizes(NamedTuple):
     """Where the data is cut. A checkpoint carries it, so that mending a function cannot move the order."""
@@ -17,11 +36,23 @@ class PlanSizes(NamedTuple):
     layouts: tuple[Layout, ...]  # by source
     chain_rows: tuple[int, ...]  # by chain, the rows in one call
     rules: Rules = RULES
+    earlier: tuple[Earlier, ...] = ()
+
+    def layout(self, source: int, epoch: int) -> Layout:
+        return next((each.layout for each in self.earlier if each[:2] == (epoch, source)), self.layouts[source])
+
+    def at(self, epoch: int) -> PlanSizes:
+        """With the layouts of that epoch."""
+        return self._replace(layouts=tuple(self.layout(source, epoch) for source in range(len(self.layouts))))
 
     def completed(self, surveyed: PlanSizes) -> PlanSizes:
-        """With the survey's rows in a call for each chain that a checkpoint's pipeline did not have."""
+        """With the survey's sizes for each source and chain that a checkpoint's pipeline did not have."""
         rows = zip(self.chain_rows, surveyed.chain_rows, strict=True)
-        return self._replace(chain_rows=tuple(saved or found for saved, found in rows))
+        layouts = zip(self.layouts, surveyed.layouts, strict=True)
+        return self._replace(
+            layouts=tuple(found if saved == UNSURVEYED else saved for saved, found in layouts),
+            chain_rows=tuple(saved or found for saved, found in rows),
+        )
 
 
 @dataclass(frozen=True)

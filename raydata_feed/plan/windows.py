@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
+from raydata_feed.columns.buffers import running_total
 from raydata_feed.formats.source import Block, Shards
 from raydata_feed.ordering import DECODER_BUFFERS, RULES_OF_VERSION_1, Rules
 
@@ -42,6 +43,28 @@ class Layout(NamedTuple):
     tracks: int = 0  # if not 0, this many files are under way, and each is read from its start to its end
     open_files: int = 0  # the streams that are open side by side, if that is more than one a lane
     spread: int = 1  # the rows that a window reads from streams go to this many windows: itself and the next ones
+    # The start and stop of each run of shards that were added in this epoch. They are not read, and wherever a shard's
+    # number shapes the order, the others keep the numbers that they had.
+    absent: tuple[int, ...] = ()
+
+    def present(self, count: int) -> NDArray[np.bool_]:
+        """Which of `count` shards are read."""
+        return np.searchsorted(self.absent, np.arange(count), "right") % 2 == 0
+
+    def numbers(self, shards: NDArray[np.integer]) -> NDArray[np.integer]:
+        """The numbers that these shards had. A negative one stays as it is."""
+        if not self.absent:
+            return shards
+        starts, stops = np.reshape(self.absent, (-1, 2)).T
+        return shards - running_total(stops - starts)[np.searchsorted(stops, shards, "right")]  # type: ignore[no-any-return]
+
+    def shards(self, numbers: NDArray[np.integer]) -> NDArray[np.integer]:
+        """Undoes `numbers`."""
+        if not self.absent:
+            return numbers
+        starts, stops = np.reshape(self.absent, (-1, 2)).T
+        added = running_total(stops - starts)
+        return numbers + added[np.searchsorted(starts - added[:-1], numbers, "right")]  # type: ignore[no-any-return]
 
 
 class Estimate(NamedTuple):
@@ -193,7 +216,8 @@ class Plan:
 
     def __init__(self, sizes: Ints, streamed: NDArray[np.bool_], layout: Layout, lanes: int):
         self.layout, self._lanes = layout, lanes
-        runs = np.stack([np.arange(len(sizes)), np.zeros_like(sizes), sizes], axis=1)[sizes > 0]
+        runs = np.stack([np.arange(len(sizes)), np.zeros_like(sizes), sizes], axis=1)
+        runs = runs[(sizes > 0) & layout.present(len(sizes))]
         if layout.segment:
             segments = _Blocks(runs, layout.segment)
             runs = segments.at(np.arange(segments.count))
@@ -272,7 +296,8 @@ class Plan:
         if self._tracked is None or self._tracked[0] != key:
             runs = self._plain.runs
             track = _dealt(runs, self.layout.tracks)
-            line = _Blocks(runs[np.lexsort((hashing.scramble(key, runs[:, 0]), track))], self.layout.block)
+            places = hashing.scramble(key, self.layout.numbers(runs[:, 0]))
+            line = _Blocks(runs[np.lexsort((places, track))], self.layout.block)
             starts = np.flatnonzero(np.diff(track, prepend=-1))
             self._tracked = key, line, np.append((np.cumsum(line.counts) - line.counts)[starts], line.count)
         _, line, edges = self._tracked

@@ -71,6 +71,7 @@ class Lease(NamedTuple):
     plan_sizes: PlanSizes | None = None  # these two are sent with an epoch's first lease
     schema: pa.Schema | None = None
     dealt: bool = False  # whether trainers are on several nodes
+    total: int = 0  # if it ends the epoch, the rows since that began or was resumed
 
     def spans(self, least: int) -> list[Span]:
         """The rank's rows, in order. If it has none, `least` rows of the step, which show the columns."""
@@ -116,7 +117,7 @@ class Progress(NamedTuple):
     waited: float  # seconds spent waiting for data or in functions after `batch`, since its first batch
     elapsed: float  # seconds since its first batch
     seconds: dict[str, float]  # by stage, of those that run in the loader
-    left: list[tuple[int, int, int]]  # (generation, epoch, rows it took) for the epochs it has left since last time
+    left: list[tuple[int, ...]]  # (generation, epoch, its rows, all ranks' rows) for the epochs left since last time
 
 
 class StopState(NamedTuple):

@@ -23,7 +23,7 @@ from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, random_origin
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.plan.shuffler import Epoch
-from raydata_feed.plan.windows import Spread
+from raydata_feed.plan.windows import Layout, Spread
 
 DEALT_BYTES = 5 << 20  # at a time. Less would make small batches, and more would not stay in the processor's cache
 SLOT_BYTES = 1 << 20  # the file is handed out in these. What is not written of one takes no room
@@ -49,10 +49,10 @@ def groups_of(batches: Iterable[Rows]) -> Iterator[list[Rows]]:
         yield group
 
 
-def dealt(group: list[Rows], spread: Spread) -> list[tuple[int, Rows]]:
+def dealt(group: list[Rows], spread: Spread, layout: Layout) -> list[tuple[int, Rows]]:
     """The rows by the number of windows that they are delayed, which follows from their origin."""
-    origins = (np.concatenate(column) for column in zip(*map(random_origin, group), strict=True))
-    delays = hashing.scramble(spread.key, *origins).astype(np.uint16) % np.uint16(spread.width)
+    shards, offsets = (np.concatenate(column) for column in zip(*map(random_origin, group), strict=True))
+    delays = hashing.scramble(spread.key, layout.numbers(shards), offsets).astype(np.uint16) % np.uint16(spread.width)
     # `gather` would hand the GIL over for each column, which costs more than these few rows do.
     rows = join(group).take(wrap(np.argsort(delays, kind="stable")))
     edges = pairwise(running_total(np.bincount(delays)).tolist())

@@ -33,12 +33,10 @@ class Blocks:
         self._source, self._stages = reader.work.sources[source], reader.work.chains[chain].stages
         if isinstance(self._source, JsonlSource) and not reader.survey.plan_sizes.rules.json_as_text:
             self._source = self._source.skipping_as_structs()
-        self._layout, self._call_rows = (
-            reader.survey.plan_sizes.layouts[source],
-            reader.survey.plan_sizes.chain_rows[chain],
-        )
+        self._layout, self._call_rows = reader.layout(source, epoch), reader.survey.plan_sizes.chain_rows[chain]
         self._row_by_row = all(stage.row_by_row for stage in self._stages)
         self._caches = reader.work.chains[chain].cache is not None and not reader.tracing
+        self._caches &= not self._layout.absent  # later epochs cut other blocks
 
     def lane(self, lane: Lane, afresh: bool = False) -> Iterator[Rows]:
         """`afresh` says that what the cache holds of its blocks may be wrong."""
@@ -71,7 +69,7 @@ class Blocks:
         if self._row_by_row:
             for group in groups_of(self._runs(blocks, afresh)):
                 with self._reader.timing("shuffle"):
-                    shares = dealt(group, spread)
+                    shares = dealt(group, spread, self._layout)
                 del group[:]
                 while shares:
                     yield shares.pop()
@@ -80,7 +78,8 @@ class Blocks:
         for block in self._split(blocks):
             # Neighbours go to different windows, so that each gets the same amount.
             turn, place = divmod(block.start // self._layout.block, spread.width)
-            if (delay := (hashing.key(spread.key, block.shard, turn) + place) % spread.width) >= age:
+            shard = int(self._layout.numbers(np.array(block.shard)))
+            if (delay := (hashing.key(spread.key, shard, turn) + place) % spread.width) >= age:
                 yield from zip(repeat(delay), self._runs([block], afresh))
 
     def _fetched(self, runs: Ints, batches: Iterator[T]) -> Iterator[T]:

@@ -17,18 +17,22 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.joining import runs_of
-from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.columns.origin import Rows, visible, with_shards
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError, FeedError, message_of, portable
 from raydata_feed.formats.live import LiveSource, Tap
 from raydata_feed.formats.source import Block, Report, Stream
 from raydata_feed.ordering import Rules
+from raydata_feed.plan.outer_mixture import bottom, outer_mixture
+from raydata_feed.plan.pipeline import Mixture
 from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Epoch
+from raydata_feed.plan.windows import Layout
 from raydata_feed.protocol.reader import Outcome, Request
 from raydata_feed.reader.backlog import Backlog
 from raydata_feed.reader.caching import Entry, Store
@@ -67,6 +71,7 @@ class Reader:
         """
         self.work, self.tell, self.allocate = work, tell, allocate
         self.tracing = False
+        self.misnumbered = False  # whether the task's rows may have the origins of a mixture that has since changed
         self._began = time.monotonic()
         self.survey: Survey
         self.report = Report()
@@ -89,7 +94,7 @@ class Reader:
         """Never raises: a failure is returned, in a form that any process can unpickle."""
         self.report.clear()
         self._seconds.clear()
-        self._staged = 0.0
+        self._staged, self.misnumbered = 0.0, False
         try:
             with reading_for(Caller(self.check_open, self._began)):
                 outputs, value = task.run(self, inputs)
@@ -120,6 +125,7 @@ class Reader:
         limit = rules.call_limit if rows.num_rows > 1 else 0
         slices = sum(stage.slices for stage in stages[:start])
         report, counts = self.report.copy(), list(left or ())
+        layout = self.layout(self.work.chains[chain].source, epoch)
         try:
             for index, stage in enumerate(stages[start:stop], start):
                 if isinstance(stage, Slice) and left is not None:
@@ -128,7 +134,7 @@ class Reader:
                     rows, slices = stage.cut(rows, before), slices + 1
                 elif rows.num_rows:
                     schema = self.survey.schemas[chain][index]
-                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules)
+                    rows = self.apply_stage(chain, index, rows, epoch, schema, limit, rules, layout)
         except TooLarge:
             self.report.restore(report)
             raise
@@ -145,9 +151,11 @@ class Reader:
         schema: pa.Schema | None,
         limit: int,
         rules: Rules,
+        layout: Layout | None = None,
     ) -> Rows:
-        """`limit` is on the bytes that the stage makes; 0 for none."""
+        """`limit` is on the bytes that the stage makes; 0 for none. `layout` is None in the survey."""
         self.check_open()
+        rows = with_shards(rows, layout.numbers) if layout else rows
         stages = self.work.chains[chain]
         state = self._states.setdefault((chain, index), {})
         key = hashing.key(stages.keys[index], *epoch)
@@ -155,7 +163,7 @@ class Reader:
             key,
             schema,
             self.report,
-            self.work.sources[stages.source].error,
+            partial(self._place, stages.source, epoch) if layout else self.work.sources[stages.source].error,
             state,
             self.check_open,
             self.work.step_rows,
@@ -173,7 +181,24 @@ class Reader:
         with self.timing(stage.label), self._watchdog.watching(stage.label, rows, context):
             made = stage.apply(rows, context)
         self._staged += time.perf_counter() - began
-        return made
+        return with_shards(made, layout.shards) if layout else made
+
+    def layout(self, source: int, epoch: Epoch) -> Layout:
+        return self.survey.plan_sizes.layout(source, epoch.number)
+
+    def as_hashed(self, chain: int, epoch: Epoch, rows: Rows) -> Rows:
+        """The rows with the origins that shape the order, which files that were added in this epoch do not shift."""
+        return with_shards(rows, self.layout(self.work.chains[chain].source, epoch).numbers)
+
+    def _place(self, number: int, epoch: Epoch, shard: int, offset: int, cause: str) -> DataError:
+        """The error for a row with such an origin."""
+        source = self.work.sources[number]
+        if self.misnumbered:
+            return DataError("in a row that was under way when the mixture changed: " + cause)
+        if isinstance(source, Mixture) and (mix := outer_mixture(self.work.root)) and number == mix.source:
+            input, shard = source.input_of(shard)
+            number = bottom(mix.inputs[input]).source
+        return self.work.sources[number].error(int(self.layout(number, epoch).shards(np.array(shard))), offset, cause)
 
     def store(self, chain: int) -> Store:
         stages = self.work.chains[chain]

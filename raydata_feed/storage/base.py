@@ -52,6 +52,12 @@ class Storage(ABC):
     sizes: Ints
     local: bool  # whether reading bytes a second time costs next to nothing
     tuning = DEFAULT
+    _modified: Ints
+
+    @property
+    def modified(self) -> Ints:
+        """When each file was written, in nanoseconds; 0 where a store has no times."""
+        return self._modified
 
     @abstractmethod
     def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:

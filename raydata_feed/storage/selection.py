@@ -22,6 +22,7 @@ class Selection(Storage):
         self._storage, self._shards = storage, np.array(shards, np.int64)
         self.paths, self.sizes = [storage.paths[shard] for shard in self._shards], storage.sizes[self._shards]
         self.local, self.tuning = storage.local, storage.tuning
+        self._modified = storage.modified[self._shards]
 
     def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:
         self._storage.read_ranges(self._shards[shards], starts, stops, out, places)

@@ -10,7 +10,7 @@ from feeding import FEATURES, order, run, seeds, sequence, write_shards
 
 import raydata_feed as rf
 from raydata_feed.ordering import WEIGHT_SUM
-from raydata_feed.reader.tasks.blend import schedule
+from raydata_feed.plan.shares import schedule
 
 
 def source(number, size, **shuffle):
@@ -132,7 +132,8 @@ def test_the_checkpoint_grows_only_with_the_sources():
         (lambda a: rf.mix([a, a], [1, 1], until="all").shuffle(), "before the mix"),
         (lambda a: rf.mix([a, a.cast(id="float32")], [1, 1], until="all"), "'id' is int64 in source 0.*float"),
         (lambda a: rf.mix([a, a.map(lambda row: {**row, "more": 1})], [1, 1], until="all"), "'more' is in source 1"),
-        (lambda a: rf.mix([a, a], [1, 0], until="all"), "positive"),
+        (lambda a: rf.mix([a, a], [1, -1], until="all"), "positive"),
+        (lambda a: rf.mix([a, a], [0, 0], until="all"), "not all may be 0"),
         (lambda a: rf.mix([a, a], [True, True], until="all"), "positive"),
         (lambda a: rf.mix([a, a.shuffle()], [1, 1], until="all").batch(2).skip(1), "leaks"),
         (lambda a: rf.mix([a, a], [1], until="all"), "one weight for each"),

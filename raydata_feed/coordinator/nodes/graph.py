@@ -14,13 +14,14 @@ from raydata_feed.coordinator.nodes.live import LiveRunner
 from raydata_feed.coordinator.nodes.mix import MixRunner
 from raydata_feed.coordinator.nodes.proving import Scanners
 from raydata_feed.coordinator.nodes.read import ReadRunner
-from raydata_feed.coordinator.nodes.transform import ChainRunner
+from raydata_feed.coordinator.nodes.transform import ChainRunner, first_rows
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Limiter, ahead
 from raydata_feed.errors import FeedError
+from raydata_feed.plan.outer_mixture import below, course_in, mixture_row, with_course
 from raydata_feed.plan.positions import Position, digest_in, without_digest
 from raydata_feed.plan.program import ChainNode, Graph, LiveNode, MixNode, Node, ReadNode, SliceNode
-from raydata_feed.plan.shuffler import ShufflerLink
+from raydata_feed.plan.shuffler import Epoch, ShufflerLink
 from raydata_feed.plan.sizes import PlanSizes
 
 
@@ -45,6 +46,29 @@ class GraphRunner:
         """An epoch's chunks from `position` on. None is empty."""
         chunks = self._from(self._graph.root, run, position)
         return run.claims.finished(chunks) if run.claims else chunks
+
+    async def settled(self, epoch: Epoch, position: Position) -> Position:
+        """The position, with the row at which a change to its mixture takes hold, if that is yet to be found.
+
+        The calls that the stages after the mixture have under way must get the rows that they had. So the mixture is
+        run as it was, to see where those end.
+        """
+        root = node = self._graph.root
+        course, end, ended = course_in(root, position), position, False
+        if course is None or not course.unsettled:
+            return position
+        while isinstance(node, ChainNode | SliceNode):
+            if isinstance(node, ChainNode) and end[1]:
+                rows = self._plan_sizes.chain_rows[node.chain]
+                input = self._apart(node.input, EpochRun(epoch, Tally(lambda line: None)), without_digest(end[0]))
+                if not (call := await first_rows(input, rows, one_chunk=not node.grouped)):
+                    raise FeedError(_moved(node))
+                ended |= node.grouped and sum(chunk.rows for chunk in call) < rows  # more rows would join the group
+                end = call[-1].position(call[-1].rows)
+            else:
+                end = below(node, end)
+            node = node.input
+        return with_course(root, position, course, mixture_row(node, end), ended)
 
     async def _from(self, node: Node, run: EpochRun, position: Position, may_end: bool = False) -> Chunks:
         restart, skip = position or (None, 0)

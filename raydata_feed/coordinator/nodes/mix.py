@@ -1,7 +1,8 @@
 """The node that blends a mixture's inputs, by a schedule that depends on their weights alone.
 
 The restart point has, for each input, `[turn, position, rows]`: how often it has been gone through in this epoch, the
-position within that turn, and the rows that it has given. The rows are all the state that the schedule has.
+position within that turn, and the rows that it has given. After those comes the `Course`, which says by what
+weights the next rows are picked.
 """
 
 from __future__ import annotations
@@ -16,17 +17,19 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from raydata_feed import hashing
 from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun, Tally
 from raydata_feed.coordinator.pool.pool import Pool
+from raydata_feed.coordinator.source_counts import Blended
 from raydata_feed.coordinator.waiting import all_of, spawn
 from raydata_feed.errors import FeedError
+from raydata_feed.plan.outer_mixture import bottom
 from raydata_feed.plan.positions import Position, digests_within, with_digest
 from raydata_feed.plan.program import MixNode, Node
+from raydata_feed.plan.shares import Course, Picks, Stretch
 from raydata_feed.plan.sizes import PlanSizes
-from raydata_feed.reader.tasks.blend import Blend, schedule
+from raydata_feed.reader.tasks.blend import Blend
 
 COUNTED_BYTES = 256 << 20  # of what is left of an input when the epoch ends, this much is read just to count it
 SLOW_SECONDS = 0.25  # nothing is read to count it where a task's stages take this long: a trainer might wait behind one
@@ -96,6 +99,16 @@ class _Input:
                 self._held.append((self._turn, chunk))
                 self.rows, self._size = self.rows + chunk.rows, self._size + chunk.size
 
+    def restarts(self, rows: int) -> list[Any]:
+        """The restart points of the chunks that hold the next rows."""
+        found = []
+        for _, chunk in self._held:
+            if rows <= 0:
+                break
+            found.append(chunk.restart)
+            rows -= chunk.rows
+        return found
+
     def take(self, rows: int) -> list[tuple[int, Chunk]]:
         """The next rows, in chunks, each with its turn."""
         taken = []
@@ -133,7 +146,9 @@ class MixRunner:
         """`open_apart` gives an input's chunks with no effect on those of `open`."""
         self._node, self._open, self._open_apart, self._pool = node, open, open_apart, pool
         self._call_rows, self._rules = plan_sizes.chain_rows[node.chain], plan_sizes.rules
-        self._totals = list(node.totals)
+        layouts = enumerate(plan_sizes.layouts[bottom(input).source] for input in node.inputs)
+        self._grown = {number: layout for number, layout in layouts if layout.absent}
+        self._totals = [None if number in self._grown else total for number, total in enumerate(node.totals)]
         self._too_large = {number for number, live in enumerate(node.live) if live}
         self._counts: set[asyncio.Task[int | None]] = set()
         self._counting = asyncio.Lock()
@@ -141,39 +156,77 @@ class MixRunner:
     async def jobs(self, run: EpochRun, restart: Any) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, Chunk]], None]:
         node = self._node
         starts, limit = restart or [None] * len(node.inputs), self._rules.call_limit // 4 or sys.maxsize
+        starts, saved = starts[: len(node.inputs)], starts[len(node.inputs) :]
         opens = (partial(self._open, input) for input in node.inputs)
         inputs = [_Input(open, run, start, limit) for open, start in zip(opens, starts, strict=True)]
+        counts = [each.count for each in inputs]
+        if saved:
+            course = Course.loaded(saved[0], counts)
+        else:  # the epoch's start, or a checkpoint of version 1, which has one stretch
+            clock = min(run.delivered, node.schedule[-1].rows)
+            first = Stretch.at(node.schedule, clock)
+            course = Course(clock, [first._replace(counts=[counts[input] for input in first.inputs])])
         async with AsyncExitStack() as stack:
             for each in inputs:
                 stack.push_async_callback(each.close)
             while True:
                 counts = [each.count for each in inputs]
-                picks = schedule(node.weights, counts, self._call_rows)
-                needs = np.bincount(picks, minlength=len(inputs)).tolist()
-                await all_of(each.fill(need, node.until_all) for each, need in zip(inputs, needs, strict=True))
-                picks = picks[: _first_past(picks, needs, [each.most for each in inputs])]
-                needs = np.bincount(picks, minlength=len(inputs)).tolist()
-                end = self._last_seen(inputs, picks, needs) if node.until_all else _first_out(inputs, picks, needs)
-                if end != 0:
-                    point, needs = [each.restart() for each in inputs], np.bincount(picks[:end]).tolist()
-                    chunks = [_Taken(n, *taken) for n, need in enumerate(needs) for taken in inputs[n].take(need)]
-                    yield partial(self._blend, run, counts, chunks, point)
-                    del chunks
-                if end is not None:
+                course = course.going_on(node.schedule, sum(counts))
+                if not course.stretches:
+                    raise FeedError(
+                        "the mixture cannot change at this checkpoint, since the rows that are under way pass a point "
+                        "of its old schedule. Change it at a later one"
+                    )
+                stretch, *later = course.stretches
+                if not stretch.inputs:
                     break
+                picks, digest, last = await self._call(inputs, stretch)
+                if len(picks):
+                    point = with_digest([*(each.restart() for each in inputs), course.saved(counts)], digest)
+                    needs = np.bincount(picks).tolist()
+                    chunks = [_Taken(n, *taken) for n, need in enumerate(needs) for taken in inputs[n].take(need)]
+                    if run.mix_log and not node.source:
+                        spans = [(number, turn, chunk.rows) for number, turn, chunk in chunks]
+                        run.mix_log.calls.append(Blended(sum(counts), len(picks), stretch, spans))
+                    yield partial(self._blend, run, stretch, chunks, point)
+                    del chunks
+                if last:
+                    break
+                course = course._replace(stretches=[stretch.after(picks), *later])
             if not node.until_all:
                 self._count_rest(run, inputs)
 
-    def _last_seen(self, inputs: list[_Input], picks: NDArray[np.int32], needs: list[int]) -> int | None:
-        """How many of the picks it takes to have seen every row of every input; None if more."""
+    async def _call(self, inputs: list[_Input], stretch: Stretch) -> tuple[Picks, int | None, bool]:
+        """Reads for the next call. Returns its picks, its digest, and whether it ends the epoch."""
+        until_all = self._node.until_all
+        picks = stretch.picks(min(self._call_rows, stretch.room or self._call_rows))
+        needs = np.bincount(picks, minlength=len(inputs)).tolist()
+        await all_of(inputs[number].fill(needs[number], until_all) for number in stretch.inputs)
+        picks = picks[: _first_past(picks, needs, [each.most for each in inputs])]
+        needs = np.bincount(picks, minlength=len(inputs)).tolist()
+        out = _first_out(inputs, picks, needs)
+        end = self._last_seen(inputs, stretch.inputs, picks, needs) if until_all else out
+        # A resume checks only the first chunk of each input, and the position may lie past it.
+        whole = zip(inputs, np.bincount(picks[:end], minlength=len(inputs)).tolist(), strict=True)
+        digests = sorted(digests_within([each.restarts(rows) for each, rows in whole]))
+        digest = hashing.key(*digests) if digests else None
+        if stretch.left is None:
+            return picks[:end], digest, end is not None
+        # These rows had been picked before the mixture changed, so the epoch does not end within them.
+        return picks[:out][: stretch.left], digest, out is not None and out < stretch.left
+
+    def _last_seen(self, inputs: list[_Input], giving: list[int], picks: Picks, needs: list[int]) -> int | None:
+        """How many of the picks it takes to have seen every row of the inputs `giving`; None if more."""
         end: int | None = 0
-        for number, (each, need) in enumerate(zip(inputs, needs, strict=True)):
-            if each.unseen is None or each.unseen > need:
+        for number in giving:
+            unseen = inputs[number].unseen
+            if unseen is None or unseen > needs[number]:
                 end = None
-            elif each.unseen and end is not None:
-                end = max(end, int(np.flatnonzero(picks == number)[each.unseen - 1]) + 1)
+            elif unseen and end is not None:
+                end = max(end, int(np.flatnonzero(picks == number)[unseen - 1]) + 1)
         if (out := _first_out(inputs, picks, needs)) is not None and (end is None or out < end):
-            raise FeedError(f"source {picks[out]} of the mixture has no rows to repeat. Leave it out, or mend it")
+            source = repr(self._node.names[picks[out]]) if self._node.names else picks[out]
+            raise FeedError(f"source {source} of the mixture has no rows to repeat. Leave it out, or mend it")
         return end
 
     def _count_rest(self, run: EpochRun, inputs: list[_Input]) -> None:
@@ -223,27 +276,24 @@ class MixRunner:
             self._totals[number] = before + rows
         return None if None in inner else rows + sum(filter(None, inner))
 
-    async def _blend(self, run: EpochRun, counts: list[int], chunks: list[_Taken], restart: list[Any]) -> Chunk:
+    async def _blend(self, run: EpochRun, stretch: Stretch, chunks: list[_Taken], restart: list[Any]) -> Chunk:
         fresh = self._rules.fresh_turns
         spans = [(number, turn if fresh else 0, chunk.start, chunk.rows) for number, turn, chunk in chunks]
-        task = Blend(self._node.source, self._node.chain, counts, spans)
-        # A resume checks only the first chunk of each input, and the position may lie past it.
-        digests = sorted(digests_within([each.chunk.restart for each in chunks]))
-        restart = with_digest(restart, hashing.key(*digests) if digests else None)
+        task = Blend(self._node.source, self._node.chain, stretch, spans, self._grown)
         inputs = [each.chunk.output for each in chunks]
         done = await self._pool.run(task, inputs, priority=(run.priority, -self._node.chain))
         made = Chunk(done.outputs[0], 0, done.outcome.counts[0], done.outcome.sizes[0], restart, 0)
         if run.claims:
-            run.claims.blended((each.chunk for each in chunks), schedule(self._node.weights, counts, made.rows), made)
+            run.claims.blended((each.chunk for each in chunks), stretch.picks(made.rows), made)
         return made
 
 
-def _first_out(inputs: list[_Input], picks: NDArray[np.int32], needs: list[int]) -> int | None:
+def _first_out(inputs: list[_Input], picks: Picks, needs: list[int]) -> int | None:
     """How many of the picks come before one for which its input has no row; None if all do."""
     return _first_past(picks, needs, [each.rows for each in inputs])
 
 
-def _first_past(picks: NDArray[np.int32], needs: list[int], limits: list[int]) -> int | None:
+def _first_past(picks: Picks, needs: list[int], limits: list[int]) -> int | None:
     """How many of the picks come before one that takes an input past its limit; None if all do."""
     short = [number for number, need in enumerate(needs) if limits[number] < need]
     return min((int(np.flatnonzero(picks == number)[limits[number]]) for number in short), default=None)

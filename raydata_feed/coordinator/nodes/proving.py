@@ -157,5 +157,5 @@ class Scanner:
             yield partial(self._run, spans)
 
     async def _run(self, spans: list[ScanSpan]) -> list[tuple[ScanSpan, Ints]]:
-        done = await self._pool.run(ScanSpans(self._source, spans))
+        done = await self._pool.run(ScanSpans(self._source, spans, self._block))
         return list(zip(spans, done.value, strict=True))

@@ -13,6 +13,7 @@ from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Limiter, ahead
 from raydata_feed.errors import FeedError
+from raydata_feed.plan.outer_mixture import bottom, course_in
 from raydata_feed.plan.positions import digest_in, with_digest
 from raydata_feed.plan.program import ChainNode, ReadNode
 from raydata_feed.plan.sizes import PlanSizes
@@ -34,10 +35,21 @@ _Result: TypeAlias = tuple[list[Chunk | _Split], FeedError | None]  # for each c
 _Jobs: TypeAlias = AsyncGenerator[Callable[[], Coroutine[Any, Any, _Result]], None]
 
 
+async def first_rows(input: Chunks, rows: int, one_chunk: bool = False) -> _Call:
+    call: _Call = []
+    async with aclosing(input):
+        while rows and not (one_chunk and call) and (chunk := await anext(input, None)):
+            call += [chunk.head(rows)] if chunk.rows else []
+            rows -= min(rows, chunk.rows)
+    return call
+
+
 class ChainRunner:
     def __init__(self, node: ChainNode, plan_sizes: PlanSizes, tuning: Tuning, budget: Budget, pool: Pool):
         self._node, self._tuning, self._budget, self._pool = node, tuning, budget, pool
         self._call_rows, self._least_rows = plan_sizes.chain_rows[node.chain], plan_sizes.rules.least_call_rows
+        # A position means other rows in the epoch in which the source gained files.
+        self._cache_prefix = "earlier " if plan_sizes.layouts[bottom(node).source].absent else ""
         self._row_seconds = self._row_bytes = float("inf")  # for each row that the latest task was given
 
     def chunks(self, run: EpochRun, input: Chunks) -> Chunks:
@@ -47,10 +59,7 @@ class ChainRunner:
 
     async def began_with(self, run: EpochRun, input: Chunks, skip: int, digest: int) -> bool:
         """Whether the first rows that it makes of `input` have this digest, however they are cut into calls."""
-        call: _Call = []
-        async with aclosing(input):
-            while (room := self._call_rows - sum(chunk.rows for chunk in call)) and (chunk := await anext(input, None)):
-                call += [chunk.head(room)] if chunk.rows else []
+        call = await first_rows(input, self._call_rows)
         spans = [(chunk.start, chunk.rows) for chunk in call]
         task = RecheckCall(self._node.chain, run.epoch, skip, digest, spans)
         return bool(call and (await self._pool.run(task, [chunk.output for chunk in call])).value)
@@ -139,11 +148,14 @@ class ChainRunner:
     async def _transform(self, run: EpochRun, calls: list[_Call]) -> _Result:
         node, chunks, error = self._node, list[Chunk | _Split](), None
         # Before a cache nothing is random, so a position holds the same rows in every epoch.
-        name = str(calls[0][0].position()) if node.cached else None
+        name = self._cache_prefix + str(calls[0][0].position()) if node.cached else None
+        course = course_in(node.input, calls[0][0].position())
+        misnumbered = bool(course and course.stretches[0].labels)
         while calls and error is None:
             inputs = list(dict.fromkeys(chunk.output for call in calls for chunk in call))
             spans = [[(inputs.index(chunk.output), chunk.start, chunk.rows) for chunk in call] for call in calls]
-            task, lane = Transform(node.chain, run.epoch, spans, name), None if name is None else hashing.key(name)
+            task = Transform(node.chain, run.epoch, spans, name, misnumbered)
+            lane = None if name is None else hashing.key(name)
             priority = (run.priority, -node.chain)
             try:
                 done = await self._pool.run(task, inputs, priority=priority, lane=lane, pinned=node.cached)

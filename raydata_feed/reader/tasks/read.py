@@ -77,7 +77,7 @@ class Read(Task[Pieces]):
             error = portable(failure, "A reader")
             error._guesses = self._loose(reader)  # a stage may have failed on a row that a wrong guess made up
             raise error from None
-        edges = hash_edges(reader.report.all_edges(), reader.survey.plan_sizes.layouts[self.source])
+        edges = hash_edges(reader.report.all_edges(), reader.layout(self.source, self.epoch))
         return runs, Pieces(pieces, edges, self._loose(reader), _cpu_seconds() - began if self.gathered else 0)
 
     def _loose(self, reader: Reader) -> list[Boundary]:
@@ -115,7 +115,8 @@ class Read(Task[Pieces]):
             reader.unfinished[self.epoch, (name, share.piece + 1)] = pieces
         runs = [rows for rows in runs if rows.num_rows]
         code = reader.work.sources[self.source].code
-        digest = sum(int(origin_hashes(rows).sum()) for rows in runs) if staged or code else 0
+        hashed = (reader.as_hashed(self.chain, self.epoch, rows) for rows in runs)
+        digest = sum(int(origin_hashes(rows).sum()) for rows in hashed) if staged or code else 0
         if self.gathered:  # a window may hold no row of a file that is under way
             digest += code
         size = sum(total_size(sized(rows)) for rows in runs)

@@ -42,7 +42,8 @@ class _Recheck(Task[bool]):
         stages = reader.work.chains[self.chain].stages
         # The digest may be from before a stage skipped, and cover a bad row that lies past the position.
         stops = [len(stages), *(index for index, stage in enumerate(stages) if stage.skips)]
-        runs = [_running_digests(self.rows(reader, inputs, stop))[self.skip :] for stop in stops]
+        hashed = partial(reader.as_hashed, self.chain, self.epoch)
+        runs = [_running_digests(map(hashed, self.rows(reader, inputs, stop)))[self.skip :] for stop in stops]
         return [], any(len(runs[0]) and self.digest in run and run[0] == runs[0][0] for run in runs)
 
 

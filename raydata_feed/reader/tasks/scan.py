@@ -35,7 +35,8 @@ def hash_edges(edges: Ints, layout: Layout) -> dict[int, int]:
     for mark in layout.marks:  # the block beyond a mark is never read, so its edge is found only once
         edges = edges[(edges[:, 0] != mark.shard) | (edges[:, 1] != mark.start + mark.ends * layout.block)]
     hashes: dict[int, int] = {}
-    for shard, value in zip(edges[:, 0].tolist(), hashing.scramble(0, *edges.T[:3]).tolist(), strict=True):
+    values = hashing.scramble(0, layout.numbers(edges[:, 0]), *edges.T[1:3])
+    for shard, value in zip(edges[:, 0].tolist(), values.tolist(), strict=True):
         hashes[shard] = hashes.get(shard, 0) ^ (value >> 32)
     return hashes
 
@@ -56,9 +57,10 @@ class ScanSpans(Task[list[Ints]]):
     outputs = 0
     source: int
     spans: list[ScanSpan]
+    block: int
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], list[Ints]]:
-        source, block = reader.work.sources[self.source], reader.survey.plan_sizes.layouts[self.source].block
+        source, block = reader.work.sources[self.source], self.block
         found = []
         with reader.timing("scan"):
             for shard, first, last, offset in self.spans:

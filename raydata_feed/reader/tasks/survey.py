@@ -128,9 +128,9 @@ class _Surveyor:
     def _mix(self, node: MixNode) -> _Sampled:
         mixture = self._reader.work.sources[node.source]
         assert isinstance(mixture, Mixture)
-        flows, shares = [self.node(input) for input in node.inputs], [weight / WEIGHT_SUM for weight in node.weights]
+        flows, shares = list(map(self.node, node.inputs)), [weight / WEIGHT_SUM for weight in mixture.weights]
         try:
-            schema = self.inlets[node.source] = shared_schema([flow.schema for flow in flows])
+            schema = self.inlets[node.source] = shared_schema([flow.schema for flow in flows], mixture.names)
         except ValueError as error:
             raise FeedError(str(error)) from None
         self.layouts[node.source] = Layout(1, 0, 0)
@@ -142,7 +142,8 @@ class _Surveyor:
         if schema is not None and mixture.column is not None:
             schema = schema.append(pa.field(mixture.column, pa.int64()))
         row_bytes = sum(flow.row_bytes * share for flow, share in zip(flows, shares, strict=True))
-        total = (max if node.until_all else min)(flow.total / share for flow, share in zip(flows, shares, strict=True))
+        lengths = (flow.total / share for flow, share in zip(flows, shares, strict=True) if share)
+        total = (max if node.until_all else min)(lengths)
         return self._chain(node.chain, _Sampled(join(parts), schema, row_bytes, total))
 
     def _tap(self, source: int) -> _Sampled:

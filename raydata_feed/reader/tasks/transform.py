@@ -38,11 +38,12 @@ class Transform(Task[Made]):
     epoch: Epoch
     calls: list[list[tuple[int, int, int]]]  # the rows of each: an input, the first row there, and the rows
     name: str | None  # of the only call's rows, if the chain has a cache
+    misnumbered: bool = False  # as for the reader
 
     def run(self, reader: Reader, inputs: Sequence[Rows]) -> tuple[list[Rows], Made]:
         made: list[Rows] = []
         calls: list[tuple[int, int, int | None]] = []
-        error, split = None, 0
+        error, split, reader.misnumbered = None, 0, self.misnumbered
         for spans in self.calls:
             before = reader.report.copy()
             given = join([inputs[input].slice(first, count) for input, first, count in spans])
@@ -72,7 +73,7 @@ class Transform(Task[Made]):
         chain = reader.work.chains[self.chain]
         if not chain.selects:
             return None
-        hashes = origin_hashes(made)
+        hashes = origin_hashes(reader.as_hashed(self.chain, self.epoch, made))
         ordered = chain.stages[0].takes_groups
         return int((hashing.scramble(0, np.arange(len(hashes)), hashes) if ordered else hashes).sum())
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from raydata_feed import _native
 from raydata_feed.ordering import WEIGHT_SUM
-from raydata_feed.reader.tasks.blend import schedule
+from raydata_feed.plan.shares import schedule
 
 EXTREMES = [-(1 << 63), -1, 0, 1, (1 << 48) - 1, 1 << 48, WEIGHT_SUM, (1 << 63) - 1]
 
