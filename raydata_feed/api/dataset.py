@@ -19,6 +19,7 @@ from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.image_folder import ImageFolderSource
 from raydata_feed.formats.live import QueueSource
 from raydata_feed.formats.tfrecord.features import Feature
+from raydata_feed.loader.loader import next_start
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
 from raydata_feed.plan.pipeline import Mixture, Pipeline
@@ -58,6 +59,7 @@ class Dataset:
         launchers.allow_in_data_loader(Dataset)
         self.pipeline = pipeline
         self._passes = itertools.count()
+        self._reached = Checkpoint()  # by the latest pass, if a schedule of weights must go on from there
 
     def map(self, fn: Callable[..., Any]) -> Dataset:
         """Replaces each row with `fn(row)`. After `batch`, `fn` gets a whole batch, in the trainer's process."""
@@ -250,9 +252,13 @@ class Dataset:
 
     def _next_epoch(self) -> Iterator[Any]:
         epoch = next(self._passes)
-        start = Checkpoint(epoch).to_dict(identify(self.pipeline)) if epoch else None
-        with Feed(self, epochs=epoch + 1, resume=start) as feed:
-            yield from feed.loader()
+        start = replace(self._reached, epoch=epoch, step=0, position=None)
+        with Feed(self, epochs=epoch + 1, resume=start.to_dict(identify(self.pipeline)) if epoch else None) as feed:
+            loader = feed.loader()
+            try:
+                yield from loader
+            finally:
+                self._reached = next_start(loader) if self.pipeline.scheduled else start
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.pipeline,)

@@ -55,7 +55,7 @@ def mix(
             raise TypeError(f"source {label!r} of the mixture is a {type(source).__name__}; it must be a dataset")
         if any(stage.batches for stage in source.pipeline.stages):
             raise ValueError(f"source {label!r} of the mixture is in batches, but mix takes rows. Put batch after mix")
-        if isinstance(inner := source.pipeline.source, Mixture) and len(inner.schedule) > 1:
+        if source.pipeline.scheduled:
             raise ValueError(
                 f"source {label!r} of the mixture has a schedule of weights, which counts the rows delivered, so only "
                 "the outermost mix may have one. Put all the sources into one mix"

@@ -71,13 +71,20 @@ class Listing:
         if not 0 < files.number < len(self.names):
             return None
         fitting = (kept for kept in self._choices(files) if self.sizes[kept].sum() == files.size)
+        moved: dict[bytes, Ints] = {}
         for kept in islice(fitting, max(8, SEARCHED_NAMES // files.number)):
             names = [self.names[place] for place in kept.tolist()]
+            if brief(described_files(names, self.sizes[kept])) == files.digest:
+                return kept
             # Names are relative to the folder that holds all files, which new ones may have moved up.
-            for spelled in (names, relative_names(names)):
-                if brief(described_files(spelled, self.sizes[kept])) == files.digest:
-                    return kept
-        return None
+            shorter = relative_names(names)
+            if shorter[0] != names[0] and brief(described_files(shorter, self.sizes[kept])) == files.digest:
+                moved[kept.tobytes()] = kept
+        # Two folders may hold files of the same names and sizes.
+        return next((kept for kept in moved.values() if len(moved) == 1 or self._are_oldest(kept)), None)
+
+    def _are_oldest(self, kept: Ints) -> bool:
+        return self.stored is not None and bool(self.stored[1][kept].max() < np.delete(self.stored[1], kept).min())
 
     def _choices(self, files: Files) -> Iterator[Ints]:
         count, places = files.number, np.arange(len(self.names))

@@ -47,7 +47,7 @@ class Pipeline:
                 "way leaks. Split each source, before its shuffle"
             )
         made = replace(self, stages=(*self.stages, stage))
-        if isinstance(self.source, Mixture) and len(self.source.schedule) > 1 and _recounts(stage, made.row_stages):
+        if self.scheduled and _recounts(stage, made.row_stages):
             raise ValueError(
                 f"{stage.kind} cannot follow a mix whose weights have a schedule: that counts the rows delivered, and "
                 f"{stage.kind} changes their number. Put it on each source, before the mix"
@@ -80,10 +80,15 @@ class Pipeline:
         return any(isinstance(part.source, LiveSource) for part in self.parts())
 
     @property
+    def scheduled(self) -> bool:
+        """Whether it is a mixture whose weights change with the rows delivered."""
+        return isinstance(self.source, Mixture) and len(self.source.schedule) > 1
+
+    @property
     def steady(self) -> bool:
         """Whether all epochs have the same number of rows."""
         inner = list(self.parts())[1:]
-        if self.live or not all(part.steady for part in inner):
+        if self.live or self.scheduled or not all(part.steady for part in inner):
             return False
         shuffled = False  # whether the rows' order differs between epochs
         varied = bool(inner)  # or the rows themselves

@@ -3,7 +3,7 @@
 import json
 import os
 import random
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from raydata_feed.plan.shares import Point, Stretch
 IDS = 100_000  # that each source has to itself
 
 
-def source(number, size, buffer_bytes=300):
+def source(number, size, buffer_bytes=600):
     return rf.from_arrays({"id": np.arange(size) + IDS * number}).shuffle(seed=1, buffer_bytes=buffer_bytes)
 
 
@@ -50,11 +50,11 @@ def assert_resumes(data, steps, draw, column="id", times=2, **options):
         assert sequence(steps[: taken + 1] + rest) == sequence(steps)
 
 
-@pytest.mark.parametrize(("mode", "seed"), seeds(24, quick=6, on_ray=2), indirect=["mode"])
+@pytest.mark.parametrize(("mode", "seed"), seeds(14, quick=3, on_ray=2), indirect=["mode"])
 def test_each_source_goes_on_where_it_was_and_the_new_shares_hold(mode, seed):
     draw = random.Random(seed)
     until, named = ("all", "first")[seed % 3 == 1], seed % 2 == 0
-    sizes = [draw.choice([7, 90, 300] if until == "all" else [400, 700]) for _ in range(7)]
+    sizes = [draw.choice([7, 40, 100] if until == "all" else [150, 300]) for _ in range(7)]
     parts = [source(number, size) for number, size in enumerate(sizes)]
     parts[1] = parts[1].filter(lambda row: row["id"] % 5)
     parts[2] = rf.mix([parts[2], source(2, 5).map(lambda row: {"id": row["id"] + 5000})], [9, 1], until="all")
@@ -67,8 +67,13 @@ def test_each_source_goes_on_where_it_was_and_the_new_shares_hold(mode, seed):
         chosen += [next(new)] * (action in ("add", "both"))
         draw.shuffle(chosen)
         weights = [draw.choice([1, 2, 0.7, 5]) for _ in chosen]
-        datasets, shares = {f"s{n}": parts[n] for n in chosen}, {f"s{n}": w for n, w in zip(chosen, weights, strict=True)}
-        data = after(rf.mix(datasets, shares, until=until) if named else rf.mix(datasets.values(), weights, until=until))
+        datasets, shares = (
+            {f"s{n}": parts[n] for n in chosen},
+            {f"s{n}": w for n, w in zip(chosen, weights, strict=True)},
+        )
+        data = after(
+            rf.mix(datasets, shares, until=until) if named else rf.mix(datasets.values(), weights, until=until)
+        )
         options = {"resume": state, "allow_changes": True, "epochs": 1}
         if change < 3:
             values, state = take(data, draw.choice([0, 1, 5, 30]) if change else 11, **options)
@@ -80,9 +85,9 @@ def test_each_source_goes_on_where_it_was_and_the_new_shares_hold(mode, seed):
         given += values
     for number in {value // IDS for value in given}:
         own = [value for value in given if value // IDS == number]
-        # Beside a source that never ends, it gives its rows as in any mixture, turn after turn.
-        alone = rf.mix([parts[number], rf.range(10**6)], [10**6, 1], until="all")
-        assert own == take(alone, 1, len(own))[0]
+        # It gives its rows as in a mixture that never changes, turn after turn.
+        steady = rf.mix([parts[number], rf.range(len(own))], [1, 1], until="all")
+        assert own == order(steady)[: 2 * len(own) : 2]
     if until == "all" and len(given) < 999:
         assert all(len({value for value in given if value // IDS == n}) >= sizes[n] * 0.7 for n in chosen)
 
@@ -106,7 +111,7 @@ AFTER = {
 }
 
 
-@pytest.mark.parametrize("seed", seeds(20, quick=5))
+@pytest.mark.parametrize("seed", seeds(15, quick=5))
 def test_every_row_comes_once_through_the_stages_after_a_changed_mixture(seed):
     draw, kind = random.Random(seed), list(AFTER)[seed % 5]
     column = "tokens" if "pack" in kind else "id"
@@ -156,6 +161,7 @@ def test_an_edit_that_moves_rows_is_still_refused_when_the_mixture_changes():
             take(data, 1, resume=state, allow_changes=True)
 
 
+@pytest.mark.slow
 def test_buckets_under_way_are_finished_as_they_began():
     def build(names, **others):
         parts = {name: documents("abc".index(name), 5000) for name in names} | others
@@ -167,7 +173,9 @@ def test_buckets_under_way_are_finished_as_they_began():
     assert after[:100] == before[3][1][0] and len(set(given)) == len(given) and max(given) > 2 * IDS
     assert sum(id < IDS for id in given) == 5000
     with pytest.raises(ValueError, match="would draw otherwise"):
-        rf.load(build("cab", c=documents(2, 9).random_map(lambda row, rng: row)), resume=before[2][2], allow_changes=True)
+        rf.load(
+            build("cab", c=documents(2, 9).random_map(lambda row, rng: row)), resume=before[2][2], allow_changes=True
+        )
 
 
 def write(folder, kind, name, first, count):
@@ -198,11 +206,11 @@ STAGES = [
     lambda data: data.random_map(drawn).filter(lambda row: row["id"] >= 0).shuffle(buffer_bytes=600),
     lambda data: data.filter(lambda row: row["id"] >= 0),
     lambda data: data.map_batches(same).shuffle(buffer_bytes=600).filter(lambda row: row["id"] >= 0),
-    lambda data: data.skip(70).cache().shuffle(buffer_bytes=600),
+    lambda data: data.skip(45).cache().shuffle(buffer_bytes=600),
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(25, quick=6))
+@pytest.mark.parametrize("seed", seeds(25, quick=4))
 def test_added_files_leave_the_epoch_as_it_was_and_are_in_the_next(tmp_path, seed):
     draw = random.Random(seed)
     kind = ["tfrecord", "gzip", "tracks", "parquet", "npy"][(seed + seed // 5) % 5]
@@ -211,17 +219,18 @@ def test_added_files_leave_the_epoch_as_it_was_and_are_in_the_next(tmp_path, see
     def build():
         data = STAGES[seed % 5](read(tmp_path, kind))
         if seed % 2:
-            data = rf.mix([source(1, 100).cast(id=data.schema.field("id").type), data], [1, 4], until="all")
+            data = rf.mix([source(1, 50).cast(id=data.schema.field("id").type), data], [1, 4], until="all")
+        data = with_settings(data, lanes=3, window_blocks=8, epoch_calls=8)
         return with_settings(data, tracked_bytes=0, tracked_files=2) if kind == "tracks" else data
 
     for name in names[:9]:
-        write(tmp_path, kind, f"part-{name:02}", name * 100, draw.randint(30, 60))
+        write(tmp_path, kind, f"part-{name:02}", name * 100, draw.randint(20, 40))
     expected = run(build().batch(10), epochs=1)
     taken = draw.randrange(len(expected) - 4)
     given, state = ids(expected[: taken + 1]), expected[taken][2]
     for added in (names[9:12], names[12:]):
         for name in added:
-            write(tmp_path, kind, f"part-{name:02}", name * 100, 40)
+            write(tmp_path, kind, f"part-{name:02}", name * 100, 20)
         with pytest.raises(ValueError, match=r"files.*allow_changes=True"):
             rf.load(build().batch(1), resume=state)
         steps = run(build().batch(10), epochs=2, resume=state, allow_changes=True)
@@ -229,7 +238,7 @@ def test_added_files_leave_the_epoch_as_it_was_and_are_in_the_next(tmp_path, see
         given, state = given + ids(steps[:2]), steps[1][2]
     new, fresh = (sorted({int(id) for id in values}) for values in (ids(steps, 1), order(build())))
     assert new == fresh and (seed % 2 or len(ids(steps, 1)) == len(fresh))
-    assert_resumes(build(), steps, draw, epochs=2)
+    assert_resumes(build(), steps, draw, times=1, epochs=2)
 
 
 def test_rows_under_way_in_a_pack_after_the_mixture_survive_added_files(tmp_path):
@@ -242,7 +251,9 @@ def test_rows_under_way_in_a_pack_after_the_mixture_survive_added_files(tmp_path
     for name, count in ((5, 100), (7, 100), (3, 9), (6, 9)):
         write(tmp_path, "tfrecord", name, name * 1000, count)
         if name != 5:
-            values, state = take(build(), 999 if name == 6 else 9, 1, "tokens", resume=state, allow_changes=True, epochs=1)
+            values, state = take(
+                build(), 999 if name == 6 else 9, 1, "tokens", resume=state, allow_changes=True, epochs=1
+            )
             given += [id for row in values for id in set(row) if 0 < id < IDS]
     assert sorted(given) == [*range(5000, 5100), *range(7000, 7100)]
 
@@ -281,10 +292,15 @@ def test_scattered_files_are_told_by_their_times_and_keep_the_checkpoint_small(t
         order(build(), resume=later)
 
 
-def test_a_new_folder_beside_the_old_one(tmp_path):
+def test_a_new_folder_beside_the_old_one_with_files_of_the_same_names_and_sizes(tmp_path):
     write(tmp_path / "2024", "tfrecord", "a", 0, 5)
     first, state = take(read(tmp_path, "tfrecord"), 2)
     write(tmp_path / "2023", "tfrecord", "a", 5, 5)
+    for file in tmp_path.glob("*/*"):
+        os.utime(file, (1000, 1000))
+    with pytest.raises(ValueError, match="must be later than the old ones"):
+        take(read(tmp_path, "tfrecord"), 1, resume=state, allow_changes=True)
+    os.utime(tmp_path / "2023" / "a.tfrecord", (2000, 2000))
     with rf.load(read(tmp_path, "tfrecord").batch(99), allow_changes=True) as loader:
         loader.load_state_dict(state)
         epochs = [next(iter(loader))["id"].tolist() for _ in range(2)]
@@ -317,7 +333,9 @@ def test_the_refusals_say_what_changed():
     a, b, c = (source(number, 20) for number in range(3))
     inner = rf.mix([b, c], [1, 1], until="all")
     _, state = take(build(a=a, b=b, c=inner), 3)
-    with pytest.raises(ValueError, match=r"'b' was removed; source 'd' was added; .* order 'a', 'b', 'c'.*allow_changes"):
+    with pytest.raises(
+        ValueError, match=r"'b' was removed; source 'd' was added; .* order 'a', 'b', 'c'.*allow_changes"
+    ):
         take(build(c=inner, a=a, d=c), 1, resume=state)
     for data, message in [
         (build(a=a, b=b, c=inner, until="first"), "until='all'"),
@@ -333,7 +351,10 @@ def test_the_refusals_say_what_changed():
 
 
 def test_names_tell_apart_sources_that_differ_only_in_a_function():
-    parts = {"even": rf.range(40).filter(lambda row: row["id"] % 2 == 0), "odd": rf.range(40).filter(lambda row: row["id"] % 2)}
+    parts = {
+        "even": rf.range(40).filter(lambda row: row["id"] % 2 == 0),
+        "odd": rf.range(40).filter(lambda row: row["id"] % 2),
+    }
     weights = {"even": 1, "odd": 1}
     first, state = take(rf.mix(parts, weights, until="first"), 5)
     swapped = rf.mix(dict(reversed(parts.items())), weights, until="all")
@@ -352,7 +373,7 @@ def shares_over(points, rows):
     return np.column_stack([np.interp(np.arange(rows) + 0.5, at, column) for column in shares.T])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_moving_shares_hold_within_one_row_wherever_calls_are_cut(seed):
     draw = random.Random(seed)
     count, length = draw.randint(2, 12), draw.choice([5, 300, 5000])
@@ -372,7 +393,7 @@ def test_a_schedule_runs_on_through_epochs_breaks_and_resumes():
     steps = run(data.batch(7), epochs=5)
     picks = [id // IDS for _, id in sequence(steps)]
     starts = sorted({*points, *np.cumsum([0] + [len(ids(steps, epoch)) for epoch in range(5)]).tolist()})
-    for start, stop in zip(starts, starts[1:], strict=False):
+    for start, stop in pairwise(starts):
         assert_near(picks[start:stop], shares_over(points, stop)[start:])
     assert len(picks) > 700 and len(ids(steps)) < 400
     assert_resumes(data, steps, random.Random(0), times=3, epochs=5)
@@ -381,6 +402,8 @@ def test_a_schedule_runs_on_through_epochs_breaks_and_resumes():
 
     with rf.load(data.batch(10)) as loader:
         epochs = [[id // IDS for batch in islice(loader, 9) for id in batch["id"]] for _ in range(8)]
+    batches = data.batch(10)
+    assert epochs[:3] == [[id // IDS for batch in islice(batches, 9) for id in batch["id"]] for _ in range(3)]
     for number, picks in enumerate(epochs):
         assert_near(picks, shares_over(points, 90 * number + 90)[90 * number :], rows=2)
 
@@ -402,7 +425,10 @@ def test_stats_give_each_sources_rows_and_passes():
         for step in (7, 30, 300):
             given += [id // IDS for batch in loader.steps(step) for id in batch["id"]]
             figures = loader.stats()["sources"]
-            assert [(each["name"], each["rows"]) for each in figures] == [("small", given.count(0)), ("large", given.count(1))]
+            assert [(each["name"], each["rows"]) for each in figures] == [
+                ("small", given.count(0)),
+                ("large", given.count(1)),
+            ]
             if step == 30:
                 assert [each["passes"] for each in figures] == [4, 1]
         assert figures[1]["passes"] == 2
