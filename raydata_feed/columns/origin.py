@@ -38,8 +38,7 @@ def with_shards(rows: Rows, renumber: Callable[[NDArray[np.integer]], NDArray[np
     if not has_origin(rows) or not rows.num_rows:
         return rows
     shards, offsets = origin(rows)
-    renumbered = renumber(shards)
-    return rows if renumbered is shards else with_origin(visible(rows), renumbered, offsets)
+    return with_origin(visible(rows), renumber(shards), offsets)
 
 
 def has_origin(rows: Rows) -> bool:

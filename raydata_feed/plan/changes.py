@@ -49,7 +49,7 @@ class Change:
             raise Refused(difference)
         self._mix = outer_mixture(identity.root)
         if self._mix is None:
-            files = Files(*theirs["files"][:2], brief(theirs["files"]))
+            files = Files(theirs["files"][0], theirs["files"][1], brief(theirs["files"]))
             self._old = [Member(files, brief(theirs["options"]), "", 1, 0, None)]
             self._firsts, self._kept = [0, 1], {0: Kept(0, self._old_files(self._old[0], 0, "the dataset"))}
         else:
@@ -201,7 +201,7 @@ class Change:
                 digest = None
         stretches = [self._restretched(each, places, exact) for each in course.stretches]
         moved = [entries[self._kept[new].old] if new in self._kept else [0, None, 0] for new in range(len(self._new))]
-        counts = [rows for _, _, rows in moved]
+        counts: list[Any] = [rows for _, _, rows in moved]
         clock += sum(rows for _, _, rows in entries) - sum(counts)
         course = Course(max(0, clock) if len(node.schedule) > 1 else 0, stretches, not exact)
         return [with_digest([*moved, course.saved(counts)], digest if skip or not exact else None), skip]

@@ -171,26 +171,25 @@ def _for_changes(pipeline: Pipeline, mixture: Mixture) -> Description:
 
 
 def _mixture_differences(theirs: Description, ours: Description) -> Iterator[str]:
-    names = [[each.name for each in members(side)] if "members" in side else [None] for side in (theirs, ours)]
-    old, new = ([] if None in names[0] + names[1] else side for side in names)
+    known, own = members(theirs) if "members" in theirs else None, members(ours)
+    old, new = ([each.name for each in side if each.name is not None] for side in (known or [], own))
     if len(theirs["sources"]) != len(ours["sources"]):
         yield f"it mixes {len(theirs['sources'])} sources, and this mixes {len(ours['sources'])}"
     pairs = list(enumerate(range(len(ours["sources"])))) if len(theirs["sources"]) == len(ours["sources"]) else []
     moved = [(old.index(name), number) for number, name in enumerate(new) if name in old]
     # Other names alone are no difference.
-    if old and (theirs["sources"] != ours["sources"] or any(one != other for one, other in moved)):
+    if old and new and (theirs["sources"] != ours["sources"] or any(one != other for one, other in moved)):
         pairs = moved
         yield from (f"source {name!r} was removed" for name in old if name not in new)
         yield from (f"source {name!r} was added" for name in new if name not in old)
         if moved != sorted(moved) or (len(old) == len(new) and any(one != other for one, other in moved)):
             yield f"its sources are in the order {', '.join(map(repr, old))}"
-    known = members(theirs) if "members" in theirs else None
     for one, other in pairs:
         label = known[one].label(one) if known else f"source {one} of its mixture"
         digests = theirs["sources"][one].split(), ours["sources"][other].split()
         for what, was, now in zip(_ASPECTS, *digests, strict=True):
             if was != now and what == "files" and known:
-                counts = known[one].files.number, members(ours)[other].files.number
+                counts = known[one].files.number, own[other].files.number
                 yield f"{label} had other files" + ": {} of them, and now {}".format(*counts) * (counts[0] != counts[1])
             elif was != now:
                 yield f"{label} had other {what}"

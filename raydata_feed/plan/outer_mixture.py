@@ -32,7 +32,7 @@ def below(node: ChainNode | SliceNode, position: Position) -> Position:
 def mixture_row(node: Node, position: Position) -> int:
     """The rows that the mixture has given in the epoch; to within a call, if a later stage changes their number."""
     while isinstance(node, ChainNode | SliceNode):
-        node, position = node.input, below(node, position)
+        position, node = below(node, position), node.input
     return int(sum(_counts(position[0])) + position[1])
 
 
@@ -41,7 +41,7 @@ def course_in(node: Node, position: Position) -> Course | None:
     if position is None or outer_mixture(node) is None:
         return None
     while isinstance(node, ChainNode | SliceNode):
-        node, position = node.input, below(node, position)
+        position, node = below(node, position), node.input
     assert isinstance(node, MixNode)
     saved = without_digest(position[0])[len(node.inputs) :]
     return Course.loaded(saved[0], _counts(position[0])) if saved else None

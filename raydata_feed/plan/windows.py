@@ -49,14 +49,14 @@ class Layout(NamedTuple):
 
     def present(self, count: int) -> NDArray[np.bool_]:
         """Which of `count` shards are read."""
-        return np.searchsorted(self.absent, np.arange(count), "right") % 2 == 0
+        return ~(np.searchsorted(self.absent, np.arange(count), "right") % 2).astype(np.bool_)
 
     def numbers(self, shards: NDArray[np.integer]) -> NDArray[np.integer]:
         """The numbers that these shards had. A negative one stays as it is."""
         if not self.absent:
             return shards
         starts, stops = np.reshape(self.absent, (-1, 2)).T
-        return shards - running_total(stops - starts)[np.searchsorted(stops, shards, "right")]  # type: ignore[no-any-return]
+        return shards - running_total(stops - starts)[np.searchsorted(stops, shards, "right")]
 
     def shards(self, numbers: NDArray[np.integer]) -> NDArray[np.integer]:
         """Undoes `numbers`."""
@@ -64,7 +64,7 @@ class Layout(NamedTuple):
             return numbers
         starts, stops = np.reshape(self.absent, (-1, 2)).T
         added = running_total(stops - starts)
-        return numbers + added[np.searchsorted(starts - added[:-1], numbers, "right")]  # type: ignore[no-any-return]
+        return numbers + added[np.searchsorted(starts - added[:-1], numbers, "right")]
 
 
 class Estimate(NamedTuple):

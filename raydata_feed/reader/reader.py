@@ -155,7 +155,7 @@ class Reader:
     ) -> Rows:
         """`limit` is on the bytes that the stage makes; 0 for none. `layout` is None in the survey."""
         self.check_open()
-        rows = with_shards(rows, layout.numbers) if layout else rows
+        rows = with_shards(rows, layout.numbers) if layout and layout.absent else rows
         stages = self.work.chains[chain]
         state = self._states.setdefault((chain, index), {})
         key = hashing.key(stages.keys[index], *epoch)
@@ -181,14 +181,15 @@ class Reader:
         with self.timing(stage.label), self._watchdog.watching(stage.label, rows, context):
             made = stage.apply(rows, context)
         self._staged += time.perf_counter() - began
-        return with_shards(made, layout.shards) if layout else made
+        return with_shards(made, layout.shards) if layout and layout.absent else made
 
     def layout(self, source: int, epoch: Epoch) -> Layout:
         return self.survey.plan_sizes.layout(source, epoch.number)
 
     def as_hashed(self, chain: int, epoch: Epoch, rows: Rows) -> Rows:
         """The rows with the origins that shape the order, which files that were added in this epoch do not shift."""
-        return with_shards(rows, self.layout(self.work.chains[chain].source, epoch).numbers)
+        layout = self.layout(self.work.chains[chain].source, epoch)
+        return with_shards(rows, layout.numbers) if layout.absent else rows
 
     def _place(self, number: int, epoch: Epoch, shard: int, offset: int, cause: str) -> DataError:
         """The error for a row with such an origin."""

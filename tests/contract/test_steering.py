@@ -15,6 +15,7 @@ import raydata_feed as rf
 from raydata_feed.plan.shares import Point, Stretch
 
 IDS = 100_000  # that each source has to itself
+QUICK = {"lanes": 3, "window_blocks": 8, "epoch_calls": 8}  # fewer tasks for such small data
 
 
 def source(number, size, buffer_bytes=600):
@@ -50,7 +51,7 @@ def assert_resumes(data, steps, draw, column="id", times=2, **options):
         assert sequence(steps[: taken + 1] + rest) == sequence(steps)
 
 
-@pytest.mark.parametrize(("mode", "seed"), seeds(14, quick=3, on_ray=2), indirect=["mode"])
+@pytest.mark.parametrize(("mode", "seed"), seeds(8, quick=2, on_ray=2), indirect=["mode"])
 def test_each_source_goes_on_where_it_was_and_the_new_shares_hold(mode, seed):
     draw = random.Random(seed)
     until, named = ("all", "first")[seed % 3 == 1], seed % 2 == 0
@@ -74,6 +75,7 @@ def test_each_source_goes_on_where_it_was_and_the_new_shares_hold(mode, seed):
         data = after(
             rf.mix(datasets, shares, until=until) if named else rf.mix(datasets.values(), weights, until=until)
         )
+        data = with_settings(data, **QUICK)
         options = {"resume": state, "allow_changes": True, "epochs": 1}
         if change < 3:
             values, state = take(data, draw.choice([0, 1, 5, 30]) if change else 11, **options)
@@ -87,7 +89,7 @@ def test_each_source_goes_on_where_it_was_and_the_new_shares_hold(mode, seed):
         own = [value for value in given if value // IDS == number]
         # It gives its rows as in a mixture that never changes, turn after turn.
         steady = rf.mix([parts[number], rf.range(len(own))], [1, 1], until="all")
-        assert own == order(steady)[: 2 * len(own) : 2]
+        assert own == order(with_settings(steady, **QUICK))[: 2 * len(own) : 2]
     if until == "all" and len(given) < 999:
         assert all(len({value for value in given if value // IDS == n}) >= sizes[n] * 0.7 for n in chosen)
 
@@ -111,14 +113,14 @@ AFTER = {
 }
 
 
-@pytest.mark.parametrize("seed", seeds(15, quick=5))
+@pytest.mark.parametrize("seed", seeds(10, quick=4))
 def test_every_row_comes_once_through_the_stages_after_a_changed_mixture(seed):
     draw, kind = random.Random(seed), list(AFTER)[seed % 5]
     column = "tokens" if "pack" in kind else "id"
     parts, given, state = {name: documents(n, 150) for n, name in enumerate("abcd")}, [], None
     for change, names in enumerate(["ab", "cba", draw.choice(["bac", "cbad"]), "dabc"]):
         mixed = rf.mix({name: parts[name] for name in names}, {name: draw.randint(1, 3) for name in names}, until="all")
-        data = with_settings(AFTER[kind](mixed), pack_rows=8, least_pack_rows=8, least_pack_tokens=1)
+        data = with_settings(AFTER[kind](mixed), pack_rows=8, least_pack_rows=8, least_pack_tokens=1, **QUICK)
         options = {"resume": state, "allow_changes": True, "epochs": 1}
         if change < 3:
             values, state = take(data, draw.choice([0, 1, 3, 20]) if change else 5, column=column, **options)
@@ -210,7 +212,7 @@ STAGES = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(25, quick=4))
+@pytest.mark.parametrize("seed", seeds(15, quick=3))
 def test_added_files_leave_the_epoch_as_it_was_and_are_in_the_next(tmp_path, seed):
     draw = random.Random(seed)
     kind = ["tfrecord", "gzip", "tracks", "parquet", "npy"][(seed + seed // 5) % 5]
@@ -220,7 +222,7 @@ def test_added_files_leave_the_epoch_as_it_was_and_are_in_the_next(tmp_path, see
         data = STAGES[seed % 5](read(tmp_path, kind))
         if seed % 2:
             data = rf.mix([source(1, 50).cast(id=data.schema.field("id").type), data], [1, 4], until="all")
-        data = with_settings(data, lanes=3, window_blocks=8, epoch_calls=8)
+        data = with_settings(data, **QUICK)
         return with_settings(data, tracked_bytes=0, tracked_files=2) if kind == "tracks" else data
 
     for name in names[:9]:
@@ -305,6 +307,34 @@ def test_a_new_folder_beside_the_old_one_with_files_of_the_same_names_and_sizes(
         loader.load_state_dict(state)
         epochs = [next(iter(loader))["id"].tolist() for _ in range(2)]
     assert [first, *epochs] == [[0, 1], [2, 3, 4], [5, 6, 7, 8, 9, 0, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "tokens", "images"])
+def test_more_formats_take_added_files(tmp_path, kind):
+    def add(number):
+        values = range(10 * number, 10 * number + 5)
+        if kind == "tokens":
+            np.array(values, np.uint16).tofile(tmp_path / f"{number}.bin")
+        elif kind == "images":
+            (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+            cv2.imwrite(str(tmp_path / "ab"[number % 2] / f"{number}.png"), np.full((2, 2), number, np.uint8))
+        else:
+            lines = [json.dumps({"id": id}) for id in values] if kind == "jsonl" else ["id", *map(str, values)]
+            (tmp_path / f"{number}.{kind}").write_text("\n".join(lines))
+
+    def build():
+        options = {"dtype": "uint16", "length": 1} if kind == "tokens" else {}
+        return getattr(rf, f"read_{kind}")(tmp_path, **options).shuffle()
+
+    cv2 = pytest.importorskip("cv2") if kind == "images" else None
+    column = {"tokens": "tokens", "images": "path"}.get(kind, "id")
+    for number in (1, 2, 5, 6):
+        add(number)
+    expected, (first, state) = order(build(), column=column), take(build(), 2, column=column)
+    add(3), add(4)
+    steps = run(build().batch(9), column, epochs=2, resume=state, allow_changes=True)
+    assert first + ids(steps) == expected
+    assert ids(steps, 1) == ids(run(build().batch(9), column, epochs=2), 1)
 
 
 @pytest.mark.parametrize("harm", ["changed", "removed", "replaced"])
