@@ -151,6 +151,37 @@ def test_a_source_leaves_a_packed_mixture_by_way_of_weight_zero():
     assert len(set(given)) == len(given) and sorted(given)[:3000] == list(range(1, 3001))
 
 
+def test_a_change_within_an_epochs_last_group_waits_for_the_next_epoch():
+    def build(count):
+        return rf.mix([documents(number, 20) for number in range(count)], [1] * count, until="all").pack("tokens", 8)
+
+    before = run(build(2).batch(2), "tokens", epochs=1)
+    after = run(build(3).batch(2), "tokens", epochs=2, resume=before[1][2], allow_changes=True)
+    assert ids(after) == ids(before[2:]) and np.max(ids(after, 1)) > 2 * IDS
+    assert_resumes(build(3), after, random.Random(0), "tokens", times=0, epochs=2)
+
+
+def test_a_change_is_refused_where_the_rows_under_way_pass_a_point_of_the_schedule():
+    def build(weights):
+        return rf.mix([documents(0, 90), documents(1, 90)], weights, until="all").bucket_by_length("tokens", 5)
+
+    state = run(build({0: [1, 1], 50: [1, 2]}), epochs=1)[0][2]
+    with pytest.raises(rf.FeedError, match="pass a point of its old schedule"):
+        run(build([1, 1]), epochs=1, resume=state, allow_changes=True)
+
+
+def test_the_checkpoint_stays_small_through_changes():
+    def build(count):
+        parts = {f"a source with the number {n}": rf.range(10**9 + n).shuffle(buffer_bytes=999) for n in range(count)}
+        weights = {name: 0.123456 * (count + len(name) * number) for number, name in enumerate(parts)}
+        return with_settings(rf.mix(parts, weights, until="all").filter(len), call_rows=200, **QUICK)
+
+    state = None
+    for changes, count in enumerate((20, 21, 22)):
+        _, state = take(build(count), 3, resume=state, allow_changes=True)
+        assert len(json.dumps(state)) < 2048 + 200 * (count + changes)
+
+
 def test_an_edit_that_moves_rows_is_still_refused_when_the_mixture_changes():
     def build(names, divisor, inner=7):
         parts = {name: source("abc".index(name), 9000, 10**6).filter(lambda row: row["id"] % inner) for name in names}
