@@ -31,6 +31,7 @@ class Identity:
     root: Node
     earlier: list[tuple[Description, Node]]  # the same for the pipeline before stages were given on_error="skip"
     live: bool
+    changed: str = ""  # as `Source.changed_since_version_1`
     listings: tuple[Listing, ...] | None = None  # by source, if a checkpoint of a changed dataset is accepted
 
 
@@ -65,10 +66,11 @@ def listings_of(pipeline: Pipeline) -> tuple[Listing, ...]:
 def identify(pipeline: Pipeline, trainers: int = 1, allow_changes: bool = False) -> Identity:
     arrangements = [pipeline, *islice(_before_skipping(pipeline), MOST_ARRANGEMENTS)]
     found = [(_described(each, trainers), compile_pipeline(each, trainers).graph.root) for each in arrangements]
+    changed = next(filter(None, (part.source.changed_since_version_1 for part in pipeline.parts())), "")
     saved, root = found[0]
     if isinstance(pipeline.source, Mixture):
         saved = saved | _for_changes(pipeline, pipeline.source)
-    return Identity(saved, root, found[1:], pipeline.live, listings_of(pipeline) if allow_changes else None)
+    return Identity(saved, root, found[1:], pipeline.live, changed, listings_of(pipeline) if allow_changes else None)
 
 
 def bound(description: Description) -> Description:

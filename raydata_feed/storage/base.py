@@ -33,6 +33,7 @@ PASSED_OVER = re.compile(
     re.DOTALL,
 )
 WILDCARD = re.compile(r"[*?[]")
+SMALL_FILES = 4096
 CHANGED = "the file changed after the dataset was made; finish writing it, then make the dataset again"
 
 
@@ -59,6 +60,11 @@ class Storage(ABC):
         """When each file was written, in nanoseconds; 0 where a store has no times."""
         return self._modified
 
+    @property
+    def small(self) -> bool:
+        """Whether all the files may be looked at when a dataset is made."""
+        return len(self.sizes) <= SMALL_FILES and int(self.sizes.sum()) <= self.tuning.always_scan_bytes
+
     @abstractmethod
     def read_ranges(self, shards: Ints, starts: Ints, stops: Ints, out: Bytes, places: Ints) -> None:
         """Puts bytes `starts[i]:stops[i]` of file `shards[i]` into `out` at `places[i]`."""
@@ -77,6 +83,12 @@ class Storage(ABC):
         self.read_ranges(shards, np.zeros_like(stops), stops, heads.reshape(-1), np.arange(len(shards)) * size)
         return heads
 
+    def first_bytes(self, size: int, shards: Ints | None = None) -> list[bytes]:
+        """Up to `size` bytes from the start of these files, or of all."""
+        shards = np.arange(len(self.sizes)) if shards is None else shards
+        heads = zip(self.read_heads(shards, size), self.sizes[shards].tolist(), strict=True)
+        return [head[:stored].tobytes() for head, stored in heads]
+
     def open(self, shard: int) -> OpenFile:
         return OpenFile(self, shard)
 
@@ -90,8 +102,8 @@ class Storage(ABC):
     def confirm(self, shard: int) -> None:  # noqa: B027
         """Raises if the file has changed. It is for a store that cannot tell at every read."""
 
-    def revisions(self) -> tuple[Revision, ...]:
-        """One for each repository that the files are in."""
+    def revisions(self, shards: Ints | None = None) -> tuple[Revision, ...]:
+        """One for each repository that these files, or all, are in."""
         return ()
 
 
