@@ -165,6 +165,10 @@ class Source(ABC):
         """A source of the same rows that spares itself the columns beyond `names`, as far as the format can."""
         return self
 
+    def stored(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+        """If each shard is a file: their sizes in bytes, and when they were written."""
+        return None
+
     def skipping_as_version_1(self) -> Source:
         """The source for a run whose rules lack `reads_more`. If it skips records, it skips all that it did then."""
         return self
