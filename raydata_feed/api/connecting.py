@@ -193,7 +193,9 @@ def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options:
     data_ranks = count_data_ranks(options["trainers"], options.get("replicas", 1))
     pipeline = as_checkpointed(dataset.pipeline, options.get("resume"))
     name, identity = options["name"], identify(pipeline, data_ranks)
-    batching = compile_pipeline(pipeline, data_ranks).batching
+    program = compile_pipeline(pipeline, data_ranks)
+    batching = program.batching
+    steps_of(program, data_ranks)  # raises here what it raises on rank 0, whose feed would then never come
     wait = checks.seconds("connect_timeout", options.get("connect_timeout", CONNECT_TIMEOUT))
     with contextlib.ExitStack() as undo:
         link = find(name, options.get("address"), wait)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,8 @@ from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, provenance, visible, with_own_provenance
 from raydata_feed.columns.provenance import UNKNOWN
 from raydata_feed.errors import FeedError
+from raydata_feed.formats.combined.concatenation import Concatenation
+from raydata_feed.formats.combined.pairs import Pairs
 from raydata_feed.formats.source import Source
 from raydata_feed.loader.loader import Loader
 from raydata_feed.plan.identity import as_checkpointed
@@ -26,6 +29,7 @@ from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.plan.steps import Steps
 from raydata_feed.stages.order import Batch
 
+_Place: TypeAlias = tuple[str | None, str | None, int | None]  # a source's name, a path and an offset
 SCHEMA = pa.schema(
     {"source": pa.string(), "path": pa.string(), "offset": pa.int64(), "rank": pa.int64(), "row": pa.int64()}
 )
@@ -68,10 +72,11 @@ def traced_step(
         rows, sizes = _take(feed.loader(format="arrow"), step, steps)
     counts, records = provenance(with_own_provenance(rows, 0))
     sources = list(_sources(pipeline, ""))
-    places = [_place(sources, *record) for record in records.tolist()]
+    places = [_places(sources, *record) for record in records.tolist()]
     rank = np.arange(ranks).repeat(sizes)
     row = np.arange(rows.num_rows) - running_total(sizes)[rank]
-    columns = [*zip(*places, strict=True), rank.repeat(counts), row.repeat(counts)]
+    owners = np.arange(rows.num_rows).repeat(counts).repeat(list(map(len, places)))
+    columns = [*zip(*chain.from_iterable(places), strict=True), rank[owners], row[owners]]
     return pa.table(columns, schema=SCHEMA), visible(rows)
 
 
@@ -113,21 +118,37 @@ def _take(loader: Loader, step: int, steps: Steps) -> tuple[Rows, list[int]]:
 def _sources(pipeline: Pipeline, name: str) -> Iterator[tuple[str, Source]]:
     """Each source with its name, in the order in which provenance numbers them."""
     source = pipeline.source
-    yield name or source.kind, source
+    yield name, source
     if isinstance(source, Mixture):
-        names = getattr(source, "names", None) or map(str, range(len(source.pipelines)))
+        names = source.names or map(str, range(len(source.pipelines)))
         for own, part in zip(names, source.pipelines, strict=True):
-            yield from _sources(part, f"{name}/{own}" if name else own)
+            yield from _sources(part, _joined(name, own))
 
 
-def _place(
-    sources: list[tuple[str, Source]], number: int, shard: int, offset: int
-) -> tuple[str | None, str | None, int | None]:
+def _places(sources: list[tuple[str, Source]], number: int, shard: int, offset: int) -> list[_Place]:
+    """One for a record, or for a row of `zip`, one for each side."""
     if number == UNKNOWN:
-        return None, None, None
+        return [(None, None, None)]
     name, source = sources[number]
-    if shard == UNKNOWN:
-        return name, None, None
-    path, place = source.place(shard, max(offset, 0))
-    # As in Python's own error messages, a byte of a name that is not UTF-8 is written with a backslash.
-    return name, path and path.encode(errors="backslashreplace").decode(), None if offset == UNKNOWN else place
+    return list(_within(source, name, None if shard == UNKNOWN else shard, None if offset == UNKNOWN else offset))
+
+
+def _within(source: Source, name: str, shard: int | None, offset: int | None) -> Iterator[_Place]:
+    if shard is None or (isinstance(source, Pairs) and offset is None):
+        yield name or source.kind, None, None
+    elif isinstance(source, Concatenation):
+        member, inner = source.locate(shard)
+        yield from _within(member, _joined(name, source.member_of(shard)), inner, offset)
+    elif isinstance(source, Pairs) and offset is not None:
+        for side, (member, inner, row) in enumerate(source.locate(shard, offset)):
+            # A shard of `concat` may be part of a file, and then `row` does not count from the file's start.
+            yield from _within(member, _joined(name, side), inner, None if isinstance(member, Concatenation) else row)
+    else:
+        path, place = source.place(shard, offset or 0)
+        # As in Python's own error messages, a byte of a name that is not UTF-8 is written with a backslash.
+        path = path and path.encode(errors="backslashreplace").decode()
+        yield name or source.kind, path, None if offset is None else place
+
+
+def _joined(outer: str, inner: str | int) -> str:
+    return f"{outer}/{inner}" if outer else str(inner)

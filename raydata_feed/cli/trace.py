@@ -22,12 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trainers", type=whole, default=1, metavar="N", help="the number of ranks in the run; the default is 1")
     add("--replicas", type=whole, default=1, metavar="N", help="the ranks that took the same batches; the default is 1")
     add("--resume", type=Path, metavar="FILE", help="a state_dict() from that step or before, saved as JSON")
+    add("--allow-changes", action="store_true", help="if the run was resumed from that checkpoint with this option")
     add("--readers", type=whole, metavar="N", help="the default follows the cores")
 
 
 def run(arguments: argparse.Namespace) -> int:
     resume = load_checkpoint(arguments.resume) if arguments.resume else None
-    dataset, options = load_dataset(arguments.target), {"readers": arguments.readers}
+    dataset = load_dataset(arguments.target)
+    options = {"readers": arguments.readers, "allow_changes": arguments.allow_changes}
     table, rows = traced_step(dataset, arguments.step, arguments.trainers, arguments.replicas, resume, options)
     lines = [
         {"rank": rank, "row": row, "origins": [{key: each[key] for key in table.column_names[:3]} for each in records]}

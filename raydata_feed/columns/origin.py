@@ -42,7 +42,7 @@ def with_shards(rows: Rows, renumber: Callable[[NDArray[np.integer]], NDArray[np
     if not has_origin(rows) or not rows.num_rows:
         return rows
     shards, offsets = origin(rows)
-    return with_origin(visible(rows), renumber(shards), offsets)
+    return keep_provenance(rows, with_origin(visible(rows), renumber(shards), offsets))
 
 
 def has_origin(rows: Rows) -> bool:
@@ -88,7 +88,8 @@ def with_child_origin(made: Rows, parents: Rows, counts: NDArray[np.int64]) -> R
     indices = np.arange(made.num_rows) - running_total(counts)[which]
     keys = hashing.scramble(hashing.key("child"), *random_origin(parents))
     shards = np.minimum(origin(parents)[0], MADE)  # a parent that was made passes its digest on
-    return with_origin(made, shards[which], hashing.scramble(0, keys[which], indices).view(np.int64))
+    made = with_origin(made, shards[which], hashing.scramble(0, keys[which], indices).view(np.int64))
+    return with_parents(made, parents, np.arange(made.num_rows), which)
 
 
 def with_made_origin(made: Rows, inputs: Rows, content: int, parents: tuple[Ints, Ints] | None = None) -> Rows:

@@ -13,12 +13,13 @@ import pyarrow as pa
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import unsliced, wrap
 from raydata_feed.columns.joining import join
-from raydata_feed.columns.origin import MADE, Rows, origin, origin_hashes, visible, with_origin
+from raydata_feed.columns.origin import MADE, Rows, keep_provenance, origin, origin_hashes, visible, with_origin
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import FeedError
 from raydata_feed.formats.combined.concatenation import MEMBER, Concatenation
 from raydata_feed.formats.combined.pairs import Pairs
 from raydata_feed.formats.source import Source
+from raydata_feed.stages.provenance import applied
 from raydata_feed.stages.stage import Context, RowStage
 
 
@@ -37,7 +38,8 @@ class Branch(NamedTuple):
             state = cast(dict[str, object], context.state.setdefault(f"{number}.{index}", {}))
             key = hashing.key(context.key, number, index, str(stage.own_seed))
             context.meter.rows, context.meter.done, context.meter.size = rows.num_rows, 0, 0
-            rows = stage.apply(rows, replace(context, key=key, schema=schema, place=self.source.error, state=state))
+            own = replace(context, key=key, schema=schema, place=self.source.error, state=state)
+            rows = applied(stage, rows, own)
         return rows
 
 
@@ -108,14 +110,15 @@ class ConcatStages(_MemberStages):
         parts = []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(members)) + 1).tolist(), len(members)]):
             number = int(members[start])
-            given = self._source.as_member(number, rows.slice(start, stop - start))
+            own = rows.slice(start, stop - start)
+            given = keep_provenance(own, self._source.as_member(number, own))
             made = self.branches[number].apply(number, given, context)
             if made.num_rows:
                 shards, offsets = origin(made)
                 built = shards <= MADE
                 joined = np.where(built, shards, self._source.shards_of(number, np.maximum(shards, 0)))
                 made = made if self._schema is None else conform(made, self._schema)
-                parts.append(with_origin(visible(made), joined, offsets ^ (built * number)))
+                parts.append(keep_provenance(made, with_origin(visible(made), joined, offsets ^ (built * number))))
         return join(parts)
 
 

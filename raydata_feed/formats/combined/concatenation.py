@@ -83,6 +83,9 @@ class Concatenation(Source):
     def sample(self) -> Sample:
         return self._sample
 
+    def member_of(self, shard: int) -> int:
+        return self._segment(shard)[0]
+
     def locate(self, shard: int) -> tuple[Source, int]:
         """The member that a shard belongs to, and the number of its file there."""
         number, segment = self._segment(shard)
