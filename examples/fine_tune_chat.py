@@ -3,8 +3,8 @@
     python examples/fine_tune_chat.py runs/chat
     torchrun --nproc-per-node=2 examples/fine_tune_chat.py runs/chat --chats 'chats/*.jsonl' --length 2048
 
-JSON objects need the key `messages`, and may have `tools`. Without files, it makes up questions about sums. A second run
-goes on from the folder's last checkpoint. It needs the extras `text` and `transformers`.
+JSON objects need the key `messages`, and may have `tools`. Without files, it makes up questions about sums. A second
+run goes on from the folder's last checkpoint. It needs the extras `text` and `transformers`.
 """
 
 import argparse

@@ -30,6 +30,7 @@ from raydata_feed.formats.parquet.file import Damage, Footer, Footers
 from raydata_feed.formats.parquet.group import RowGroup, TooLarge, fetch_bytes
 from raydata_feed.formats.parquet.tables import Tables
 from raydata_feed.formats.source import Block, Report, Sample, Shards, Stream
+from raydata_feed.storage.base import SMALL_FILES
 from raydata_feed.storage.compression import spread
 from raydata_feed.storage.listing import Found, Paths
 from raydata_feed.storage.tuning import tuning_of
@@ -84,7 +85,7 @@ class ParquetSource(FileSource):
         return self._count
 
     def row_counts(self) -> np.typing.NDArray[np.int64] | None:
-        if len(self.names) > _SMALL_FILES:
+        if len(self.names) > SMALL_FILES:
             return None
         counts, filled = np.zeros_like(self.storage.sizes), np.flatnonzero(self.storage.sizes).tolist()
         for first in range(0, len(filled), _COUNTED_FILES):
