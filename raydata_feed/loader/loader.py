@@ -151,15 +151,11 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
-        if self._spec.epoch_rows is not None:
-            return self._spec.steps.count(self._spec.epoch_rows)
-        if self._epoch_steps is not None:
-            return self._epoch_steps
-        raise TypeError(
-            "the steps in an epoch are not known until a whole one has been taken. dataset.count() reads the rows"
-            if self._spec.steady
-            else "the steps in an epoch cannot be known: this dataset's epochs may differ in length"
-        )
+        if self._phase is _Phase.LEFT or (earlier := self._start.earlier) is None:
+            return usual_steps(self)
+        if earlier.rows is None:
+            raise TypeError("the steps in this epoch are not known, since files were added after it began")
+        return self._spec.steps.count(earlier.rows)
 
     def __bool__(self) -> bool:
         return True
@@ -391,6 +387,19 @@ def connected(loader: Loader) -> Loader:
         loader._closer()
         raise
     return loader
+
+
+def usual_steps(loader: Loader) -> int:
+    """As `len`, but with all the files, also in an epoch that does not read the added ones yet."""
+    if loader._spec.epoch_rows is not None:
+        return loader._spec.steps.count(loader._spec.epoch_rows)
+    if loader._epoch_steps is not None:
+        return loader._epoch_steps
+    raise TypeError(
+        "the steps in an epoch are not known until a whole one has been taken. dataset.count() reads the rows"
+        if loader._spec.steady
+        else "the steps in an epoch cannot be known: this dataset's epochs may differ in length"
+    )
 
 
 def next_pass(loader: Loader) -> Iterator[Any]:

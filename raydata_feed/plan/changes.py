@@ -23,6 +23,14 @@ from raydata_feed.plan.sizes import UNSURVEYED, Earlier, Files, PlanSizes
 from raydata_feed.plan.windows import Ints, Layout
 
 _ONLY_ADDED = "Files may be added, but not changed, renamed or removed"
+_MOVES_PARTS = (
+    ", or the added files would move records between the parts of its split. Leave them out. In a mixture, they can be "
+    "a source of their own"
+)
+_COMBINED = (
+    "zip takes no added files, and concat only those that leave the others divided as they were. In a mixture, new "
+    "files can be a source of their own"
+)
 
 
 class Refused(Exception):
@@ -45,12 +53,13 @@ class Change:
         self._listings = identity.listings
         if theirs["source"] != ours["source"]:
             raise Refused(f"its source is {theirs['source']}, and this one is {ours['source']}")
-        for difference in stage_differences(theirs, ours):
-            raise Refused(difference)
-        self._mix = outer_mixture(identity.root)
+        self._mix, self._outlines = outer_mixture(identity.root), identity.outlines
+        if theirs["files"] == ours["files"] or not self._outlines[0].splits:  # or else its text follows the files
+            for difference in stage_differences(theirs, ours):
+                raise Refused(difference)
         if self._mix is None:
             files = Files(theirs["files"][0], theirs["files"][1], brief(theirs["files"]))
-            self._old = [Member(files, brief(theirs["options"]), "", 1, 0, None)]
+            self._old = [Member(files, brief(theirs["options"]), brief(theirs["stages"]), 1, 0, None)]
             self._firsts, self._kept = [0, 1], {0: Kept(0, self._old_files(self._old[0], 0, "the dataset"))}
         else:
             if "members" not in theirs:
@@ -80,6 +89,8 @@ class Change:
     def _old_files(self, old: Member, source: int, label: str) -> Ints:
         listing = self._listings[source]
         kept = listing.find(old.files)
+        if "members" in listing.arguments and (kept is None or brief(listing.options(kept)) != old.options):
+            raise Refused(f"{label} had other files or options. {_COMBINED}")
         if kept is None and len(listing.names) > old.files.number:
             raise Refused(
                 f"{label} had {old.files.number} files, which were not found unchanged among its {len(listing.names)}. "
@@ -89,12 +100,14 @@ class Change:
             raise Refused(f"{label} had other files: {old.files.number} of total size {old.files.size}. {_ONLY_ADDED}")
         if kept is None or brief(listing.options(kept)) != old.options:
             raise Refused(f"{label} had other columns, options or data")
+        if brief(self._outlines[source].stages(kept)) != old.stages:
+            raise Refused(f"{label} had other stages or seeds" + _MOVES_PARTS * self._outlines[source].splits)
         return kept
 
     def _same(self, old: int, new: int) -> Kept:
         """Raises Refused unless the two are one source."""
         theirs, ours, label = self._old[old], self._new[new], self._old[old].label(old)
-        if theirs.stages != ours.stages:
+        if theirs.stages != ours.stages and (theirs.files == ours.files or max(theirs.sources, ours.sources) > 1):
             raise Refused(f"{label} had other stages or seeds")
         if theirs[:3] == ours[:3]:
             return Kept(old)
@@ -137,7 +150,8 @@ class Change:
         for new, (old, files) in self._kept.items():
             source, count = self._firsts[new], len(self._listings[self._firsts[new]].names)
             if files is not None and (source in earlier or layouts[source] != UNSURVEYED):
-                before = earlier.get(source) or Earlier(epoch, source, self._old[old].files, layouts[source])
+                rows = self._outlines[source].rows(files)
+                before = earlier.get(source) or Earlier(epoch, source, self._old[old].files, layouts[source], rows)
                 earlier[source] = before._replace(layout=_among(before.layout, files, count, source in earlier))
                 layouts[source] = UNSURVEYED
         chain_rows = list(saved.chain_rows)

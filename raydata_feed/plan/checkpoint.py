@@ -33,6 +33,12 @@ class Checkpoint:
     plan_sizes: PlanSizes | None = None  # None until a row has been consumed
     rows: int = 0  # delivered in all epochs, for a schedule of weights. Only a mixture's checkpoint holds it
 
+    @property
+    def earlier(self) -> Earlier | None:
+        """None unless its epoch goes on without some files that were added."""
+        found = self.plan_sizes.earlier if self.plan_sizes else ()
+        return next((each for each in found if each.epoch == self.epoch), None)
+
     def to_dict(self, identity: Identity) -> dict[str, Any]:
         state = {"version": VERSION, "epoch": self.epoch, "step": self.step, "position": self.position}
         saved: list[Any] | None = None
@@ -113,9 +119,11 @@ def _cuts(
 ) -> tuple[PlanSizes, int]:
     """A checkpoint of version 1 lacks the rules, and some of a layout's numbers. It gets that version's."""
     rules = RULES_OF_VERSION_1 if version == 1 else Rules._make(rules)
-    if min(rules) < 0 or not _counts([[epoch, source, layout] for epoch, source, _, layout in earlier]):
+    if min(rules) < 0 or not _counts([[epoch, source, rest] for epoch, source, _, *rest in earlier]):
         raise ValueError(rules)
-    before = (Earlier(epoch, source, Files(*files), _layout(layout)) for epoch, source, files, layout in earlier)
+    before = (
+        Earlier(epoch, source, Files(*files), _layout(layout), count) for epoch, source, files, layout, count in earlier
+    )
     return PlanSizes(tuple(map(_layout, layouts)), tuple(chain_rows), rules, tuple(before)), rows
 
 
@@ -131,9 +139,9 @@ def _in_force(earlier: Earlier, epoch: int, position: Position) -> bool:
 def _listed(earlier: Earlier) -> Any:
     layout = earlier.layout
     if len(layout.absent) > 2 * MOST_GAPS:
-        marks = tuple(mark._replace(shard=int(layout.numbers(np.array(mark.shard)))) for mark in layout.marks)
+        marks = tuple(mark._replace(shard=int(layout.added.numbers(np.array(mark.shard)))) for mark in layout.marks)
         layout = layout._replace(marks=marks, absent=())
-    return [*earlier[:3], _numbers(layout)]
+    return [*earlier[:3], _numbers(layout), earlier.rows]
 
 
 def _numbers(layout: Layout) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
@@ -10,13 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from raydata_feed.plan import revisions
 from raydata_feed.plan.added_files import Listing, brief, described_files, described_options, digest
+from raydata_feed.plan.outline import Outline, short
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.program import Node, compile_pipeline
 from raydata_feed.plan.sizes import Files
-from raydata_feed.stages.order import Batch
 from raydata_feed.stages.stage import Stage
 
-LONGEST_TEXT = 1000
 LONGEST_NAME = 40  # of a source. A checkpoint has the start of a longer one, and a digest
 MOST_ARRANGEMENTS = 32  # that are tried for a checkpoint; enough for every choice among 5 stages that skip
 _ASPECTS = ("files", "columns, options or data", "stages or seeds")
@@ -33,6 +31,7 @@ class Identity:
     live: bool
     changed: str = ""  # as `Source.changed_since_version_1`
     listings: tuple[Listing, ...] | None = None  # by source, if a checkpoint of a changed dataset is accepted
+    outlines: tuple[Outline, ...] = ()  # the same
 
 
 class Member(NamedTuple):
@@ -70,7 +69,11 @@ def identify(pipeline: Pipeline, trainers: int = 1, allow_changes: bool = False)
     saved, root = found[0]
     if isinstance(pipeline.source, Mixture):
         saved = saved | _for_changes(pipeline, pipeline.source)
-    return Identity(saved, root, found[1:], pipeline.live, changed, listings_of(pipeline) if allow_changes else None)
+    identity = Identity(saved, root, found[1:], pipeline.live, changed)
+    if not allow_changes:
+        return identity
+    outlines = tuple(Outline.of(part, trainers, counted=part is pipeline) for part in pipeline.parts())
+    return replace(identity, listings=listings_of(pipeline), outlines=outlines)
 
 
 def bound(description: Description) -> Description:
@@ -136,12 +139,11 @@ def _described(pipeline: Pipeline, trainers: int = 1) -> Description:
     """What a checkpoint is bound to. Function bodies, `on_error`, the files' folder and the batch size are left out."""
     source, shards = pipeline.source, pipeline.source.shards
     columns = [] if isinstance(source, Mixture) else sorted(source.bound_columns())
-    step_rows = trainers * next((stage.size for stage in pipeline.stages if isinstance(stage, Batch)), 1)
     identity: Description = {
         "source": source.kind,
         "files": described_files(shards.names, shards.sizes),
         "options": described_options(columns, source.arguments()),
-        "stages": _short(".".join(_call(each, step_rows) for each in pipeline.row_stages if not each.caches)),
+        "stages": Outline.of(pipeline, trainers).stages(),
     }
     if isinstance(source, Mixture):  # only digests, to keep within a small size for each
         parts = [_described(part) for part in source.pipelines]
@@ -162,7 +164,7 @@ def _for_changes(pipeline: Pipeline, mixture: Mixture) -> Description:
         inner = isinstance(part.source, Mixture)
         size = int(brief(_described(part)["sources"]), 16) if inner else int(shards.sizes.sum())
         numbers = (f"{each:x}" for each in (count, size, len(work.sources), len(work.chains)))
-        entries.append(" ".join([*numbers, *([_short(mixture.names[number], LONGEST_NAME)] if mixture.names else [])]))
+        entries.append(" ".join([*numbers, *([short(mixture.names[number], LONGEST_NAME)] if mixture.names else [])]))
     # The keys of the random stages that decide which rows a call after the mixture gives, or in what order.
     chains = [chain for chain in compile_pipeline(pipeline).work.chains if chain.source == 0]
     keyed = [pair for chain in chains for pair in zip(chain.stages, chain.keys, strict=True)]
@@ -234,12 +236,3 @@ def described_differences(theirs: Description, ours: Description) -> Iterable[st
 def stage_differences(theirs: Description, ours: Description) -> Iterator[str]:
     if theirs["stages"] != ours["stages"]:
         yield f"its stages are {theirs['stages'] or 'none'}, and these are {ours['stages'] or 'none'}"
-
-
-def _call(stage: Stage, step_rows: int) -> str:
-    arguments = stage.arguments() | ({"global_batch_size": step_rows} if stage.sorts_steps else {})
-    return f"{stage.kind}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
-
-
-def _short(text: str, longest: int = LONGEST_TEXT) -> str:
-    return text if len(json.dumps(text)) <= longest else f"{ascii(text)[1 : longest // 2]}...{digest(text)}"

@@ -28,6 +28,7 @@ class Earlier(NamedTuple):
     source: int
     files: Files  # that the epoch began with
     layout: Layout
+    rows: int | None = None  # in that epoch, if the source is the whole dataset and they are known
 
 
 class PlanSizes(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
-from raydata_feed.columns.buffers import running_total
+from raydata_feed.columns.added_shards import AddedShards
 from raydata_feed.formats.source import Block, Shards
 from raydata_feed.ordering import DECODER_BUFFERS, RULES_OF_VERSION_1, Rules
 
@@ -51,20 +51,9 @@ class Layout(NamedTuple):
         """Which of `count` shards are read."""
         return ~(np.searchsorted(self.absent, np.arange(count), "right") % 2).astype(np.bool_)
 
-    def numbers(self, shards: NDArray[np.integer]) -> NDArray[np.integer]:
-        """The numbers that these shards had. A negative one stays as it is."""
-        if not self.absent:
-            return shards
-        starts, stops = np.reshape(self.absent, (-1, 2)).T
-        return shards - running_total(stops - starts)[np.searchsorted(stops, shards, "right")]
-
-    def shards(self, numbers: NDArray[np.integer]) -> NDArray[np.integer]:
-        """Undoes `numbers`."""
-        if not self.absent:
-            return numbers
-        starts, stops = np.reshape(self.absent, (-1, 2)).T
-        added = running_total(stops - starts)
-        return numbers + added[np.searchsorted(starts - added[:-1], numbers, "right")]
+    @property
+    def added(self) -> AddedShards:
+        return AddedShards(self.absent)
 
 
 class Estimate(NamedTuple):
@@ -296,7 +285,7 @@ class Plan:
         if self._tracked is None or self._tracked[0] != key:
             runs = self._plain.runs
             track = _dealt(runs, self.layout.tracks)
-            places = hashing.scramble(key, self.layout.numbers(runs[:, 0]))
+            places = hashing.scramble(key, self.layout.added.numbers(runs[:, 0]))
             line = _Blocks(runs[np.lexsort((places, track))], self.layout.block)
             starts = np.flatnonzero(np.diff(track, prepend=-1))
             self._tracked = key, line, np.append((np.cumsum(line.counts) - line.counts)[starts], line.count)

@@ -52,7 +52,9 @@ def groups_of(batches: Iterable[Rows]) -> Iterator[list[Rows]]:
 def dealt(group: list[Rows], spread: Spread, layout: Layout) -> list[tuple[int, Rows]]:
     """The rows by the number of windows that they are delayed, which follows from their origin."""
     shards, offsets = (np.concatenate(column) for column in zip(*map(random_origin, group), strict=True))
-    delays = hashing.scramble(spread.key, layout.numbers(shards), offsets).astype(np.uint16) % np.uint16(spread.width)
+    delays = hashing.scramble(spread.key, layout.added.numbers(shards), offsets).astype(np.uint16) % np.uint16(
+        spread.width
+    )
     # `gather` would hand the GIL over for each column, which costs more than these few rows do.
     rows = join(group).take(wrap(np.argsort(delays, kind="stable")))
     edges = pairwise(running_total(np.bincount(delays)).tolist())

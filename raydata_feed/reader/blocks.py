@@ -78,7 +78,7 @@ class Blocks:
         for block in self._split(blocks):
             # Neighbours go to different windows, so that each gets the same amount.
             turn, place = divmod(block.start // self._layout.block, spread.width)
-            shard = int(self._layout.numbers(np.array(block.shard)))
+            shard = int(self._layout.added.numbers(np.array(block.shard)))
             if (delay := (hashing.key(spread.key, shard, turn) + place) % spread.width) >= age:
                 yield from zip(repeat(delay), self._runs([block], afresh))
 

@@ -21,8 +21,9 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import hashing
+from raydata_feed.columns.added_shards import AddedShards
 from raydata_feed.columns.joining import runs_of
-from raydata_feed.columns.origin import Rows, visible, with_own_provenance, with_shards
+from raydata_feed.columns.origin import Rows, visible, with_own_provenance
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.errors import DataError, FeedError, message_of, portable
 from raydata_feed.formats.live import LiveSource, Tap
@@ -162,7 +163,8 @@ class Reader:
     ) -> Rows:
         """`limit` is on the bytes that the stage makes; 0 for none. `layout` is None in the survey."""
         self.check_open()
-        rows = with_shards(rows, layout.numbers) if layout and layout.absent else rows
+        added = layout.added if layout else AddedShards()
+        rows = added.as_before(rows)
         stages = self.work.chains[chain]
         state = self._states.setdefault((chain, index), {})
         key = hashing.key(stages.keys[index], *epoch)
@@ -176,6 +178,7 @@ class Reader:
             self.work.step_rows,
             Meter(rows.num_rows, limit or math.inf, rules.split_margin),
             rules,
+            added,
         )
         stage = stages.stages[index]
         if self.tracing:
@@ -188,15 +191,14 @@ class Reader:
         with self.timing(stage.label), self._watchdog.watching(stage.label, rows, context):
             made = applied(stage, rows, context)
         self._staged += time.perf_counter() - began
-        return with_shards(made, layout.shards) if layout and layout.absent else made
+        return added.as_now(made)
 
     def layout(self, source: int, epoch: Epoch) -> Layout:
         return self.survey.plan_sizes.layout(source, epoch.number)
 
     def as_hashed(self, chain: int, epoch: Epoch, rows: Rows) -> Rows:
         """The rows with the origins that shape the order, which files that were added in this epoch do not shift."""
-        layout = self.layout(self.work.chains[chain].source, epoch)
-        return with_shards(rows, layout.numbers) if layout.absent else rows
+        return self.layout(self.work.chains[chain].source, epoch).added.as_before(rows)
 
     def _place(self, number: int, epoch: Epoch, shard: int, offset: int, cause: str) -> DataError:
         """The error for a row with such an origin."""
@@ -206,7 +208,8 @@ class Reader:
         if isinstance(source, Mixture) and (mix := outer_mixture(self.work.root)) and number == mix.source:
             input, shard = source.input_of(shard)
             number = bottom(mix.inputs[input]).source
-        return self.work.sources[number].error(int(self.layout(number, epoch).shards(np.array(shard))), offset, cause)
+        shard = int(self.layout(number, epoch).added.shards(np.array(shard)))
+        return self.work.sources[number].error(shard, offset, cause)
 
     def store(self, chain: int) -> Store:
         stages = self.work.chains[chain]

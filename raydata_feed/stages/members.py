@@ -15,7 +15,7 @@ from raydata_feed.columns.buffers import unsliced, wrap
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import MADE, Rows, keep_provenance, origin, origin_hashes, visible, with_origin
 from raydata_feed.columns.types import conform
-from raydata_feed.errors import FeedError
+from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.combined.concatenation import MEMBER, Concatenation
 from raydata_feed.formats.combined.pairs import Pairs
 from raydata_feed.formats.source import Source
@@ -32,13 +32,17 @@ class Branch(NamedTuple):
 
     def apply(self, number: int, rows: Rows, context: Context) -> Rows:
         """Takes and gives rows with the member's own origin."""
+
+        def place(shard: int, offset: int, cause: str) -> DataError:
+            return self.source.error(int(context.added.shards(np.array(shard))), offset, cause)
+
         for index, (stage, schema) in enumerate(zip(self.stages, self.schemas, strict=True)):
             if not rows.num_rows:
                 break
             state = cast(dict[str, object], context.state.setdefault(f"{number}.{index}", {}))
             key = hashing.key(context.key, number, index, str(stage.own_seed))
             context.meter.rows, context.meter.done, context.meter.size = rows.num_rows, 0, 0
-            own = replace(context, key=key, schema=schema, place=self.source.error, state=state)
+            own = replace(context, key=key, schema=schema, place=place, state=state)
             rows = applied(stage, rows, own)
         return rows
 
@@ -106,20 +110,22 @@ class ConcatStages(_MemberStages):
         return all(stage.keeps_count for stage in self._stages)
 
     def apply(self, rows: Rows, context: Context) -> Rows:
-        members = rows[MEMBER].to_numpy()
+        rows, members = context.added.as_now(rows), rows[MEMBER].to_numpy()
         parts = []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(members)) + 1).tolist(), len(members)]):
             number = int(members[start])
             own = rows.slice(start, stop - start)
             given = keep_provenance(own, self._source.as_member(number, own))
-            made = self.branches[number].apply(number, given, context)
+            added = self._source.added_to(number, context.added)
+            made = self.branches[number].apply(number, added.as_before(given), replace(context, added=added))
+            made = added.as_now(made)
             if made.num_rows:
                 shards, offsets = origin(made)
                 built = shards <= MADE
                 joined = np.where(built, shards, self._source.shards_of(number, np.maximum(shards, 0)))
                 made = made if self._schema is None else conform(made, self._schema)
                 parts.append(keep_provenance(made, with_origin(visible(made), joined, offsets ^ (built * number))))
-        return join(parts)
+        return context.added.as_before(join(parts)) if parts else join(parts)
 
 
 class ZipStages(_MemberStages):

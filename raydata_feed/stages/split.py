@@ -67,7 +67,7 @@ class Split(RowStage):
     def apply(self, rows: Rows, context: Context) -> Rows:
         if origin(rows)[0].min() <= MADE:
             raise FeedError("split cannot follow take or skip of rows that a stage made. Put split before that stage")
-        return self.kept(rows)
+        return context.added.as_before(self.kept(context.added.as_now(rows)))
 
     def kept(self, rows: Rows) -> Rows:
         ranks = self.ranking.of(rows)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed import hashing
+from raydata_feed.columns.added_shards import AddedShards
 from raydata_feed.columns.origin import MADE, Rows, origin, random_origin
 from raydata_feed.errors import DataError
 from raydata_feed.formats.source import Report
@@ -126,6 +127,7 @@ class Context:
     step_rows: int = 1  # the batch size times the trainers
     meter: Meter = field(default_factory=Meter)
     rules: Rules = RULES
+    added: AddedShards = field(default_factory=AddedShards)  # which the rows' origins leave out
 
     def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
         """One random key a row. It does not depend on where the row stands in the order."""

@@ -127,3 +127,16 @@ def test_an_error_in_a_stage_is_raised():
 def test_a_wrong_count_is_refused():
     with rf.load(rf.range(10).batch(2)) as loader, pytest.raises(ValueError, match="n is -1"):
         loader.skip_steps(-1)
+
+
+def test_skipped_rows_count_for_a_schedule_and_for_the_sources():
+    parts = [rf.range(30).shuffle(), rf.from_arrays({"id": list(range(100, 110))}).shuffle()]
+    data = rf.mix(parts, {0: [1, 0], 150: [1, 1]}, until="all").batch(10)
+    expected = run(data, epochs=4)
+    with rf.load(data) as loader:
+        loader.skip_steps(8)
+        assert list(map(ids, loader.steps(10))) == [ranks[0] for _, ranks, _ in expected[8:10]]
+        assert loader.state_dict() == expected[9][2]
+        second = sum(id >= 100 for _, ranks, _ in expected[:10] for id in ranks[0])
+        rows = sum(len(ranks[0]) for _, ranks, _ in expected[:10])
+        assert [each["rows"] for each in loader.stats()["sources"]] == [rows - second, second]

@@ -24,6 +24,7 @@ on_both = pytest.mark.parametrize("ranks", [1, 2])
 JOBS = ["known", "unknown", "single_rows", "evaluated", "replicated", "refused", "accelerated", "gathered"]
 JOBS += ["fine_tuned"] if find_spec("trl") else []
 ONE_RANK = ["counted", "batched", "interrupted", "saved_by_hand", "stopped", "open_ended", "evaluated_in_training"]
+ONE_RANK += ["added_files"]
 STEPS_AFTER = [0, 2, 4, 6, 7, 9, 11, 13, 14, 16, 18]  # by the updates made: an epoch has 7 steps, in 4 updates
 
 
@@ -85,6 +86,15 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_with_any_batch_size(found):
     assert results["nothing left"]["seen"] == plain(sentences(), step_rows=5, remainder="drop")[0][5:]
     assert results["restart"]["seen"] == steps[7:]
     assert {(each["epoch"], each["rate"]) for each in results.values()} == {(2, 0)}
+
+
+def test_added_files_change_the_count_of_steps_from_the_next_epoch(found):
+    results = found[1][0]["added_files"]
+    for changed, again in (results["true"], results["false"]):
+        assert flat(changed["seen"]) == [*range(8, 20), *range(20, 36), *range(20)]
+        assert (changed["updates"], changed["epoch"], changed["rate"]) == (8, 2, 0)
+        assert again == changed | {"seen": changed["seen"][2:]}
+    assert "Set max_steps" in results["mixture"]
 
 
 def test_a_checkpoint_of_one_rank_resumes_on_two(found):

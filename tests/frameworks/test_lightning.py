@@ -8,6 +8,7 @@ import threading
 import weakref
 from importlib.metadata import entry_points
 
+import numpy as np
 import pytest
 
 import raydata_feed as rf
@@ -310,3 +311,20 @@ def test_the_data_module_serves_each_stage_and_closes_its_feeds():
             loader.stats()
     assert len(loaders) == 2
     assert set(threading.enumerate()) <= before
+
+
+def test_the_epoch_in_which_files_are_added_ends_with_its_validation(tmp_path):
+    (tmp_path / "rows").mkdir()
+    np.save(tmp_path / "rows" / "b.npy", np.arange(12))
+
+    def build():
+        return rf.read_numpy(tmp_path / "rows").map(lambda row: {"id": next(iter(row.values()))}).batch(4)
+
+    saver, model = SaveEverywhere(tmp_path, ["batch_end"]), Model()
+    fit(build(), callbacks=[saver], max_epochs=1)
+    np.save(tmp_path / "rows" / "a.npy", np.arange(12, 20))
+    with rf.load(build(), format="torch", allow_changes=True) as loader, rf.load(data(), format="torch") as held_out:
+        trainer(max_epochs=2, num_sanity_val_steps=0).fit(model, loader, held_out, ckpt_path=saver.saved[0][0])
+    seen = [[id for epoch, _, rows in model.seen if epoch == number for id in rows] for number in range(2)]
+    assert seen == [[*range(4, 12)], [*range(12, 20), *range(12)]]
+    assert len(model.validations) == 2

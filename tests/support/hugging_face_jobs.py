@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import accelerate
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import transformers
 from hugging_face_data import ROWS, filtered, numbers, sentence, sentences
@@ -113,6 +115,29 @@ def counted():
 
 def batched():
     return resumed("batched", padded(sentences(), 4), [2], size=9, extra={"data_collator": None})
+
+
+def added_files():
+    """By whether the rows are known without reading, what is seen before and after a file is added."""
+    found, extra = {}, {"feed_options": {**ONE_READER, "allow_changes": True}}
+    for known in (True, False):
+        folder = FOLDER / f"files-{known}"
+        folder.mkdir()
+
+        def data(name, ids, folder=folder, known=known):
+            pq.write_table(pa.table({"id": ids}), folder / f"{name}.parquet")
+            rows = rf.read_parquet(folder).map(sentence)
+            return rows if known else rows.filter(lambda row: True)
+
+        train(f"old{known}", data("b", range(20)), **SAVING)
+        grown = data("a", range(20, 36))
+        found[known] = [
+            train(f"new{known}", grown, f"old{known}1/checkpoint-1", extra=extra, **SAVING),
+            train("again", grown, f"new{known}1/checkpoint-2"),
+        ]
+    first, second = (rf.mix([sentences(), sentences(5)], [weight, 1], until="all") for weight in (4, 3))
+    train("mixed", first, num_train_epochs=0.3, **SAVING)
+    return found | {"mixture": error_of(lambda: train("again", second, "mixed1/checkpoint-1", extra=extra))}
 
 
 def wait_for(job, ranks):

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed import ordering
+from raydata_feed.columns.added_shards import AddedShards
 from raydata_feed.columns.buffers import empty, running_total, wrap
 from raydata_feed.columns.joining import join, trimmed
 from raydata_feed.columns.origin import Rows, origin, visible, with_origin
@@ -159,6 +160,13 @@ class Concatenation(Source):
         """What a member's shards are called in this source's origins."""
         found: Ints = self._walkers[number].firsts[shards] + self._firsts[number]
         return found
+
+    def added_to(self, number: int, added: AddedShards) -> AddedShards:
+        """The files of one member that these shards are the segments of."""
+        if not added.runs:
+            return added
+        edges = np.clip(np.array(added.runs), *self._firsts[number : number + 2]) - self._firsts[number]
+        return AddedShards(tuple(self._walkers[number].firsts.searchsorted(edges).tolist()))
 
     def _segment(self, shard: int) -> tuple[int, Block]:
         number = int(self._firsts.searchsorted(shard, "right")) - 1

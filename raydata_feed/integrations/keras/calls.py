@@ -22,6 +22,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 from raydata_feed.errors import FeedError
 from raydata_feed.integrations.keras.columns import Columns
 from raydata_feed.integrations.keras.stream import Stream
+from raydata_feed.loader.loader import usual_steps
 from raydata_feed.loader.outputs.output import map_leaves
 
 _STEP_DONE = {"fit": "on_train_batch_end", "evaluate": "on_test_batch_end", "predict": "on_predict_batch_end"}
@@ -57,7 +58,7 @@ class Call(DataAdapter):  # type: ignore[misc]
         if self._across_epochs:
             return int(self._asked)
         try:
-            whole = len(self._stream.loader)
+            whole = usual_steps(self._stream.loader)
         except TypeError:
             return None
         return min(whole, self._asked or whole)

@@ -16,7 +16,7 @@ from raydata_feed.api.dataset import Dataset
 from raydata_feed.errors import FeedError
 from raydata_feed.integrations.transformers.base import Base, replaced
 from raydata_feed.integrations.transformers.inputs import Filler, Inputs, TrainingInputs
-from raydata_feed.integrations.transformers.progress import Schedule, rows_in_epoch, schedule
+from raydata_feed.integrations.transformers.progress import EpochRows, Schedule, rows_in_epochs, schedule
 from raydata_feed.loader.loader import next_start, spec_of
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
@@ -35,7 +35,7 @@ class _Run:
     """One call of `train`."""
 
     inputs: TrainingInputs
-    epoch_rows: int | None
+    epoch_rows: EpochRows | None
     schedule: Schedule
     rng_loaded: bool = False
     before: dict[int, _Place] = field(default_factory=dict)  # by global step, the place before the batches in hand
@@ -45,14 +45,22 @@ class _Run:
         start = next_start(self.inputs.loader)
         return _Place(start, 0 if start.position is None else self.inputs.rows)
 
+    def counts(self, epoch: int) -> dict[str, int | None]:
+        """What a checkpoint in that epoch holds, so that a resume need not count the rows again."""
+        if (rows := self.epoch_rows) is None:
+            return {"epoch_rows": None}
+        differs = epoch == self.schedule.first_epoch and rows.first != rows.later
+        return {"epoch_rows": rows.later, **({"first_epoch_rows": rows.first} if differs else {})}
+
     def check_count(self) -> None:
         """Trainer ends an epoch by the count of its rows, which may date from before an edit to a filter."""
         spec = spec_of(self.inputs.loader)
         if self.epoch_rows is None or spec.epoch_rows is not None or self.inputs.loader.epoch_complete:
             return
-        if not spec.steps.count(max(0, self.epoch_rows - self.inputs.rows)):
+        rows = self.epoch_rows.first if self.inputs.loader.epoch == self.schedule.first_epoch else self.epoch_rows.later
+        if not spec.steps.count(max(0, rows - self.inputs.rows)):
             raise FeedError(
-                f"this epoch has more than the {self.epoch_rows} rows that were counted, so Trainer would leave some "
+                f"this epoch has more than the {rows} rows that were counted, so Trainer would leave some "
                 "out. If a function has changed since the checkpoint, set max_steps or ignore_data_skip=True"
             )
 
@@ -68,7 +76,7 @@ class _Position:
         # A checkpoint on SIGTERM comes before the optimizer's step, so the batches in hand must come again.
         start, rows = run.before.get(self._state.global_step) or run.place
         feed = start.to_dict(spec_of(run.inputs.loader).identity)
-        return dict, ({"feed": feed, "rows": rows, "epoch_rows": run.epoch_rows},)
+        return dict, ({"feed": feed, "rows": rows, **run.counts(start.epoch)},)
 
 
 class Training(Base):
@@ -89,7 +97,7 @@ class Training(Base):
                 resume, saved, updates_done = self._saved_feed(self.train_dataset, resume_from_checkpoint)
                 options = {**self.feed_options, "resume": resume}
                 inputs = stack.enter_context(TrainingInputs(self, self.train_dataset, batch_size, options))
-                inputs.rows, epoch_rows = saved.get("rows", 0), rows_in_epoch(inputs, args, saved.get("epoch_rows"))
+                inputs.rows, epoch_rows = saved.get("rows", 0), rows_in_epochs(inputs, args, saved)
                 self._train_batch_size = spec_of(inputs.loader).steps.batch
                 self._feed_run = _Run(inputs, epoch_rows, schedule(inputs, args, epoch_rows, updates_done))
                 stack.callback(setattr, self, "_feed_run", None)
@@ -117,9 +125,10 @@ class Training(Base):
         plan, accumulation = run.schedule, args.gradient_accumulation_steps
         update_rows = spec_of(run.inputs.loader).steps.stride * accumulation
         samples = plan.max_updates * update_rows
-        if run.epoch_rows and args.max_steps <= 0:
-            samples = run.epoch_rows * args.num_train_epochs
-        updates, examples = math.ceil(plan.epoch_steps / accumulation), run.epoch_rows or samples
+        epoch_rows = run.epoch_rows.later if run.epoch_rows else 0
+        if epoch_rows and args.max_steps <= 0:
+            samples = epoch_rows * args.num_train_epochs
+        updates, examples = math.ceil(plan.epoch_steps / accumulation), epoch_rows or samples
         return plan.epochs, updates, examples, samples, update_rows, plan.epoch_steps, plan.max_updates
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from raydata_feed.errors import EpochLimitReached, FeedError
 from raydata_feed.loader.client import Delivery
-from raydata_feed.loader.loader import Loader, checkpoint_after, next_pass, next_pass_start
+from raydata_feed.loader.loader import Loader, checkpoint_after, next_pass, next_pass_start, usual_steps
 from raydata_feed.plan.checkpoint import Checkpoint
 
 _Mark = tuple[Checkpoint, int, Delivery | None]  # the arguments of checkpoint_after
@@ -26,7 +26,8 @@ class TrainingBatches:
         self.loader, self._loop = loader, loop
         self.length: int | None
         try:
-            self.length = len(loader)  # once: a length that appeared in a later epoch would change how Lightning counts
+            # Once: a length that appeared in a later epoch would change how Lightning counts.
+            self.length = usual_steps(loader)
         except TypeError:
             self.length = None
         self.stopped = False

@@ -73,14 +73,16 @@ def _begin(loop: Any) -> None:
 def _batch_index(loop: Any, ours: list[tuple[TrainingBatches, Mapping[str, Any]]], batches: int) -> int | None:
     """Where Lightning must count from, to end the epoch with the data. None if no step is left.
 
-    It differs from `batches` after a change in the number of ranks or the batch size.
+    It differs from `batches` after a change in the number of ranks or the batch size, or when files were added.
     """
     combined = loop._combined_loader
     total = (min if combined._mode == "min_size" else max)(combined.limits)
     for each, state in ours:
         spec = each.loader._spec
         if each.length == total and spec.epoch_rows is not None and "lightning" in state:
-            batches = total - spec.steps.count(spec.epoch_rows - state["lightning"]["rows"])
+            earlier = Checkpoint.from_dict(state, spec.identity).earlier
+            rows = spec.epoch_rows if earlier is None or earlier.rows is None else earlier.rows
+            batches = total - spec.steps.count(rows - state["lightning"]["rows"])
             break
     return batches if batches < total else None
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydata_feed.columns.gathering import gather
-from raydata_feed.columns.origin import Rows, with_shards
+from raydata_feed.columns.origin import Rows
 from raydata_feed.plan.pipeline import Mixture
 from raydata_feed.plan.shares import Label, Stretch
 from raydata_feed.plan.windows import Layout
@@ -32,7 +32,7 @@ class Blend(Task[None]):
             parts = []
             for given, (number, turn, start, count) in zip(inputs, self.spans, strict=True):
                 rows = reader.finish(self.chain, given.slice(start, count))
-                rows = with_shards(rows, self.layouts[number].numbers) if number in self.layouts else rows
+                rows = self.layouts[number].added.as_before(rows) if number in self.layouts else rows
                 parts.append(mixture.labelled(number, rows, schema, turn, labels.get(number)))
             picks = self.stretch.picks(sum(rows.num_rows for rows in parts))
             order = np.empty(len(picks), np.uint32)

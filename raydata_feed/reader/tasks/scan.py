@@ -35,7 +35,7 @@ def hash_edges(edges: Ints, layout: Layout) -> dict[int, int]:
     for mark in layout.marks:  # the block beyond a mark is never read, so its edge is found only once
         edges = edges[(edges[:, 0] != mark.shard) | (edges[:, 1] != mark.start + mark.ends * layout.block)]
     hashes: dict[int, int] = {}
-    values = hashing.scramble(0, layout.numbers(edges[:, 0]), *edges.T[1:3])
+    values = hashing.scramble(0, layout.added.numbers(edges[:, 0]), *edges.T[1:3])
     for shard, value in zip(edges[:, 0].tolist(), values.tolist(), strict=True):
         hashes[shard] = hashes.get(shard, 0) ^ (value >> 32)
     return hashes
