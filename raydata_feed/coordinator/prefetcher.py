@@ -111,7 +111,8 @@ class Prefetcher:
         """Takes note that a rank has left an epoch, having taken `rows` of the `delivered` rows of all ranks."""
         if generation < self._slowest.generation:
             return
-        self.sources.note((generation, epoch), delivered)
+        dropped = delivered % self._spec.steps.stride if self._spec.steps.remainder == "drop" else 0
+        self.sources.note((generation, epoch), delivered - dropped)
         self.sources.close((generation, epoch))
         if self._schedule_rows:
             self._passed.setdefault((generation, epoch), delivered)

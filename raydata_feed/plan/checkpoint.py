@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata_feed.errors import Option
 from raydata_feed.ordering import RULES_OF_VERSION_1, Rules
 from raydata_feed.plan.added_files import Listing
 from raydata_feed.plan.changes import Change, Refused, located
@@ -94,10 +95,11 @@ class Checkpoint:
         except (TypeError, KeyError, IndexError, ValueError, AttributeError):
             found, sound = [], False
         if found:
-            fix = ". To go on with other weights or sources in a mixture, or added files, pass allow_changes=True"
+            fix = ". To go on with other weights or sources in a mixture, or added files, pass "
             grown = isinstance(count := theirs["files"][0], int) and count < identity.saved["files"][0]
             may_help = identity.listings is None and ("sources" in theirs or grown)
-            raise ValueError(f"the checkpoint belongs to another dataset: {'; '.join(found)}{fix * may_help}")
+            cause = f"the checkpoint belongs to another dataset: {'; '.join(found)}"
+            raise ValueError(cause + fix + Option("allow_changes", True) if may_help else cause)
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
         if state["version"] == 1 and identity.changed and position not in (None, EPOCH_END):

@@ -120,7 +120,7 @@ class Pipeline:
 
 def _recounts(stage: Stage, row_stages: Sequence[Stage]) -> bool:
     """Whether it is there to change the number of rows. `map_batches` only may, and bad rows are few."""
-    meant = stage.row_by_row or stage.takes_groups
+    meant = stage.row_by_row or stage.takes_groups or stage.expands
     return (
         meant and not (stage.keeps_count or stage.skips or stage.slices) and any(each is stage for each in row_stages)
     )

@@ -24,6 +24,7 @@ class FlatMap(FunctionStage):
     kind = "flat_map"
     # Its rows have origins of their own, so the planner must treat it as a stage that makes new rows.
     takes_batches = row_by_row = False
+    expands = True
 
     @property
     def keeps_count(self) -> bool:

@@ -38,6 +38,7 @@ class Stage:
     # Each of these marks a stage that the feed itself carries out.
     shuffles = caches = batches = slices = False
     drops_first = False  # of a stage that slices: whether it is `skip`
+    expands = False  # whether it is there to make any number of rows of each
     splits = False  # whether it keeps one part of a `split`
     known_rows: int | None = None  # that it gives in an epoch, if it changes their number and knows the result
 

@@ -45,7 +45,7 @@ def twice(row):
     ("kind", "build"),
     [
         ("parquet", lambda a, b: rf.concat(a, b.skip(50))),
-        ("tfrecord", lambda a, b: rf.concat(a.random_map(drawn), b.split([0.5, 0.5])[0].random_map(drawn))),
+        slow("tfrecord", lambda a, b: rf.concat(a.random_map(drawn), b.split([0.5, 0.5])[0].random_map(drawn))),
         slow("tfrecord", lambda a, b: rf.concat(b.flat_map(twice), a.flat_map(twice)).random_map(drawn)),
         slow(
             "tfrecord", lambda a, b: rf.concat(rf.concat(b.take(9), a).random_map(drawn), b.skip(9).random_map(drawn))

@@ -353,6 +353,12 @@ def test_the_command_prints_each_row_with_its_records(tmp_path, capsys, monkeypa
     assert [(line["rank"], line["row"], line["values"]["tokens"]) for line in printed] == given(steps[4][1])
     records = [{**each, "rank": line["rank"], "row": line["row"]} for line in printed for each in line["origins"]]
     assert records == rf.origins(data, 4, trainers=2).to_pylist()
+    (tmp_path / "a" / "9.jsonl").write_text('{"id": 1, "tokens": [1]}\n')
+    (tmp_path / "grown_job.py").write_text(f"import raydata_feed as rf\ntrain = {call}\n")
+    arguments = ["trace", "grown_job.py:train", "--step", "4", "--trainers", "2", "--resume", "state.json"]
+    assert main(arguments) == 1 and "pass --allow-changes" in capsys.readouterr().err
+    assert main([*arguments, "--allow-changes"]) == 0
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == printed
 
 
 @pytest.mark.slow

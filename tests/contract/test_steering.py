@@ -499,6 +499,13 @@ def test_stats_give_each_sources_rows_and_passes():
         assert feed.stats()["sources"] == [{"name": None, "rows": 60, "passes": 2}] * 2
 
 
+def test_a_dropped_remainder_is_no_part_of_the_sources_rows():
+    data = rf.mix([source(0, 11), source(1, 11)], [1, 1], until="all").batch(4, remainder="drop")
+    with rf.Feed(data, epochs=2) as feed:
+        list(feed.loader().steps(999))
+        assert [each["rows"] for each in feed.stats()["sources"]] == [20, 20]
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -510,6 +517,7 @@ def test_stats_give_each_sources_rows_and_passes():
         (lambda a: rf.mix([a], {-1: [1]}, until="all"), "whole numbers of rows"),
         (lambda a: rf.mix([a], {0: [1], 9: [1, 2]}, until="all"), "one weight for each"),
         (lambda a: rf.mix([a], {0: [1], 9: [2]}, until="all").filter(len), "before the mix"),
+        (lambda a: rf.mix([a], {0: [1], 9: [2]}, until="all").flat_map(list), "before the mix"),
         (lambda a: rf.mix([rf.mix([a], {0: [1], 9: [2]}, until="all")], [1], until="all"), "outermost"),
         (lambda a: rf.mix({"a": a, "b": a.cast(id="int8")}, {"a": 1, "b": 1}, until="all"), "in source 'b'"),
     ],
