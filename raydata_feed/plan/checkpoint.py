@@ -98,8 +98,8 @@ class Checkpoint:
             fix = ". To go on with other weights or sources in a mixture, or added files, pass "
             grown = isinstance(count := theirs["files"][0], int) and count < identity.saved["files"][0]
             may_help = identity.listings is None and ("sources" in theirs or grown)
-            cause = f"the checkpoint belongs to another dataset: {'; '.join(found)}"
-            raise ValueError(cause + fix + Option("allow_changes", True) if may_help else cause)
+            refusal = f"the checkpoint belongs to another dataset: {'; '.join(found)}"
+            raise ValueError(refusal + fix + Option("allow_changes", True) if may_help else refusal)
         if not sound:
             raise ValueError("the checkpoint is damaged: its values are not those that state_dict() returned")
         if state["version"] == 1 and identity.changed and position not in (None, EPOCH_END):

@@ -517,7 +517,7 @@ def test_a_dropped_remainder_is_no_part_of_the_sources_rows():
         (lambda a: rf.mix([a], {-1: [1]}, until="all"), "whole numbers of rows"),
         (lambda a: rf.mix([a], {0: [1], 9: [1, 2]}, until="all"), "one weight for each"),
         (lambda a: rf.mix([a], {0: [1], 9: [2]}, until="all").filter(len), "before the mix"),
-        (lambda a: rf.mix([a], {0: [1], 9: [2]}, until="all").flat_map(list), "before the mix"),
+        (lambda a: rf.mix([a], {0: [1], 9: [2]}, until="all").flat_map(same), "before the mix"),
         (lambda a: rf.mix([rf.mix([a], {0: [1], 9: [2]}, until="all")], [1], until="all"), "outermost"),
         (lambda a: rf.mix({"a": a, "b": a.cast(id="int8")}, {"a": 1, "b": 1}, until="all"), "in source 'b'"),
     ],
