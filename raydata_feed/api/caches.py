@@ -11,7 +11,6 @@ from raydata_feed.errors import FeedError
 from raydata_feed.formats.source import Source
 from raydata_feed.plan.program import Work
 from raydata_feed.reader.named_cache import folders
-from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.order import Cache, Fingerprint, cache_folder, check_cache_name
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import Stage
@@ -42,13 +41,11 @@ def with_fingerprints(work: Work) -> Work:
 def _fingerprint(source: Source, cache: Cache, step_rows: int) -> Fingerprint:
     found = Fingerprinter(follows_code=cache.version is None)
     by_step = any(isinstance(stage, Slice) and stage.by_step for stage in cache.before)
-    found.add((own_code(), cache.version, step_rows * by_step), reads_files=False)
+    found.add((own_code(), cache.version, step_rows * by_step))
     parts: list[Source | Stage] = [source, *cache.before]
     for part in parts:
         try:
-            if isinstance(part, LoadFiles) and cache.version is None:
-                raise ValueError("the files that it reads are known only from the rows")
-            found.add(part, reads_files=part is not source or source.user_code)
+            found.add(part)
         except FeedError:
             raise
         except Exception as error:  # an object's own way of being pickled may raise anything

@@ -263,3 +263,51 @@ def test_other_processes_go_on_from_a_kill_and_a_full_disk():
     job("kill")
     first, second, third = job("run", 300_001), job("run"), job("run")
     assert 0 < first["cache_hits"] <= second["cache_hits"] and second["cache_misses"] and is_hit(third)
+
+
+@pytest.mark.parametrize("join", [rf.concat, rf.zip, lambda data: rf.zip(rf.concat(data))])
+def test_the_files_that_a_members_stages_read_count(tmp_path, join):
+    last = tmp_path / "last.txt"
+    data = rf.range(1000).map(lambda row: {"id": int(last.read_text()) if row["id"] == 993 else 0})
+    for value in (1, 22):  # in a row that the sample does not have
+        last.write_text(str(value))
+        assert sum(epoch(join(data).cache(name="rows"))[0]) == value
+    files = join(rf.from_items([{"file": str(last)}]).load_files("file"))
+    with pytest.raises(ValueError, match=r"load_files .* version="):
+        epoch(files.cache(name="rows"), "file")
+    assert epoch(files.cache(name="rows", version=1), "file")[0] == [b"22"]
+
+
+def test_a_folder_with_a_columns_name_does_not_count(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("id")
+    for run_number in range(2):
+        (tmp_path / "id" / str(run_number)).touch()
+        assert is_hit(epoch(rf.range(100).hash("id", 7).cache(name="rows"))[1]) == bool(run_number)
+
+
+def test_runs_that_gained_other_files_do_not_share_the_rows_of_that_epoch(tmp_path):
+    def add(name, first):
+        (tmp_path / "data").mkdir(exist_ok=True)
+        lines = (json.dumps({"ids": [id]}) + "\n" for id in range(first, first + 40))
+        (tmp_path / "data" / name).write_text("".join(lines))
+
+    def data(cached=True):
+        rows = rf.read_jsonl(tmp_path / "data").take(40).pack("ids", 4)
+        return (rows.cache(name="rows") if cached else rows).batch(1)
+
+    def after_a_step():
+        with rf.load(data()) as loader:
+            list(loader.steps(1))
+            return loader.state_dict()
+
+    states = []
+    for name, first in [("c.jsonl", 300), ("b.jsonl", 200)]:
+        add(name, first)
+        states.append(after_a_step())
+    add("a.jsonl", 100)
+    for state in states:
+        found, expected = (
+            run(data(cached), "ids", resume=state, allow_changes=True, epochs=2) for cached in (True, False)
+        )
+        assert found == expected

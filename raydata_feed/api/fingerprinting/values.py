@@ -23,8 +23,10 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.api.fingerprinting import bytecode, packages
-from raydata_feed.formats.source import Shards
+from raydata_feed.formats.source import Shards, Source
+from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.order import Fingerprint
+from raydata_feed.stages.stage import Stage
 from raydata_feed.storage.base import Storage, stamp
 from raydata_feed.storage.compression import Compressions
 
@@ -46,7 +48,8 @@ class Fingerprinter:
         """Unless it `follows_code`, the user's functions and objects count by their names alone."""
         self._follows_code = follows_code
         self._state = hashlib.sha256()
-        self._seen: dict[int, tuple[int, object]] = {}  # by id, a number, and the value so that its id stays its own
+        # By id and `_reads_files`: a number, and the value so that its id stays its own.
+        self._seen: dict[tuple[int, bool], tuple[int, object]] = {}
         self._modules: dict[str, ModuleType] = {}  # the user's
         self._names: set[str] = set()  # that the user's code has for globals and attributes
         self._any_attribute = False  # whether it also computes such names
@@ -54,14 +57,11 @@ class Fingerprinter:
         self._sites: set[str] = set()
         self._homes: set[str] = set()  # the folders of the code that uses `__file__`
         self._added: set[str] = set()  # attributes of modules
-        self._among_many = self._reads_files = False
+        self._among_many = False
+        self._reads_files = True  # whether strings may be the paths of files, or the names of environment variables
 
-    def add(self, value: Any, reads_files: bool) -> None:
-        """Raises if some part of the value cannot be pickled, and so cannot be looked into.
-
-        With `reads_files`, its strings may be the paths of files that it reads, or the names of environment variables.
-        """
-        self._reads_files = reads_files
+    def add(self, value: Any) -> None:
+        """Raises if some part of the value cannot be pickled, and so cannot be looked into."""
         self._add(value)
         # Which of a module's attributes count is known only from the code that has been met so far.
         while fresh := [pair for pair in self._attributes() if pair[0] not in self._added]:
@@ -98,11 +98,18 @@ class Fingerprinter:
         elif kind in (set, frozenset):
             plain = all(type(item) in (str, bytes, *_PLAIN) for item in value)
             self._items("set", sorted(value, key=repr if plain else self._alone))
-        elif id(value) in self._seen:
-            self._write(f"again {self._seen[id(value)][0]}")
+        elif isinstance(value, LoadFiles) and self._follows_code:
+            raise ValueError("the files that load_files reads are known only from the rows")
         else:
-            self._seen[id(value)] = len(self._seen), value
-            self._object(value)
+            # Stages and sources lie within others, as in `concat`, and only those that run a user's code read files.
+            before = self._reads_files
+            self._reads_files = value.user_code if isinstance(value, Stage | Source) else before
+            if (key := (id(value), self._reads_files)) in self._seen:
+                self._write(f"again {self._seen[key][0]}")
+            else:
+                self._seen[key] = len(self._seen), value
+                self._object(value)
+            self._reads_files = before
 
     def _items(self, tag: str, items: Sequence[Any]) -> None:
         self._write(f"{tag} {len(items)}")

@@ -13,6 +13,7 @@ from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.waiting import Limiter, ahead
 from raydata_feed.errors import FeedError
+from raydata_feed.plan.added_files import brief
 from raydata_feed.plan.outer_mixture import bottom, course_in
 from raydata_feed.plan.positions import digest_in, with_digest
 from raydata_feed.plan.program import ChainNode, ReadNode
@@ -48,8 +49,10 @@ class ChainRunner:
     def __init__(self, node: ChainNode, plan_sizes: PlanSizes, tuning: Tuning, budget: Budget, pool: Pool):
         self._node, self._tuning, self._budget, self._pool = node, tuning, budget, pool
         self._call_rows, self._least_rows = plan_sizes.chain_rows[node.chain], plan_sizes.rules.least_call_rows
-        # A position means other rows in the epoch in which the source gained files.
-        self._cache_prefix = "earlier " if plan_sizes.layouts[bottom(node).source].absent else ""
+        # A position means other rows in the epoch in which the source gained files, and others again in a run that
+        # shares a named cache and gained other files.
+        layout = plan_sizes.layouts[bottom(node).source]
+        self._cache_prefix = brief(layout) + " " if layout.absent else ""
         self._row_seconds = self._row_bytes = float("inf")  # for each row that the latest task was given
 
     def chunks(self, run: EpochRun, input: Chunks) -> Chunks:

@@ -58,7 +58,7 @@ def fingerprint(tmp_path, monkeypatch):
         importlib.invalidate_caches()
         found = Fingerprinter(follows_code=True)
         try:
-            found.add(importlib.import_module("own_script").fn, reads_files=True)
+            found.add(importlib.import_module("own_script").fn)
         finally:
             sys.modules.pop("own_helpers", None)
             sys.modules.pop("own_script", None)
