@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from raydata_feed.columns.loss_masks import LOSS_MASK
 from raydata_feed.plan.pipeline import Mixture, Pipeline
+from raydata_feed.stages.naming import Select
+from raydata_feed.stages.stage import Stage
 from raydata_feed.stages.text.causal_lm import CausalLM
 from raydata_feed.stages.text.model_batches import ModelBatches
 from raydata_feed.stages.text.pack import Pack
@@ -18,7 +22,14 @@ def with_loss_masks(pipeline: Pipeline, mixed: bool = False) -> Pipeline:
     source = pipeline.source
     if isinstance(source, Mixture):
         source = source.with_pipelines([with_loss_masks(part, True) for part in source.pipelines])
-    stages = (stage.with_loss_mask(mixed) if isinstance(stage, Pack) else stage for stage in pipeline.stages)
+    inner = (stage for part in list(pipeline.parts())[1:] for stage in part.stages)
+    stages, unasked = [], any(isinstance(stage, Pack) and LOSS_MASK not in stage.columns for stage in inner)
+    for stage in pipeline.stages:
+        if isinstance(stage, Pack):
+            stage, unasked = stage.with_loss_mask(mixed), LOSS_MASK not in stage.columns
+        elif isinstance(stage, Select) and unasked:  # whoever wrote it saw no mask to choose
+            stage = Select(stage.columns, also=LOSS_MASK)
+        stages.append(stage)
     return replace(pipeline, source=source, stages=tuple(stages))
 
 
@@ -29,6 +40,11 @@ def check_not_labelled(pipeline: Pipeline, kind: str) -> None:
 
 def model_batches(pipeline: Pipeline) -> ModelBatches | None:
     """None if the pipeline has no `causal_lm`."""
-    found = [stage for part in pipeline.parts() for stage in part.stages if isinstance(stage, CausalLM)]
+    found = [stage for part in pipeline.parts() for stage in _labelling(part.stages)]
     asked = [stage.cu_seqlens for stage in found if stage.cu_seqlens is not None]
     return ModelBatches(found[0].column or "tokens", any(asked) if asked else None) if found else None
+
+
+def _labelling(stages: Iterable[Stage]) -> Iterator[CausalLM]:
+    for stage in stages:
+        yield from [stage] if isinstance(stage, CausalLM) else _labelling(stage.inner)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import is_json, wrap
+from raydata_feed.columns.loss_masks import masked, with_shared_mask
 from raydata_feed.columns.origin import MADE, Rows, has_origin, keep_provenance, origin, visible, with_origin
 from raydata_feed.columns.padding import dimensions
 from raydata_feed.columns.types import conform, unify
@@ -178,7 +179,7 @@ class Mixture(Unread):
         self, number: int, rows: Rows, schema: pa.Schema | None, turn: int = 0, label: Label | None = None
     ) -> Rows:
         """Rows of one pipeline as the mixture gives them. `schema` is that of them all, without the source column."""
-        made = visible(rows if schema is None else conform(rows, schema))
+        made = visible(rows if schema is None else conform(masked(rows, schema), schema))
         if self.column is not None:
             if self.column in made.schema.names:  # `mix` cannot see a generator's or a queue's columns
                 raise FeedError(f"source_column is {self.column!r}; it must be the name of a new column")
@@ -197,7 +198,7 @@ class Mixture(Unread):
 
 def shared_schema(schemas: Sequence[pa.Schema | None], names: Sequence[str] | None = None) -> pa.Schema | None:
     """The schema of a mixture of rows with these, where None is unknown. Raises ValueError, naming a column."""
-    labels = map(repr, names or range(len(schemas)))
+    labels, schemas = map(repr, names or range(len(schemas))), with_shared_mask(schemas)
     known = [(number, schema) for number, schema in zip(labels, schemas, strict=True) if schema is not None]
     for (one, ours), (other, theirs) in product(known[:1], known[1:]):
         for name in sorted(set(ours.names) ^ set(theirs.names)):

@@ -13,6 +13,7 @@ import pyarrow as pa
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import unsliced, wrap
 from raydata_feed.columns.joining import join
+from raydata_feed.columns.loss_masks import masked
 from raydata_feed.columns.origin import MADE, Rows, keep_provenance, origin, origin_hashes, visible, with_origin
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import FeedError
@@ -20,7 +21,7 @@ from raydata_feed.formats.combined.concatenation import MEMBER, Concatenation
 from raydata_feed.formats.combined.pairs import Pairs
 from raydata_feed.formats.source import Source
 from raydata_feed.stages.provenance import applied
-from raydata_feed.stages.stage import Context, RowStage
+from raydata_feed.stages.stage import Context, RowStage, Stage
 
 
 class Branch(NamedTuple):
@@ -80,6 +81,10 @@ class _MemberStages(RowStage):
         self.on_error = max((stage.on_error for stage in stages if stage.on_error), default=None)  # "skip" if any does
 
     @property
+    def inner(self) -> Sequence[Stage]:
+        return self._stages
+
+    @property
     def label(self) -> str:
         return ", ".join(dict.fromkeys(stage.label for stage in self._stages))
 
@@ -117,7 +122,7 @@ class ConcatStages(_MemberStages):
                 shards, offsets = origin(made)
                 built = shards <= MADE
                 joined = np.where(built, shards, self._source.shards_of(number, np.maximum(shards, 0)))
-                made = made if self._schema is None else conform(made, self._schema)
+                made = made if self._schema is None else conform(masked(made, self._schema), self._schema)
                 parts.append(keep_provenance(made, with_origin(visible(made), joined, offsets ^ (built * number))))
         return join(parts)
 

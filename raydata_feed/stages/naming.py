@@ -42,15 +42,16 @@ class Naming(ColumnStage):
 class Select(Naming):
     kind = "select"
 
-    def __init__(self, columns: list[str]):
-        self.columns = columns
+    def __init__(self, columns: list[str], also: str | None = None):
+        """`also` is kept too, if the rows have it."""
+        self.columns, self._also = columns, also
 
     def arguments(self) -> dict[str, object]:
         return {"columns": self.columns}
 
     def names(self, found: list[str]) -> dict[str, str]:
         self._require(self.columns, found)
-        return {name: name for name in self.columns}
+        return {name: name for name in [*self.columns, *(each for each in found if each == self._also)]}
 
 
 class Rename(Naming):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -39,6 +39,11 @@ class Stage:
     drops_first = False  # of a stage that slices: whether it is `skip`
     splits = False  # whether it keeps one part of a `split`
     known_rows: int | None = None  # that it gives in an epoch, if it changes their number and knows the result
+
+    @property
+    def inner(self) -> Sequence[Stage]:
+        """The stages that it runs for the members of `concat` or `zip`."""
+        return ()
 
     @property
     def skips(self) -> bool:

@@ -19,6 +19,7 @@ import pyarrow as pa
 from raydata_feed import ordering
 from raydata_feed.columns.buffers import empty, running_total, wrap
 from raydata_feed.columns.joining import join, trimmed
+from raydata_feed.columns.loss_masks import masked
 from raydata_feed.columns.origin import Rows, origin, visible, with_origin
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import DataError
@@ -139,7 +140,7 @@ class Concatenation(Source):
         """A member's rows, with this source's columns and origin."""
         shards, offsets = origin(rows)
         if self._agree:
-            rows = visible(conform(rows, self.schema))
+            rows = visible(conform(masked(rows, self.schema), self.schema))
         else:
             own = {self._names[field.name, field.type]: rows[field.name] for field in self.members[number].schema}
             own[MEMBER] = wrap(np.full(len(offsets), number, np.int32))

@@ -22,10 +22,11 @@ from raydata_feed.columns.buffers import (
     values_of,
     wrap,
 )
+from raydata_feed.columns.loss_masks import LOSS_MASK
 from raydata_feed.columns.origin import Rows, origin, with_origin
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context
-from raydata_feed.stages.text.pack import LOSS_MASK, joined_runs
+from raydata_feed.stages.text.pack import joined_runs
 
 NO_LOSS = -100  # the label that PyTorch's cross_entropy passes over
 MADE = ("input_ids", "labels", "position_ids", "shift_labels")

@@ -23,6 +23,7 @@ from raydata_feed.columns.buffers import (
     values_of,
     wrap,
 )
+from raydata_feed.columns.loss_masks import LOSS_MASK
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin
 from raydata_feed.columns.padding import filling
 from raydata_feed.ordering import Rules
@@ -34,7 +35,6 @@ Ints = NDArray[np.int64]
 Token = int | float | Mapping[str, int | float]
 TooLong = Literal["split", "truncate", "drop", "raise"]
 ADDED = ("segment_ids", "positions")
-LOSS_MASK = "loss_mask"
 
 
 class Pack(GroupStage, ColumnStage):
@@ -61,6 +61,7 @@ class Pack(GroupStage, ColumnStage):
             raise TypeError(f"eos is {eos}; it must be the id of the token that ends a sequence, or None for no token")
         self.length, self.mode, self.too_long = checks.whole("length", length, 1), mode, too_long
         self._eos, self._pad = None if eos is None else self._by_column("eos", eos), self._by_column("pad", pad)
+        self._one_for_all = not (isinstance(eos, Mapping) or isinstance(pad, Mapping))
 
     def arguments(self) -> dict[str, object]:
         usual = {"column": self.columns[0], "length": self.length, "mode": self.mode, "eos": self._eos is not None}
@@ -90,7 +91,7 @@ class Pack(GroupStage, ColumnStage):
             type = self._type_of(schema, name)
             if not is_list(type) or (number_dtype(type.value_type) is None and type.value_type != pa.null()):
                 raise ValueError(f"column {name!r} is {type}, but pack takes a list of numbers in each row")
-            if name in self.columns:
+            if not self._follows_tokens(name, schema):
                 self._specials(name, _dtype(type))
 
     def transform(self, rows: Rows, context: Context) -> Rows:
@@ -106,19 +107,19 @@ class Pack(GroupStage, ColumnStage):
         starts = starts - ends[owners] + firsts[owners]  # among the column's own tokens
         closed = (starts + sizes > firsts[owners + 1]).astype(np.int64)  # 1 where a segment ends with an eos
         columns = {}
-        for name in self.columns:
+        for name in self._packed(rows.schema):
             dtype = _dtype(rows.column(name).type)
-            tokens, (eos, pad) = values_of(items_of(rows.column(name))[1], dtype), self._specials(name, dtype)
+            tokens = values_of(items_of(rows.column(name))[1], dtype)
+            if self._follows_tokens(name, rows.schema):  # an eos has a loss if the token before it has
+                masks = (starts, sizes - closed), ((firsts[owners + 1] - 1).clip(0), closed), (len(tokens), gaps)
+                columns[name] = joined_runs([tokens != 0, np.zeros(self.length, np.bool_)], masks)
+                continue
+            eos, pad = self._specials(name, dtype)
             specials = np.full(1 + self.length, pad, dtype)
             specials[0] = pad if eos is None else eos
             runs = (starts, sizes - closed), (len(tokens), closed), (len(tokens) + 1, gaps)
             columns[name] = joined_runs([tokens, specials], runs)
-        if LOSS_MASK in self._packed(rows.schema)[len(self.columns) :]:
-            mask = values_of(items_of(column := rows.column(LOSS_MASK))[1], _dtype(column.type)) != 0
-            # An eos has a loss if the token before it has.
-            masks = (starts, sizes - closed), ((firsts[owners + 1] - 1).clip(0), closed), (len(mask), gaps)
-            columns[LOSS_MASK] = joined_runs([mask, np.zeros(self.length, np.bool_)], masks)
-        elif self._makes_mask:
+        if self._makes_mask and LOSS_MASK not in columns:
             columns[LOSS_MASK] = np.ones(count * self.length, np.bool_)
         row = places // self.length
         numbers = np.zeros((len(sizes), 2), np.int32)
@@ -132,6 +133,12 @@ class Pack(GroupStage, ColumnStage):
 
     def _packed(self, schema: pa.Schema) -> list[str]:
         return [*self.columns, LOSS_MASK] if self._takes_mask and LOSS_MASK in schema.names else self.columns
+
+    def _follows_tokens(self, name: str, schema: pa.Schema) -> bool:
+        """Whether it is a mask for which `eos` and `pad`, being tokens' ids, have no value."""
+        if name != LOSS_MASK or name == self.columns[0]:
+            return False
+        return name not in self.columns or (self._one_for_all and schema.field(name).type.value_type == pa.bool_())
 
     def _kept(self, lengths: Ints, rows: Rows, context: Context) -> Ints:
         """How many tokens of each sequence are packed. Counts what is lost."""

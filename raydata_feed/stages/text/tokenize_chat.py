@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 GivenTools = str | Sequence[Mapping[str, Any] | Callable[..., Any]] | None
 
+DEFAULT_DATE = datetime.date(2026, 1, 1)  # not today, or the rows would change at midnight, and no run could resume
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
@@ -51,7 +52,7 @@ class TokenizeChat(Tokenizing[_Worker]):
         super().__init__(inputs, {"tokens": np.int32, "loss_mask": np.bool_}, on_error)
         self._split = flag("split_special_tokens", split_special_tokens)
         self._tools = None if tools is None or isinstance(tools, str) else _schemas(tools)
-        day = _date(date)
+        self._date = _date(date)
         resolved = resolve(tokenizer)
         if not isinstance(resolved, HuggingFaceTokenizer):
             raise TypeError("tokenizer is a tiktoken encoding, which has no chat template. Give the Hugging Face one")
@@ -60,7 +61,6 @@ class TokenizeChat(Tokenizing[_Worker]):
         cases = [False, True] if self._tools_column else [True]
         self._sources = {has_tools: _template(resolved, chat_template, has_tools) for has_tools in cases}
         self._dated = any("strftime_now" in source for source in self._sources.values())
-        self._date = day if self._dated else datetime.date.min  # or a named cache would go stale each midnight
         self._variables = _variables(resolved, template_args, "".join(self._sources.values()))
         settings = [self._sources, self._variables, self._tools, self._tools_column, self._split]
         self._digests = resolved.digest, digest(settings)
@@ -168,7 +168,7 @@ def _variables(tokenizer: HuggingFaceTokenizer, given: Mapping[str, Any] | None,
 
 def _date(given: datetime.date | str | None) -> datetime.date:
     try:
-        return datetime.date.fromisoformat(str(given or datetime.date.today())[:10])
+        return datetime.date.fromisoformat(str(given or DEFAULT_DATE)[:10])
     except ValueError:
         raise ValueError(f"date is {given!r}; it must be a datetime.date, or text such as '2026-01-31'") from None
 
