@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -41,6 +41,11 @@ class Stage:
     expands = False  # whether it is there to make any number of rows of each
     splits = False  # whether it keeps one part of a `split`
     known_rows: int | None = None  # that it gives in an epoch, if it changes their number and knows the result
+
+    @property
+    def inner(self) -> Sequence[Stage]:
+        """The stages that it runs for the members of `concat` or `zip`."""
+        return ()
 
     @property
     def skips(self) -> bool:
