@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from raydata_feed import checks
 from raydata_feed.plan.known_columns import known_columns
+from raydata_feed.plan.labelling import model_batches
 from raydata_feed.plan.pipeline import Pipeline
 from raydata_feed.stages.column_stage import ColumnStage
 from raydata_feed.stages.naming import Naming, Rename, Select
 from raydata_feed.stages.order import Batch
+from raydata_feed.stages.text.causal_lm import MADE
 
 
 def listed(columns: object) -> list[str]:
@@ -39,7 +41,14 @@ def selected(pipeline: Pipeline, columns: tuple[str | Sequence[str], ...]) -> Pi
 def renamed(pipeline: Pipeline, given: Mapping[str, str] | None, keywords: Mapping[str, str]) -> Pipeline:
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f'rename was given {given!r}; write rename(old="new") or rename({{"old": "new"}})')
-    return _then_named(pipeline, Rename({**(given or {}), **keywords}))
+    stage = Rename({**(given or {}), **keywords})
+    if not (model_batches(pipeline) and (made := [name for name in MADE if name in stage.new_names])):
+        return _then_named(pipeline, stage)
+    if not any(each.batches for each in pipeline.stages):
+        raise ValueError(
+            f"rename names {made[0]!r}, which causal_lm pads and masks by that name. Put rename after batch"
+        )
+    return pipeline.then(stage.on_batches())
 
 
 def _then_named(pipeline: Pipeline, stage: Naming) -> Pipeline:

@@ -6,14 +6,18 @@ import builtins
 from collections.abc import Iterable, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
+
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.api.members import Surveyed, concatenated, span, surveyed
 from raydata_feed.columns.origin import OFFSET, SHARD
 from raydata_feed.formats.combined.pairs import Pairs, Side
 from raydata_feed.formats.combined.row_index import RowIndex
 from raydata_feed.formats.image_folder import ImageFolderSource
+from raydata_feed.plan.combined import Combined
 from raydata_feed.plan.pipeline import Pipeline
-from raydata_feed.stages.members import Branch, ZipStages
+from raydata_feed.stages.flat_map import FlatMap
+from raydata_feed.stages.members import Bound, Branch, ZipStages, unfolded
 
 COUNTING_THREADS = 4
 
@@ -46,9 +50,18 @@ def zip(*datasets: Dataset | Iterable[Dataset] | Mapping[str, Dataset], **named:
     if not all(isinstance(name, str) and name not in ("", SHARD, OFFSET) for name in named):
         raise ValueError(f"zip was given the names {list(named)}; each must be the name of a column, such as 'label'")
     pipelines = _pipelines("zip", (*datasets, *named.values()))
+    return Dataset(_zipped(pipelines, [*[None] * (len(pipelines) - len(named)), *named]))
+
+
+class Zip(Pairs, Combined):
+    def combining(self, pipelines: Sequence[Pipeline]) -> Pipeline:
+        return _zipped(pipelines, self.names)
+
+
+def _zipped(pipelines: Sequence[Pipeline], labels: Sequence[str | None]) -> Pipeline:
     found = [surveyed("zip", number, pipeline) for number, pipeline in enumerate(pipelines)]
     branches = [_in_place(number, each.branch) for number, each in enumerate(found)]
-    names = _names(found, [*[None] * (len(pipelines) - len(named)), *named])
+    names = _names(found, labels)
 
     sources = {id(pipeline.source): pipeline.source for pipeline in pipelines}
     with ThreadPoolExecutor(COUNTING_THREADS) as threads:
@@ -65,8 +78,14 @@ def zip(*datasets: Dataset | Iterable[Dataset] | Mapping[str, Dataset], **named:
         own = [*branch.source.schema.names, *([SHARD, OFFSET] if branch.stages else [])]
         columns = {name: f"{number}:{name}" for name in own} if staged else names[number]
         sides.append(Side(indexes[id(branch.source)], rows.start, columns))
-    source = Pairs(sides, len(spans[0]))
-    return Dataset(Pipeline(source, (ZipStages(source, branches, names),) if staged else ()))
+    source = Zip(sides, len(spans[0]))
+    source.pipelines, source.names = tuple(pipelines), labels
+    schema = pa.schema(
+        (own[field.name], field.type)
+        for each, own in builtins.zip(found, names, strict=True)
+        for field in each.schema or ()
+    )
+    return Pipeline(source, (ZipStages(source, branches, names, schema),) if staged else ())
 
 
 def _pipelines(call: str, given: Sequence[object]) -> list[Pipeline]:
@@ -85,12 +104,14 @@ def _pipelines(call: str, given: Sequence[object]) -> list[Pipeline]:
 def _in_place(number: int, branch: Branch) -> Branch:
     """A member's stages without `take` and `skip`, which only say where it is read. Refuses one that shifts rows."""
     kept = [index for index, stage in enumerate(branch.stages) if not stage.slices]
-    for stage in (branch.stages[index] for index in kept):
+    for stage in unfolded(branch.stages[index] for index in kept):
         # Whether a function of several rows keeps them in place shows only when it runs.
-        if stage.row_by_row and not (stage.keeps_count or stage.skips):
+        if isinstance(stage, FlatMap) or (stage.row_by_row and not (stage.keeps_count or stage.skips)):
+            what = "take or skip within concat" if isinstance(stage, Bound) else stage.kind
+            fix = "Zip the pieces, and then concat those" if isinstance(stage, Bound) else f"Put {what} after zip"
             raise ValueError(
-                f"dataset {number} of zip has {stage.kind}, which changes the rows' places, so they would get wrong "
-                f"partners. Put {stage.kind} after zip"
+                f"dataset {number} of zip has {what}, which changes the rows' places, so they would get wrong "
+                f"partners. {fix}"
             )
     stages, schemas = tuple(branch.stages[index] for index in kept), tuple(branch.schemas[index] for index in kept)
     return Branch(branch.source, stages, schemas)

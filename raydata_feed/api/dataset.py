@@ -16,6 +16,7 @@ from raydata_feed import checks
 from raydata_feed.api import looking, showing, splitting
 from raydata_feed.api.columns import listed, renamed, selected, then_checked
 from raydata_feed.api.feed import Feed
+from raydata_feed.api.shared_records import leaves
 from raydata_feed.columns.origin import Rows
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.image_folder import ImageFolderSource
@@ -149,9 +150,10 @@ class Dataset:
     @property
     def classes(self) -> list[str]:
         """The class names of a dataset that starts with `read_images`, in the order of their labels."""
-        if not isinstance(self.pipeline.source, ImageFolderSource):
+        found = {each.classes if isinstance(each, ImageFolderSource) else None for each in leaves(self.pipeline.source)}
+        if len(found) > 1 or (classes := found.pop()) is None:
             raise AttributeError(f"only read_images has classes, and this source is {self.pipeline.source.kind}")
-        return list(self.pipeline.source.classes)
+        return list(classes)
 
     def parse_example(
         self,

@@ -14,6 +14,7 @@ from raydata_feed.columns.origin import MADE, origin
 from raydata_feed.formats.combined.concatenation import Concatenation, Member
 from raydata_feed.formats.source import Report
 from raydata_feed.formats.walking import Walker
+from raydata_feed.plan.combined import Combined
 from raydata_feed.plan.pipeline import Mixture, Pipeline, shared_schema
 from raydata_feed.plan.program import compile_pipeline
 from raydata_feed.reader.reader import Reader
@@ -43,6 +44,8 @@ def surveyed(call: str, number: int, pipeline: Pipeline) -> Surveyed:
     for stage in pipeline.planned:
         if not isinstance(stage, RowStage) or stage.takes_groups:
             raise ValueError(f"{which} has {stage.kind}, which works on a whole dataset. Put {stage.kind} after {call}")
+        if stage.owns_padding:
+            raise ValueError(f"{which} has {stage.kind}, which also shapes the batches. Put {stage.kind} after {call}")
         stages.append(stage)
     if all(stage.slices or stage.splits for stage in stages):
         schema = pipeline.source.schema
@@ -66,10 +69,9 @@ def span(stages: Sequence[Stage], count: int = sys.maxsize) -> range:
     return rows
 
 
-class Concat(Concatenation):
-    """A concatenation that knows which pipelines it was made of, so that `split` can divide each."""
-
-    pipelines: tuple[Pipeline, ...]
+class Concat(Concatenation, Combined):
+    def combining(self, pipelines: Sequence[Pipeline]) -> Pipeline:
+        return concatenated(pipelines)
 
 
 def concatenated(pipelines: Sequence[Pipeline]) -> Pipeline:

@@ -15,7 +15,9 @@ from raydata_feed.columns.padding import dimensions
 from raydata_feed.formats.file_source import FileSource
 from raydata_feed.plan.known_columns import known_columns
 from raydata_feed.plan.pipeline import Pipeline
+from raydata_feed.stages.members import MemberStages
 from raydata_feed.stages.order import Batch, Shuffle
+from raydata_feed.stages.split import Split
 from raydata_feed.stages.stage import Stage
 
 MOST_COLUMNS, MOST_SOURCES, MOST_ROWS = 50, 10, 100  # that are shown
@@ -50,8 +52,11 @@ def as_html(pipeline: Pipeline) -> str:
 def _outline(pipeline: Pipeline, start: str) -> list[str]:
     """The source and its stages, and below them the pipelines that the source is made of."""
     inner = getattr(pipeline.source, "pipelines", ())
-    lines = [start + " -> ".join([_source(pipeline), *map(_stage, pipeline.stages)])]
-    lines += [f"  {line}" for part in inner[:MOST_SOURCES] for line in _outline(part, "- ")]
+    names = (getattr(pipeline.source, "names", None) if inner else None) or [None] * len(inner)
+    stages = (stage for stage in pipeline.stages if not isinstance(stage, MemberStages))
+    lines = [start + " -> ".join([_source(pipeline), *map(_stage, stages)])]
+    for part, name in zip(inner[:MOST_SOURCES], names, strict=False):
+        lines += [f"  {line}" for line in _outline(part, "- " if name is None else f"- {_plain(name)}: ")]
     if len(inner) > MOST_SOURCES:
         lines.append(f"  and {len(inner) - MOST_SOURCES:,} more")
     return lines
@@ -73,6 +78,8 @@ def _stage(stage: Stage) -> str:
         return f"{'padded_batch' if stage.padding else 'batch'}({stage.size}{remainder})"
     if isinstance(stage, Shuffle):
         return f"shuffle(seed={stage.seed})"
+    if isinstance(stage, Split):
+        return f"split([{_plain(', '.join(f'{each:g}' for each in stage.shares))}], seed={stage.seed})[{stage.part}]"
     try:
         if stage.user_code:
             return _plain(getattr(stage, "label", stage.kind))

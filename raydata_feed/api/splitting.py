@@ -10,35 +10,28 @@ from __future__ import annotations
 import copy
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from functools import partial
+from itertools import accumulate, pairwise, takewhile
 
 import numpy as np
 
 from raydata_feed import checks, hashing, ordering
 from raydata_feed.api.members import Concat, concatenated, span
+from raydata_feed.api.shared_records import Divided, check_repeats, leaves, records_of
 from raydata_feed.columns.buffers import running_total
 from raydata_feed.formats.file_source import FileSource
 from raydata_feed.formats.source import Source
 from raydata_feed.formats.walking import Walker
 from raydata_feed.plan.pipeline import Mixture, Pipeline
-from raydata_feed.stages.members import ConcatStages
+from raydata_feed.stages.members import ConcatStages, unfolded
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.split import HASHED_RANKS, Ranking, Split
 from raydata_feed.stages.stage import Stage
 from raydata_feed.storage.base import Ints
-
-
-class _Divided(NamedTuple):
-    """A source whose records a split has divided."""
-
-    source: Source
-    cuts: list[Stage]  # the `take`, `skip` and earlier splits that decide which of them it was given
-    first: Split
 
 
 def split(pipeline: Pipeline, shares: Iterable[float], seed: int) -> list[Pipeline]:
@@ -48,9 +41,9 @@ def split(pipeline: Pipeline, shares: Iterable[float], seed: int) -> list[Pipeli
             "a generator or a queue cannot be split: its rows may come in another order each time, so the parts would "
             "leak. Use from_items, or write it with write_tfrecord"
         )
-    divided: list[_Divided] = []
+    divided: list[list[Divided]] = []
     parts = _parts(pipeline, exact, seed, divided)
-    _check_repeats(divided)
+    check_repeats(divided)
     return parts
 
 
@@ -67,7 +60,7 @@ def _checked(shares: Iterable[float]) -> list[Fraction]:
     return [share / sum(exact) for share in exact]
 
 
-def _parts(pipeline: Pipeline, shares: list[Fraction], seed: int, divided: list[_Divided]) -> list[Pipeline]:
+def _parts(pipeline: Pipeline, shares: list[Fraction], seed: int, divided: list[list[Divided]]) -> list[Pipeline]:
     source, stages = pipeline.source, pipeline.stages
     place = max((index + 1 for index, stage in enumerate(stages) if stage.slices or stage.splits), default=0)
     if not place and isinstance(source, Mixture | Concat):
@@ -78,21 +71,30 @@ def _parts(pipeline: Pipeline, shares: list[Fraction], seed: int, divided: list[
         return [
             replace(pipeline, source=each.source, stages=each.stages + later) for each in map(concatenated, by_part)
         ]
-    remade = [stage.kind for stage in stages[:place] if not (stage.row_by_row or stage.shuffles)]
+    remade = [stage.kind for stage in unfolded(stages[:place]) if not (stage.row_by_row or stage.shuffles)]
     if remade or isinstance(source, Mixture):
-        what = "mix" if isinstance(source, Mixture) else remade[0].replace("members", source.kind)
+        what = "mix" if isinstance(source, Mixture) else remade[0]
         raise ValueError(
             f"split cannot follow take or skip after {what}, whose rows are not fixed records, so the parts could "
             "leak. Split first, and then cut each part"
         )
     before = replace(pipeline, stages=stages[:place]).planned
-    splits = _splits(source, before, shares, seed)
-    cuts = [stage for stage in before if stage.slices or stage.splits]
-    if isinstance(source, Concat):  # its members' records are ranked by their places in it, which differ
-        divided += [_Divided(leaf, [], replace(splits[0], seed=-number)) for number, leaf in enumerate(_leaves(source))]
-    else:
-        divided.append(_Divided(source, cuts, splits[0]))
+    splits = [
+        replace(each, shares=tuple(map(float, shares)), again=partial(_again, tuple(shares), seed, each.part))
+        for each in _splits(source, before, shares, seed)
+    ]
+    # A cut after a filter or a shuffle does not say which records it leaves.
+    cuts = [stage for stage in takewhile(_countable, before) if stage.slices or stage.splits]
+    divided.append(records_of(source, [*cuts, splits[0]]))
     return [replace(pipeline, stages=(*stages[:place], each, *stages[place:])) for each in splits]
+
+
+def _again(shares: Sequence[Fraction], seed: int, part: int, source: Source, before: Sequence[Stage]) -> Split:
+    return _splits(source, before, list(shares), seed)[part]
+
+
+def _countable(stage: Stage) -> bool:
+    return stage.slices or stage.splits or (stage.keeps_count and not stage.shuffles)
 
 
 def _splits(source: Source, before: Sequence[Stage], shares: list[Fraction], seed: int) -> list[Split]:
@@ -100,7 +102,7 @@ def _splits(source: Source, before: Sequence[Stage], shares: list[Fraction], see
     cuts = [stage for stage in before if stage.slices or stage.splits]
     earlier = [stage for stage in cuts if isinstance(stage, Split)]
     key = hashing.key("split", seed, len(earlier))
-    countable = all(stage in cuts or (stage.keeps_count and not stage.shuffles) for stage in before)
+    countable = all(map(_countable, before))
     counts = source.row_counts() if countable and not earlier else None
     within = cuts[-1] if countable and earlier and cuts[-1] is earlier[-1] else None
     if counts is not None and counts.min() >= 0:
@@ -121,14 +123,14 @@ def _splits(source: Source, before: Sequence[Stage], shares: list[Fraction], see
 
 def _hashed(source: Source, cuts: list[Stage] | None, key: int, shares: list[Fraction], seed: int) -> list[Split]:
     """For a source that does not know its rows. If they are few, they are read, so that the parts get exact sizes."""
-    bases = hashing.scramble(key, np.arange(len(source.shards.sizes))).view(np.int64)
+    numbered = hashing.scramble(key, np.arange(len(source.shards.sizes))).view(np.int64)
+    # How many shards a concatenation makes of a file depends on the columns that are read.
+    bases = _named_bases(source) if isinstance(source, Concat) else numbered
     ranking = Ranking(key, bases, source.row_numbers)
     ranks = None if cuts is None else _all_ranks(source, cuts, ranking)
     sizes: Sequence[int | None]
     if ranks is None:
-        # By the files' names, so that no record changes parts when files are added.
-        names = [hashing.key(name.encode(errors="surrogateescape").hex()) for name in source.shards.names]
-        ranking = replace(ranking, bases=np.array(names, np.uint64).view(np.int64))
+        ranking = replace(ranking, bases=_named_bases(source))  # so that no record changes parts when files are added
         edges, sizes = [int(share * HASHED_RANKS) for share in accumulate(shares)], [None] * len(shares)
     else:
         sizes = exact = _sizes(len(ranks), shares)
@@ -136,9 +138,14 @@ def _hashed(source: Source, cuts: list[Stage] | None, key: int, shares: list[Fra
     return [Split(ranking, *pair, seed, part, sizes[part]) for part, pair in enumerate(pairwise([0, *edges]))]
 
 
+def _named_bases(source: Source) -> Ints:
+    names = [hashing.key(name.encode(errors="surrogateescape").hex()) for name in source.shards.names]
+    return np.array(names, np.uint64).view(np.int64)
+
+
 def _all_ranks(source: Source, cuts: list[Stage], ranking: Ranking) -> Ints | None:
     """The ranks of all the records that the cuts leave, or None if there are too many to read."""
-    stored = int(source.storage.sizes.sum()) if isinstance(source, FileSource) else source.shards.sizes.sum()
+    stored = sum((leaf.storage if isinstance(leaf, FileSource) else leaf.shards).sizes.sum() for leaf in leaves(source))
     if stored > ordering.SPLIT_COUNTED_BYTES and span(cuts).stop > ordering.SPLIT_COUNTED_ROWS:
         return None
     walker = Walker(source, source.sample())
@@ -173,48 +180,3 @@ def _sizes(count: int, shares: list[Fraction]) -> list[int]:
         sizes[sizes.index(max(sizes))] -= 1
         sizes[sizes.index(0)] += 1
     return sizes
-
-
-def _check_repeats(divided: Sequence[_Divided]) -> None:
-    """Refuses sources that share records and divide them differently, which would put a record into two parts."""
-    users: dict[object, list[int]] = {}
-    files = [_files(each.source) for each in divided]
-    for number, own in enumerate(files):
-        for other in {other for file in own for other in users.get(file, ())}:
-            if files[other] != own or not _agree(divided[other], divided[number]):
-                raise ValueError(
-                    f"two of the sources that split was given read the same rows of {divided[number].source.kind}, "
-                    "among different others, so a row could land in two parts. Split first, and then combine the parts"
-                )
-        for file in own:
-            users.setdefault(file, []).append(number)
-
-
-def _agree(one: _Divided, other: _Divided) -> bool:
-    """Whether two users of the same files divide them alike, or have no record in common."""
-    ours, theirs = [*one.cuts, one.first], [*other.cuts, other.first]
-    while ours and theirs and (ours[0].kind, ours[0].arguments()) == (theirs[0].kind, theirs[0].arguments()):
-        del ours[0], theirs[0]
-    if len(ours) < 2 or len(theirs) < 2:
-        return not ours and not theirs
-    if isinstance(ours[0], Split) and isinstance(theirs[0], Split):
-        return ours[0].ranking is theirs[0].ranking
-    first, second = span(ours), span(theirs)
-    apart = max(first.start, second.start) >= min(first.stop, second.stop)
-    return apart and all(stage.slices for stage in ours[:-1] + theirs[:-1])
-
-
-def _leaves(source: Source) -> Iterator[Source]:
-    if not source.members:
-        yield source
-    for member in source.members:
-        yield from _leaves(member)
-
-
-def _files(source: Source) -> list[object]:
-    """What a source reads: paths, or data in memory."""
-    return [
-        file
-        for leaf in _leaves(source)
-        for file in (leaf.storage.paths if isinstance(leaf, FileSource) else [id(leaf)])
-    ]

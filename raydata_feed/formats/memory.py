@@ -65,6 +65,7 @@ class ArraySource(_CountedSource):
         source = copy.copy(self)
         source._rows = self._rows.select(names)
         source._measure()
+        source.shards = self.shards  # by which `split` knows that the records are the same
         vars(source).pop("_digest", None)
         return source
 

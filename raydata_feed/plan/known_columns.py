@@ -11,6 +11,7 @@ from raydata_feed.columns.buffers import empty
 from raydata_feed.columns.origin import visible, with_origin
 from raydata_feed.formats.source import Report
 from raydata_feed.plan.pipeline import Pipeline
+from raydata_feed.stages.members import MemberStages
 from raydata_feed.stages.stage import Context, RowStage, Stage
 
 
@@ -27,11 +28,18 @@ def known_columns(pipeline: Pipeline) -> KnownColumns:
     for stage in pipeline.row_stages:
         if stage.keeps_columns:
             continue
-        if not (stage.typed_by_schema and isinstance(stage, RowStage)):
-            return KnownColumns(schema, stage)
-        context = Context(0, None, Report(), pipeline.source.error, {})
         try:
-            schema = visible(stage.apply(with_origin(empty(schema), 0, np.zeros(0, np.int64)), context)).schema
+            after = _columns_after(stage, schema, pipeline)
         except Exception:  # the feed raises it, at the first batch
-            return KnownColumns(schema, stage)
+            after = None
+        if after is None:
+            return KnownColumns(None) if isinstance(stage, MemberStages) else KnownColumns(schema, stage)
+        schema = after
     return KnownColumns(schema)
+
+
+def _columns_after(stage: Stage, schema: pa.Schema, pipeline: Pipeline) -> pa.Schema | None:
+    if not (stage.typed_by_schema and isinstance(stage, RowStage)):
+        return stage.columns_after(schema)
+    context = Context(0, None, Report(), pipeline.source.error, {})
+    return visible(stage.apply(with_origin(empty(schema), 0, np.zeros(0, np.int64)), context)).schema

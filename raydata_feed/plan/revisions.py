@@ -11,7 +11,10 @@ from dataclasses import replace
 from itertools import chain, count
 from typing import TypeVar
 
+from raydata_feed.plan.combined import Combined
 from raydata_feed.plan.pipeline import Mixture, Pipeline
+from raydata_feed.stages.members import MemberStages
+from raydata_feed.stages.split import Split
 from raydata_feed.storage.revisions import Revision, Versioned, pinned
 
 MARK = "@"
@@ -22,7 +25,8 @@ def entries(pipeline: Pipeline) -> list[str]:
     return [
         " ".join([place, *revision])
         for number, part in enumerate(pipeline.parts())
-        for place, holder in _places(number, part)
+        for name, each in _with_members(f"{MARK}{number}", part)
+        for place, holder in _places(name, each)
         if isinstance(holder, Versioned)
         for revision in holder.revisions
     ]
@@ -41,13 +45,31 @@ def at_commits(pipeline: Pipeline, saved: Sequence[str]) -> Pipeline:
                 return holder.remade()
         return holder
 
-    def remade(part: Pipeline) -> Pipeline:
-        source, *stages = [moved(place, holder) for place, holder in _places(next(numbers), part)]
+    def remade(name: str, part: Pipeline) -> Pipeline:
+        source, *stages = [moved(place, holder) for place, holder in _places(name, part)]
         if isinstance(source, Mixture):
-            source = source.with_pipelines(list(map(remade, source.pipelines)))
-        return replace(part, source=source, stages=tuple(stages))  # type: ignore[arg-type]
+            source = source.with_pipelines([remade(f"{MARK}{next(numbers)}", each) for each in source.pipelines])
+        elif isinstance(source, Combined):
+            members = [remade(f"{name}/{number}", each) for number, each in enumerate(source.pipelines)]
+            if any(new is not old for new, old in zip(members, source.pipelines, strict=True)):
+                made = source.combining(members)
+                source = made.source
+                stages = [made.stages[0] if isinstance(each, MemberStages) else each for each in stages]
+        if all(new is old for new, old in zip([source, *stages], [part.source, *part.stages], strict=True)):
+            return part
+        return _split_again(replace(part, source=source, stages=tuple(stages)))  # type: ignore[arg-type]
 
-    return remade(pipeline) if saved else pipeline
+    return remade(f"{MARK}{next(numbers)}", pipeline) if saved else pipeline
+
+
+def _split_again(pipeline: Pipeline) -> Pipeline:
+    """A split fits only the files that it was made for."""
+    done = replace(pipeline, stages=())
+    for stage in pipeline.stages:
+        if isinstance(stage, Split) and stage.again:
+            stage = replace(stage.again(done.source, done.planned), shares=stage.shares, again=stage.again)
+        done = replace(done, stages=(*done.stages, stage))
+    return done
 
 
 def differences(theirs: Sequence[str], ours: Sequence[str]) -> Iterator[str]:
@@ -68,13 +90,19 @@ def renumbered(saved: Sequence[str], numbers: Mapping[int, int]) -> list[str]:
     return [f"{MARK}{numbers[int(each[1])]}{each[2]}" for each in found if each and int(each[1]) in numbers]
 
 
-def _places(number: int, part: Pipeline) -> Iterator[tuple[str, object]]:
+def _with_members(name: str, part: Pipeline) -> Iterator[tuple[str, Pipeline]]:
+    yield name, part
+    for number, member in enumerate(part.source.pipelines if isinstance(part.source, Combined) else ()):
+        yield from _with_members(f"{name}/{number}", member)
+
+
+def _places(name: str, part: Pipeline) -> Iterator[tuple[str, object]]:
     """Only stages that can have revisions are counted, since others, such as `cache`, may come and go."""
-    yield f"{MARK}{number}", part.source
+    yield name, part.source
     versioned = 0
     for stage in part.stages:
         versioned += isinstance(stage, Versioned)
-        yield f"{MARK}{number}.{versioned}", stage
+        yield f"{name}.{versioned}", stage
 
 
 def _by_place(saved: Sequence[str]) -> dict[str, list[Revision]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, cast
@@ -20,7 +20,7 @@ from raydata_feed.formats.combined.concatenation import MEMBER, Concatenation
 from raydata_feed.formats.combined.pairs import Pairs
 from raydata_feed.formats.source import Source
 from raydata_feed.stages.provenance import applied
-from raydata_feed.stages.stage import Context, RowStage
+from raydata_feed.stages.stage import Context, RowStage, Stage
 
 
 class Branch(NamedTuple):
@@ -66,13 +66,13 @@ class Bound(RowStage):
         return _filtered(rows, before == self.take)
 
 
-class _MemberStages(RowStage):
+class MemberStages(RowStage):
     """It has each trait that the planner must respect in any of the stages."""
 
     kind = "members"
 
-    def __init__(self, branches: Sequence[Branch]):
-        self.branches = tuple(branches)
+    def __init__(self, branches: Sequence[Branch], schema: pa.Schema | None):
+        self.branches, self._schema = tuple(branches), schema
         self._stages = stages = [stage for branch in branches for stage in branch.stages]
         self.row_by_row = all(stage.row_by_row for stage in stages)
         self.slow = any(stage.slow for stage in stages)
@@ -87,6 +87,9 @@ class _MemberStages(RowStage):
     def random(self) -> bool:
         return any(stage.random for stage in self._stages)
 
+    def columns_after(self, schema: pa.Schema) -> pa.Schema | None:
+        return self._schema
+
     def arguments(self) -> dict[str, object]:
         return {
             str(number): [[stage.kind, *stage.arguments().values()] for stage in branch.stages]
@@ -95,10 +98,10 @@ class _MemberStages(RowStage):
         }
 
 
-class ConcatStages(_MemberStages):
+class ConcatStages(MemberStages):
     def __init__(self, source: Concatenation, branches: Sequence[Branch], schema: pa.Schema | None, rows: int | None):
-        super().__init__(branches)
-        self._source, self._schema = source, schema
+        super().__init__(branches, schema)
+        self._source = source
         self.known_rows = None if self.keeps_count else rows
 
     @property
@@ -122,12 +125,14 @@ class ConcatStages(_MemberStages):
         return join(parts)
 
 
-class ZipStages(_MemberStages):
+class ZipStages(MemberStages):
     """A row that a member's stage skips takes its whole pair with it."""
 
-    def __init__(self, source: Pairs, branches: Sequence[Branch], names: Sequence[Mapping[str, str]]):
+    def __init__(
+        self, source: Pairs, branches: Sequence[Branch], names: Sequence[Mapping[str, str]], schema: pa.Schema
+    ):
         """`names` says, for each member, what the columns that its stages give are called in a pair."""
-        super().__init__(branches)
+        super().__init__(branches, schema)
         self._source, self._names = source, names
 
     def apply(self, rows: Rows, context: Context) -> Rows:
@@ -150,6 +155,15 @@ class ZipStages(_MemberStages):
             name: made[own] for made, names in zip(done, self._names, strict=True) for own, name in names.items()
         }
         return with_origin(pa.RecordBatch.from_pydict(columns), *origin(rows))
+
+
+def unfolded(stages: Iterable[Stage]) -> Iterator[Stage]:
+    """These stages, with the members' own in place of the one that runs them."""
+    for stage in stages:
+        if isinstance(stage, MemberStages):
+            yield from unfolded(each for branch in stage.branches for each in branch.stages)
+        else:
+            yield stage
 
 
 def _in_place(given: Rows, made: Rows) -> bool:

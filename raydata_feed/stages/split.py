@@ -6,7 +6,7 @@ permutation of the rows' numbers. Otherwise they are hashes of where the records
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,7 +16,8 @@ from raydata_feed import hashing
 from raydata_feed.columns.buffers import unsliced, wrap
 from raydata_feed.columns.origin import MADE, Rows, origin
 from raydata_feed.errors import FeedError
-from raydata_feed.stages.stage import Context, RowStage
+from raydata_feed.formats.source import Source
+from raydata_feed.stages.stage import Context, RowStage, Stage
 from raydata_feed.storage.base import Ints
 
 HASHED_RANKS = 1 << 62
@@ -53,6 +54,8 @@ class Split(RowStage):
     seed: int
     part: int
     known_rows: int | None = None
+    shares: tuple[float, ...] = ()  # of all parts
+    again: Callable[[Source, Sequence[Stage]], Split] | None = None  # this part of another source, after those stages
 
     @property
     def keeps_count(self) -> bool:

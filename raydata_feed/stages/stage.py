@@ -74,6 +74,10 @@ class Stage:
         """Of a stage that batches: whether it was given values to pad with."""
         return False
 
+    def columns_after(self, schema: pa.Schema) -> pa.Schema | None:
+        """The columns that it makes of these, if it can tell without a call. May raise ValueError."""
+        return None
+
     def before_batch(self) -> Stage:
         """The stage that does ahead of `batch` what this one was written to do after it."""
         return self

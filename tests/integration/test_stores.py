@@ -363,6 +363,26 @@ def test_mixtures_and_load_files_resume_at_their_commits(hub):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("call", ["split", "concat", "zip"])
+def test_parts_and_members_resume_at_their_commits(hub, call):
+    def made():
+        data = rf.read_jsonl(f"{REPOSITORY}/data")
+        if call == "concat":
+            data = rf.concat(rf.range(30), data.select("id").skip(5))
+        if call == "zip":
+            data = rf.zip(data.select("id").cast(id="int32"), copy=rf.concat(data))
+        return data.split([0.8, 0.2])[0].shuffle().batch(20)
+
+    commit = hub.commit(repository(1000))
+    steps = run(made(), epochs=1)
+    hub.commit(repository(5000, files=3))
+    assert run(made(), epochs=1, resume=steps[2][2]) == steps[3:]
+    hub.commit(repository(2000))  # the same names and sizes
+    with rf.load(made()) as loader, pytest.raises(ValueError, match=f"resume=.*@{commit}"):
+        loader.load_state_dict(steps[2][2])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["ray", "processes"])
 def test_readers_in_other_processes_read_the_pinned_commit(hub, request, where):
     hub.commit(repository(1000))

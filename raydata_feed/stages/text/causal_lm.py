@@ -36,7 +36,7 @@ class CausalLM(ColumnStage):
     """The part of `causal_lm` that works on rows, on a reader. `ModelBatches` does the rest."""
 
     kind = "causal_lm"
-    owns_padding = True
+    owns_padding = typed_by_schema = True
 
     def __init__(
         self,

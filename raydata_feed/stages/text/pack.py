@@ -130,6 +130,14 @@ class Pack(GroupStage, ColumnStage):
         content = int(hashing.scramble(0, np.arange(len(lengths)), lengths, *origin(rows)).sum())
         return with_made_origin(pa.RecordBatch.from_arrays(arrays, names=list(columns)), rows, content, (row, owners))
 
+    def columns_after(self, schema: pa.Schema) -> pa.Schema:
+        self.check(schema)
+        dtypes = {name: _dtype(schema.field(name).type) for name in self.columns}
+        masked = self._makes_mask or len(self._packed(schema)) > len(self.columns)
+        dtypes |= {LOSS_MASK: np.dtype(np.bool_)} if masked else {}
+        dtypes |= dict.fromkeys(ADDED, np.dtype(np.int32))
+        return pa.schema((name, pa.list_(pa.from_numpy_dtype(dtype), self.length)) for name, dtype in dtypes.items())
+
     def _packed(self, schema: pa.Schema) -> list[str]:
         return [*self.columns, LOSS_MASK] if self._takes_mask and LOSS_MASK in schema.names else self.columns
 

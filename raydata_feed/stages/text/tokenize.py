@@ -52,6 +52,12 @@ class Tokenizing(ColumnStage, Generic[T]):
     def values(self, inputs: Rows) -> list[dict[str, Any]]:
         return to_rows(inputs)
 
+    def columns_after(self, schema: pa.Schema) -> pa.Schema:
+        self.check(schema)
+        made = [pa.field(name, pa.large_list(pa.from_numpy_dtype(dtype))) for name, dtype in self.outputs.items()]
+        replaced = dict.fromkeys(self.read(schema), ()) | {self.inputs[0]: tuple(made)}
+        return pa.schema(each for field in schema for each in replaced.get(field.name, [field]))
+
     def check(self, schema: pa.Schema) -> None:
         for name in self.inputs:
             self._type_of(schema, name)
