@@ -35,8 +35,7 @@ def main(arguments=None):
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     chats = rf.read_jsonl(options.chats) if options.chats else sample()
-    # A fixed date, since some templates write today's, and a resume on another day would then be refused.
-    train, held_out = chats.tokenize_chat("messages", tokenizer, date="2025-01-01").split([0.95, 0.05], seed=0)
+    train, held_out = chats.tokenize_chat("messages", tokenizer).split([0.95, 0.05], seed=0)
 
     def packed(part):
         return part.pack("tokens", options.length, too_long="raise").causal_lm()
