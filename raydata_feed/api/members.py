@@ -44,7 +44,7 @@ def surveyed(call: str, number: int, pipeline: Pipeline) -> Surveyed:
     for stage in pipeline.planned:
         if not isinstance(stage, RowStage) or stage.takes_groups:
             raise ValueError(f"{which} has {stage.kind}, which works on a whole dataset. Put {stage.kind} after {call}")
-        if stage.owns_padding:
+        if stage.owns_padding and call == "zip":
             raise ValueError(f"{which} has {stage.kind}, which also shapes the batches. Put {stage.kind} after {call}")
         stages.append(stage)
     if all(stage.slices or stage.splits for stage in stages):

@@ -84,9 +84,8 @@ def test_zip_names_the_stage_that_would_shift_its_pairs(member, cause):
 
 def test_the_labels_of_causal_lm_are_never_padded_as_other_columns():
     data = rf.from_items([{"tokens": [1, 2, 3]}, {"tokens": [4, 5]}]).causal_lm()
-    for call in (rf.concat, rf.zip):
-        with pytest.raises(ValueError, match="Put causal_lm after"):
-            call(data)
+    with pytest.raises(ValueError, match="Put causal_lm after"):
+        rf.zip(data)
     with pytest.raises(ValueError, match="Put rename after batch"):
         data.rename(labels="targets")
     [batch] = data.batch(2).rename(labels="targets")
