@@ -22,7 +22,7 @@ test: .venv/has-test
 	$(PYTEST) $(TWO_AT_A_TIME) $(ARGS)
 
 test-slow: .venv/has-test
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow $(ARGS)
+	$(PYTEST) $(TWO_AT_A_TIME) -m slow $(ARGS)
 
 # The tests, with the oldest version of each dependency that pyproject.toml allows.
 LOWEST ?= build/lowest

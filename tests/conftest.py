@@ -60,12 +60,3 @@ def samples():
     if not SAMPLES.is_dir():
         pytest.skip(f"no sample files in {SAMPLES}")
     return SAMPLES
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """`make test-slow` runs two groups at once. The tests of deaths and outages mostly wait, and are one of them."""
-    for item in items:
-        if item.get_closest_marker("slow"):
-            first = item.path.parent.name == "failures"
-            item.add_marker(pytest.mark.xdist_group("first" if first else "second"))
