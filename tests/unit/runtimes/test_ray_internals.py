@@ -14,10 +14,7 @@ import raydata_feed
 from raydata_feed.runtimes.ray import internals
 
 INTERNALS = Path(internals.__file__)
-PACKAGE = Path(raydata_feed.__file__).parent
-# These use their frameworks' private names, and never import Ray.
-ADAPTERS = {*(PACKAGE / "integrations").rglob("*.py"), *(PACKAGE / "loader" / "lightning").rglob("*.py")}
-OTHERS = sorted(set(PACKAGE.rglob("*.py")) - {INTERNALS} - ADAPTERS)
+OTHERS = sorted(set(Path(raydata_feed.__file__).parent.rglob("*.py")) - {INTERNALS})
 
 # Each is module:attribute, with the keywords that it must take.
 NAMES = {
@@ -46,7 +43,6 @@ NAMES = {
 OF_A_HANDLE = ("_actor_id", "_ray_actor_creation_function_descriptor", "__ray_ready__")
 # Private names of others than Ray that the package uses on objects that are not its own.
 NOT_RAYS = {"_replace", "_make", "_fields", "_asdict", "_exit", "_current_frames", "_get_default_store"}
-NOT_RAYS.add("_strip_protocol")  # fsspec's
 PRIVATE_MODULE = re.compile(r"ray(\.\w+)*\.(_[a-z]\w*|generated|v2)(\.\w+)*")
 
 
@@ -131,7 +127,9 @@ def test_the_lists_hold_every_name_in_use():
 def test_no_other_module_uses_a_private_name():
     trees = {path: ast.parse(path.read_text()) for path in OTHERS}
     allowed = own_names(trees.values()) | NOT_RAYS
-    assert not {str(path): names for path, tree in trees.items() if (names := private_names(tree) - allowed)}
+    near_ray = [path for path in OTHERS if re.search(r"\bray\b", f"{path.parent.name} {path.read_text()}")]
+    assert len(near_ray) > 15
+    assert not {str(path): names for path in near_ray if (names := private_names(trees[path]) - allowed)}
 
 
 @pytest.mark.parametrize(
