@@ -3,6 +3,7 @@
 TOKENIZER_CACHE names the folder that .ci/fetch_tokenizers.py has filled.
 """
 
+import datetime
 import importlib.util
 import os
 import re
@@ -54,7 +55,8 @@ def chats(with_tools):
 
 def check_chats(given, reference, tools):
     samples = chats(bool(tools))
-    rows = rf.from_items([{"messages": each} for each in samples]).tokenize_chat("messages", given, tools=tools)
+    data = rf.from_items([{"messages": each} for each in samples])
+    rows = data.tokenize_chat("messages", given, tools=tools, date=datetime.date.today())  # the reference's day
     for messages, row in zip(samples, rows, strict=True):
         tagged = "endgeneration" in reference.chat_template
         expected = reference.apply_chat_template(messages, tools=tools, return_assistant_tokens_mask=tagged)
