@@ -179,6 +179,7 @@ class Reader:
             Meter(rows.num_rows, limit or math.inf, rules.split_margin),
             rules,
             added,
+            index < stages.cached and bool(stages.cache and stages.cache.name and stages.cache.version is None),
         )
         stage = stages.stages[index]
         if self.tracing:

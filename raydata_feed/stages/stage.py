@@ -138,6 +138,7 @@ class Context:
     meter: Meter = field(default_factory=Meter)
     rules: Rules = RULES
     added: AddedShards = field(default_factory=AddedShards)  # which the rows' origins leave out
+    fingerprinted: bool = False  # whether a named cache with no version keeps the result for later runs
 
     def row_keys(self, rows: Rows) -> NDArray[np.uint64]:
         """One random key a row. It does not depend on where the row stands in the order."""

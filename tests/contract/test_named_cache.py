@@ -278,6 +278,20 @@ def test_the_files_that_a_members_stages_read_count(tmp_path, join):
     assert epoch(files.cache(name="rows", version=1), "file")[0] == [b"22"]
 
 
+def test_only_images_that_rows_give_by_path_need_a_version(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    cv2.imwrite(str(path := tmp_path / "a.png"), np.full((1, 1, 3), 7, np.uint8))
+
+    def images(image, **options):
+        decoded = rf.from_items([{"id": image}]).decode_image("id", size=1, on_error="skip")
+        return epoch(decoded.cache(name="rows", **options))
+
+    assert [is_hit(images({"bytes": path.read_bytes(), "path": "a.png"})[1]) for _ in range(2)] == [False, True]
+    with pytest.raises(rf.FeedError, match=r"by its path alone.* version="):
+        images({"bytes": None, "path": str(path)})
+    assert images({"bytes": None, "path": str(path)}, version=1)[0] == [[[[7, 7, 7]]]]
+
+
 def test_a_folder_with_a_columns_name_does_not_count(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.mkdir("id")

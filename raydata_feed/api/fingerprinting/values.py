@@ -24,6 +24,7 @@ import pyarrow as pa
 
 from raydata_feed.api.fingerprinting import bytecode, packages
 from raydata_feed.formats.source import Shards, Source
+from raydata_feed.stages.images.inputs import ImageFiles
 from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.order import Fingerprint
 from raydata_feed.stages.stage import Stage
@@ -98,6 +99,8 @@ class Fingerprinter:
         elif kind in (set, frozenset):
             plain = all(type(item) in (str, bytes, *_PLAIN) for item in value)
             self._items("set", sorted(value, key=repr if plain else self._alone))
+        elif kind is ImageFiles and self._follows_code:  # it refuses to read a file for such a cache
+            self._write(value.column)
         elif isinstance(value, LoadFiles) and self._follows_code:
             raise ValueError("the files that load_files reads are known only from the rows")
         else:

@@ -15,9 +15,8 @@ from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.images.crops import DRAWS, Cropping
 from raydata_feed.stages.images.header import BadImage, Encoded, Pixels
-from raydata_feed.stages.images.inputs import encoded, may_hold_dicts
+from raydata_feed.stages.images.inputs import ImageFiles, encoded, may_hold_dicts
 from raydata_feed.stages.images.masks import render_mask
-from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.stage import Context
 
 DTYPES = ("uint8", "uint16", "float16", "float32", "float64")
@@ -58,7 +57,7 @@ class DecodeImage(ColumnStage):
         self.cropping, self.flip, self.on_error = cropping, flip, on_error
         self.channels, self.dtype = int(channels), _dtype("dtype", dtype, DTYPES)
         self.mask_dtype = _dtype("mask_dtype", mask_dtype, MASK_DTYPES)
-        self._files = {name: LoadFiles(name) for name in (column, mask) if name is not None}
+        self._files = {name: ImageFiles(name) for name in (column, mask) if name is not None}
         if column is None and self.random:
             raise ValueError(
                 f"a mask that is cropped or flipped at random would not match its image; decode both in one call, "

@@ -8,8 +8,13 @@ import pyarrow as pa
 from raydata_feed.columns.buffers import is_bytes, offsets_of, strings, unsliced, validity, wrap
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.to_numpy import to_rows
+from raydata_feed.errors import FeedError
 from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.stage import Context
+
+
+class ImageFiles(LoadFiles):
+    """Reads the images that a column gives by their paths alone, if it has any."""
 
 
 def may_hold_dicts(type: pa.DataType) -> bool:
@@ -44,6 +49,11 @@ def _from_dicts(rows: Rows, files: LoadFiles, context: Context) -> list[memoryvi
         images.append(memoryview(data or b""))
         if path and not data:
             paths[index] = path
+    if paths and context.fingerprinted:
+        raise FeedError(
+            f"column {name!r} gives an image by its path alone, so a named cache could go stale if that file changes. "
+            "Give the cache a version=, and change that whenever the images change"
+        )
     if paths:
         named = unsliced(rows).filter(wrap(np.isin(np.arange(rows.num_rows), list(paths))))
         named = named.set_column(rows.schema.names.index(name), name, strings(list(paths.values())))
