@@ -46,7 +46,7 @@ def test_what_the_first_release_saved_this_way_resumes(tmp_path, name):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
     recorded = json.loads((SUPPORT / "released" / "checkpoints.json").read_text())
-    state = next(each["checkpoint"] for key, each in recorded.items() if key.startswith(f"{name}@"))
+    state = recorded[name]["checkpoint"]
     dcp.save({"feed": state}, checkpoint_id=tmp_path / "saved")
     write_small(tmp_path)
     data = CASES[name].rows(tmp_path).batch(4)
