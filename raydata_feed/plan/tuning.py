@@ -13,6 +13,7 @@ class Tuning(NamedTuple):
     calls_a_task: int | None = None  # the most that do; None follows the mode and the object store
     thread_seconds: float = 2.0  # of CPU on a local feed's reader threads, after which processes take over
     python_thread_seconds: float = 0.5  # the same, where the pipeline runs a user's code
+    thread_columns: int = 1024  # with more, processes take twice the memory: each holds every column's metadata
     delivery_bytes: int = 16 << 20  # of one rank's rows that its loader copies at once, unless one batch is larger
 
 

@@ -68,6 +68,7 @@ class Estimate(NamedTuple):
     share: float = 1  # of the usual memory
     held: float = math.inf  # the bytes that an open stream holds of an unfinished record; unknown unless it inflates
     decoder: int = 0  # the bytes that it takes to inflate, where those count
+    wide: bool = False  # whether its rows have too many columns to be spread
 
 
 def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules: Rules) -> Layout:
@@ -89,7 +90,7 @@ def lay_out(shards: Shards, estimate: Estimate, buffer_bytes: int | None, rules:
     size = max(1, math.ceil(block))
     segment = size * math.ceil(max(estimate.grain, total / rules.most_streams) / size)
     # Grains that give a window too few places are read as streams, which can be spread; but not many to a stream.
-    coarse = 0 < 2 * window < total and estimate.grain * rules.least_places > window
+    coarse = not estimate.wide and 0 < 2 * window < total and estimate.grain * rules.least_places > window
     if estimate.grain > call or (
         coarse and size < estimate.grain and 2 * segment <= estimate.grain * rules.most_spread
     ):
@@ -120,7 +121,7 @@ def _with_streams(layout: Layout, shards: Shards, estimate: Estimate, buffer_byt
     sizes = shards.sizes if layout.segment else shards.sizes[shards.streamed]
     count = int(np.ceil(sizes / layout.segment).sum()) if layout.segment else len(sizes)
     places = min(count, streams) + count * layout.window / total  # those that are open, and those that a window opens
-    if places >= rules.least_places or 2 * sizes.sum() < total:
+    if estimate.wide or places >= rules.least_places or 2 * sizes.sum() < total:
         return layout
     return layout._replace(spread=min(math.ceil(rules.window_blocks / places), rules.most_spread))
 

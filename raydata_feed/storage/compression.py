@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, suppress
 from functools import cached_property
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +94,9 @@ class Compressions:
                 self._kinds[shards], self._presumed[shards] = seen.pop(), True
             else:
                 self._kinds[shards] = self._probe(shards)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _presumed=state["_presumed"].copy())  # arrays from Ray's store are read-only
 
     def _probe(self, shards: Ints) -> list[Compression]:
         kinds = []

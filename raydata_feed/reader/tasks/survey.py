@@ -22,7 +22,7 @@ from raydata_feed.columns.types import conform, unify
 from raydata_feed.errors import FeedError
 from raydata_feed.formats.live import POLL_SECONDS, TAP_ROWS
 from raydata_feed.formats.source import Proof
-from raydata_feed.ordering import WEIGHT_SUM
+from raydata_feed.ordering import SPREAD_COLUMNS, WEIGHT_SUM
 from raydata_feed.plan.pipeline import Mixture, shared_schema
 from raydata_feed.plan.program import ChainNode, LiveNode, MixNode, Node, ReadNode, SliceNode, reads
 from raydata_feed.plan.shuffler import Epoch
@@ -189,6 +189,7 @@ class _Surveyor:
         grouped = any(stage.takes_groups for stage in stages)
         decoded, guessed = flow.row_bytes * flow.total / records, source.proof != Proof.NOT_NEEDED
         estimate = Estimate(record, decoded, sample.grain, stage_rows, grouped, guessed, node.share)
+        estimate = estimate._replace(wide=len(flow.schema or source.schema) > SPREAD_COLUMNS)
         if isinstance(source, Compressible):
             estimate = estimate._replace(held=max(record, row_bytes), decoder=source.compressions.decoder_bytes)
         buffer = node.shuffle.buffer(self._rules, node.share) if node.shuffle else None

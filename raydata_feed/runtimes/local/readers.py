@@ -118,6 +118,10 @@ class LocalReaders:
         if self._asked == "processes":
             return 0
         tuning = self._work.tuning
+        if not self._work.runs_user_code and any(
+            len(each.schema) > tuning.thread_columns for each in self._work.sources
+        ):
+            return math.inf
         seconds = tuning.python_thread_seconds if self._work.runs_user_code else tuning.thread_seconds
         return seconds * math.ceil(self._size(MOST_DEFAULT_PROCESSES) / self._free_cores)
 
