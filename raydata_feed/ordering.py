@@ -83,7 +83,7 @@ RULES_OF_VERSION_1 = Rules(
     32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False
 )._replace(most_streams=1024, open_files=0, least_places=0, json_as_text=False, reads_more=False)
 
-SPREAD_COLUMNS = 256  # wider rows are not spread: each small part of a read would cost memory and time for every column
+SPREAD_COLUMNS = 256  # wider rows are not spread: each small part of a read would cost time for every column
 
 # The limits of each format's sample, which decides types and the sizes of blocks.
 
