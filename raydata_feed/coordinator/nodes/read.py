@@ -44,6 +44,8 @@ from raydata_feed.reader.tasks.scan import Boundary
 
 QUICK_SECONDS = 0.05  # a window that takes each reader less than this goes before all other work
 
+HUGE_ROW_BYTES = 8 << 20
+
 
 class _Rows(NamedTuple):
     """Rows within an output, or within what a reader holds."""
@@ -119,6 +121,10 @@ class ReadRunner:
         self._counts_whole = not node.shuffle and plan_sizes.rules.whole_windows
         self._holders: set[ReaderSlot] = set()
         self._oversized = not node.bare  # whether the latest window had several parts, or the first may have
+        # Stages that make rows of many megabytes keep every reader busy with one window, and hold much besides it.
+        blocks = self._layout.window // self._layout.block
+        self._huge_rows = not node.bare and self._buffer >= HUGE_ROW_BYTES * max(blocks, 1)
+        self._huge_rows &= self._plan.windows > 1
         self._cost = ReadCost()  # of the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
         self._limiter = Limiter(self._under_way)
@@ -128,7 +134,9 @@ class ReadRunner:
             return self._budget.calls(self._pool.size, self._node.share)
         # Not before the first window is out, which more would only hold up.
         gathers_limit = self._node.bare and self._node.next_chain is None and self._cost.seconds > 0
-        return 1 if self._oversized else self._budget.windows(self._useful_readers(), self._buffers, gathers_limit)
+        if self._oversized or self._huge_rows:
+            return 1
+        return self._budget.windows(self._useful_readers(), self._buffers, gathers_limit)
 
     def _useful_readers(self) -> int:
         return self._cost.useful_readers(self._pool.size, self._budget.cores)
