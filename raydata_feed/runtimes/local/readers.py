@@ -17,7 +17,7 @@ import math
 import socket
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -45,6 +45,7 @@ ReadersIn: TypeAlias = Literal["threads", "processes"]
 MOST_DEFAULT_THREADS = 8  # more mostly wait for each other's turn with the GIL
 MOST_DEFAULT_PROCESSES = 32  # a window has as many lanes
 RELEASE_BYTES = 32 << 20
+LARGE_TASK_BYTES, LARGE_ROW_BYTES = 4 << 20, 768 << 10
 RETIRING_SECONDS = 0.1  # how often a thread that is finishing a lane is looked at
 
 
@@ -64,6 +65,7 @@ class LocalReaders:
         self._moving: asyncio.Task[None] | None = None
         self._importing = pickling.modules_being_imported()
         self._may_move, self._seconds = readers_in != "threads", 0.0
+        self._large_rows = False
 
     @property
     def size(self) -> int:
@@ -110,7 +112,12 @@ class LocalReaders:
         self._seconds += seconds
         if isinstance(outcome.value, Survey):
             self._survey = outcome.value
-        if self._may_move and self._survey is not None and self._seconds >= self._patience():
+        # Large rows would fill every buffer before the processes start, and then be in memory twice during the move.
+        if self._work.runs_user_code and sum(outcome.sizes) >= max(
+            LARGE_TASK_BYTES, LARGE_ROW_BYTES * sum(outcome.counts)
+        ):
+            self._large_rows = True
+        if self._may_move and self._survey is not None and (self._large_rows or self._seconds >= self._patience()):
             self._may_move, self._moving = False, spawn(self._move())
 
     def _patience(self) -> float:
@@ -173,14 +180,17 @@ class LocalReaders:
         """Returns whether they have started, and give the rows of the survey that they are compared with."""
         self._may_move, count = False, self._size(MOST_DEFAULT_PROCESSES)
         try:
-            with self._threads_paused():
+            with ExitStack() as paused:
+                paused.enter_context(self._threads_paused())
                 release_free_memory()
                 self._shared = Arena.create(), await _pickled(work, count, self._importing)
                 start = partial(self._new_process, *self._shared, Surroundings.now())
                 started = [start() for _ in range(count)]
-            await asyncio.gather(*(process.start() for process in started))
-            if compared is not None:
-                await _compare(compared, started, start)
+                if not self._large_rows:
+                    paused.close()
+                await asyncio.gather(*(process.start() for process in started))
+                if compared is not None:
+                    await _compare(compared, started, start)
         except (FeedError, ReaderLost, OSError) as error:
             await self.close()
             cause = f"a reader process did not start: {error}" if not isinstance(error, FeedError) else str(error)
