@@ -106,6 +106,7 @@ def test_a_stop_does_not_wait_for_a_transfer(hosts):
     assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
 
 
+@pytest.mark.timeout(600)
 def test_an_outage_that_ray_outlasts_changes_nothing(hosts):
     """Ray's connections break after 20 s. A few seconds more, and it goes on to declare the nodes dead."""
     job = Job(hosts, ENDLESS, epochs=12)
@@ -117,7 +118,7 @@ def test_an_outage_that_ray_outlasts_changes_nothing(hosts):
     for host in (hosts.trainer, hosts.reader):
         host.mend()
     assert trainer.hear() == "resumed"
-    end = last_word(trainer)
+    end = last_word(trainer, 420)  # Ray may take six minutes to notice a connection that the outage closed
     assert (end["error"], end["rows"], end["repeats"]) == (None, 12_000, 0)
     assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
 
