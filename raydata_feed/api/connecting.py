@@ -209,7 +209,8 @@ def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options:
             found.append(f"it has replicas={spec.steps.replicas}")
         if options.get("resume") and not found:
             start = Checkpoint.from_dict(options["resume"], spec.identity, partial(listings_of, pipeline))
-            found += ["it starts from another checkpoint"] * (start != spec.start)
+            if start != spec.start:
+                found.append("it starts from another checkpoint")
         if found:
             message = (
                 f"rank 0's feed is not the one that rank {rank} asks for: {'; '.join(found)}. Every rank must make "

@@ -266,9 +266,8 @@ class Reader:
 
     def finish(self, chain: int, rows: Rows) -> Rows:
         """Leaves out the origin if no later stage needs it."""
-        if (
-            self.work.provenance and len(self.work.sources) > 1
-        ):  # once sources are joined, a row must say which is its own
+        # Once sources are joined, a row must say which is its own.
+        if self.work.provenance and len(self.work.sources) > 1:
             return with_own_provenance(rows, self.work.chains[chain].source)
         return rows if self.work.chains[chain].keep_origin else visible(rows)
 

@@ -122,9 +122,8 @@ class ReadRunner:
         self._holders: set[ReaderSlot] = set()
         self._oversized = not node.bare  # whether the latest window had several parts, or the first may have
         # Stages that make rows of many megabytes keep every reader busy with one window, and hold much besides it.
-        blocks = self._layout.window // self._layout.block
-        self._huge_rows = not node.bare and self._buffer >= HUGE_ROW_BYTES * max(blocks, 1)
-        self._huge_rows &= self._plan.windows > 1
+        blocks = max(self._layout.window // self._layout.block, 1)
+        self._huge_rows = not node.bare and self._plan.windows > 1 and self._buffer >= HUGE_ROW_BYTES * blocks
         self._cost = ReadCost()  # of the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
         self._limiter = Limiter(self._under_way)
