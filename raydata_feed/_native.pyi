@@ -198,6 +198,15 @@ def walk_jpeg_scan(
     has a bit for each coefficient of each block, and is kept up to date.
     """
 
+# jpeg_crop.c
+def crop_jpeg(
+    data: memoryview, top: int, left: int, height: int, width: int, /
+) -> tuple[bytes, int, int, int, int] | None:
+    """A JPEG of the blocks around that part, and its own top, left, height and width in the image.
+
+    None unless the file is plain (jpeg_crop.h) and its scan has just the image's blocks. The part has no say in that.
+    """
+
 # png.c
 def unfilter_png(lines: memoryview, size: int, pixel_bytes: int, out: NDArray[np.uint8], /) -> bool:
     """Undoes the filters of lines of `size` bytes, each after its filter's number. False if one is unknown."""

@@ -16,6 +16,7 @@ extern PyMethodDef padding_methods[];
 extern PyMethodDef parquet_methods[];
 extern PyMethodDef png_methods[];
 extern PyMethodDef jpeg_methods[];
+extern PyMethodDef jpeg_crop_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
 extern PyMethodDef values_methods[];

@@ -21,6 +21,11 @@ def photo(height=45, width=61):
     return Image.fromarray((np.asarray(picture(height, width)) + grain).clip(0, 255).astype("u1"))
 
 
+def noise(height, width, seed=0):
+    """Every value is black or white at random, so that any difference between two resizers shows."""
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 2, (height, width, 3), np.uint8) * 255)
+
+
 def saved(image, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)

@@ -1,12 +1,14 @@
-"""Targets for PNG, of every colour type, depth and filter, and for the check that a JPEG's scans are whole."""
+"""Targets for PNG, of every colour type, depth and filter, and for checking and cropping a JPEG's scans."""
 
 import io
 import struct
 import zlib
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
+from raydata_feed import _native
 from raydata_feed.stages.images.header import BadImage
 from raydata_feed.stages.images.jpeg_scans import proved_whole
 from raydata_feed.stages.images.png import Png
@@ -23,9 +25,24 @@ def check_jpegs(case):
     assert proved_whole(file.getbuffer()) == file.getvalue()
     case.counts.update(pixels=size[0] * size[1])
     try:
-        proved_whole(memoryview(case.mutate(file.getvalue())))
+        changed = memoryview(case.mutate(file.getvalue()))
+        for data in (file.getbuffer(), changed):
+            check_crop(case, data)
+        proved_whole(changed)
     except BadImage:
         case.counts.update(refused=1)
+
+
+def check_crop(case, data):
+    """What is cut has the pixels of the whole, and what is damaged is not cut."""
+    if _native.crop_jpeg(data, 0, 0, 1, 1) is None:
+        return
+    whole = simplejpeg.decode_jpeg(data, strict=True)
+    (top, bottom), (left, right) = (sorted(case.sample(range(side + 1), 2)) for side in whole.shape[:2])
+    file, down, across, _, _ = _native.crop_jpeg(data, top, left, bottom - top, right - left)
+    part = simplejpeg.decode_jpeg(file, strict=True)[top - down : bottom - down, left - across : right - across]
+    assert np.array_equal(part, whole[top:bottom, left:right])
+    case.counts.update(cropped=1)
 
 
 def check_pngs(case):
