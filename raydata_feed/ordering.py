@@ -71,6 +71,8 @@ class Rules(NamedTuple):
     json_as_text: bool = True
     # Whether on_error="skip" keeps the records and images that version 1 could not read. A skipped row moves the rest.
     reads_more: bool = True
+    # Whether decode_image's "bilinear" is Pillow's. If not it is "draft", so that a run goes on with the same pixels.
+    antialiases: bool = True
 
     def call_share(self, share: float) -> float:
         """The share of the usual call for a source with this share of the usual memory. Small calls are slow."""
@@ -81,7 +83,7 @@ RULES = Rules()
 # A checkpoint of version 1 holds the sizes that the second group of rules gave, and none of the rules themselves.
 RULES_OF_VERSION_1 = Rules(
     32, 4 << 20, 1.5, 1.25, 16 << 20, 256, 16, 128 << 20, 0, 1, 0, False, False, False, False
-)._replace(most_streams=1024, open_files=0, least_places=0, json_as_text=False, reads_more=False)
+)._replace(most_streams=1024, open_files=0, least_places=0, json_as_text=False, reads_more=False, antialiases=False)
 
 SPREAD_COLUMNS = 256  # wider rows are not spread: each small part of a read would cost time for every column
 

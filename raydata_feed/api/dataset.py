@@ -40,8 +40,9 @@ from raydata_feed.stages.decode_raw import DecodeRaw
 from raydata_feed.stages.flat_map import FlatMap
 from raydata_feed.stages.functions import Filter, Map, MapBatches, RandomMap
 from raydata_feed.stages.hash import Hash
-from raydata_feed.stages.images.crops import Cropping
+from raydata_feed.stages.images.crops import Cropping, Interpolation
 from raydata_feed.stages.images.decode import DecodeImage
+from raydata_feed.stages.images.finishing import Finish, Layout, PerChannel
 from raydata_feed.stages.load_files import LoadFiles
 from raydata_feed.stages.order import CACHE_BYTES, Batch, Cache, Remainder, Shuffle, cache_folder
 from raydata_feed.stages.padding import CheckLengths, Padding, Shapes
@@ -132,20 +133,30 @@ class Dataset:
         crop: str | None = None,
         resize_shorter: int | None = None,
         flip: bool = False,
+        views: int | None = None,
+        interpolation: Interpolation = "bilinear",
         channels: int = 3,
-        dtype: Any = "uint8",
+        layout: Layout = "hwc",
+        mean: PerChannel = None,
+        std: PerChannel = None,
+        dtype: Any = None,
         mask_dtype: Any = "uint8",
+        device: Any = None,
         seed: int | None = None,
         on_error: OnError = "raise",
     ) -> Dataset:
-        """Replaces encoded images with upright arrays of (height, width, channels). Floats run from 0 to 1.
+        """Replaces encoded images with upright arrays of (height, width, channels), or channels first with "chw".
 
         `size` is (height, width); without it the column is ragged. ImageNet's training crop is `size=224,
         crop="random", flip=True`, and its evaluation crop is `size=224, crop="center", resize_shorter=256`.
+        `views` gives that many random crops of each image, on a first axis. Values are uint8 by default. Floats run
+        from 0 to 1, less `mean` and over `std`. With `device="cuda"` the trainer's GPU decodes the JPEGs.
         `mask` names a column of segmentation masks. Each becomes its classes, as (height, width), cut like its image.
         """
-        cropping = Cropping.checked(size, crop, resize_shorter)
-        return self._then(DecodeImage(column, cropping, flip, channels, dtype, seed, on_error, mask, mask_dtype))
+        cropping = Cropping.checked(size, crop, resize_shorter, flip)
+        finish = Finish.checked(channels, dtype, layout, mean, std)
+        options = cropping, views, interpolation, finish, device, seed, on_error
+        return self._then(DecodeImage(column, mask, mask_dtype, *options))
 
     @property
     def classes(self) -> list[str]:

@@ -21,15 +21,16 @@ from raydata_feed.columns.padding import is_flat
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.columns.types import conform
 from raydata_feed.errors import FeedError
+from raydata_feed.loader.images import SetAside
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.deferred import deferred, has_text
-from raydata_feed.loader.outputs.output import map_leaves, output_of
+from raydata_feed.loader.outputs.output import joined, map_leaves, output_of
 from raydata_feed.loader.sending import Functions
 from raydata_feed.plan.positions import bare
 from raydata_feed.plan.steps import RankRows
 from raydata_feed.plan.tuning import TUNING
 from raydata_feed.protocol.messages import FeedSpec, Lease, Span
-from raydata_feed.stages.order import VALID
+from raydata_feed.stages.order import VALID, Batch
 from raydata_feed.stages.padding import Padding, padded, padded_arrays
 
 VIEW_BYTES = 64 << 10  # of each column in a batch, from which wrapping that batch alone is quicker than copying it
@@ -45,14 +46,24 @@ class Batcher:
         self._schema: pa.Schema | None = None
         self._states: list[dict[str, object]] = [{} for _ in functions]
         self.seconds: dict[str, float] = {}  # by stage
-        place = options.device if options.sharding is None else options.sharding
-        self._output = output_of(options.format, place, options.ragged)
-        self.needs_finish = bool(functions) or options.device is not None or self._output.receives
+        self._images = spec.batching.images
+        device = options.device_for(self._images)
+        self._output = output_of(
+            options.format, options.ragged, device, options.sharding, () if functions else self._images
+        )
+        # What makes images of parcels. Ahead of functions it is an output of its own, since the fetcher runs it.
+        self._image_output = self._output
+        if functions and self._images:
+            self._image_output = output_of(options.format, options.ragged, device, images=self._images)
+        self.needs_finish = bool(functions) or self._output.receives
         # The ranks' batches are joined into one array, and JAX does not check that their shapes agree.
         self._one_shape = options.shards is not None and options.shards.shares > 1
         self._shapes: list[tuple[int, ...]] | None = None
-        self._inputs = [output_of(stage.format, None, options.ragged) for stage, _ in functions]  # what each takes
+        self._inputs = [output_of(stage.format, options.ragged) for stage, _ in functions]  # what each takes
         self._first = self._inputs[0] if functions else self._output
+        self._sends_images = bool(self._images) and self._image_output.on_device
+        if self._sends_images and not self._first.arrays:
+            raise FeedError("images that are decoded on a device cannot be in an Arrow table. Use format='numpy'")
 
     def spans(self, lease: Lease) -> list[Span]:
         return lease.spans(least=self._steps.remainder == "pad")
@@ -60,9 +71,12 @@ class Batcher:
     def deliver(self, lease: Lease, own: Sequence[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         """The lease's batches, in runs, each with its part of the lease. `own` are the rows of its spans."""
         lease = self.without_rows(lease)
-        if lease.rank_rows is None:
+        if (rank_rows := lease.rank_rows) is None:
             return iter([(lease, [])])
-        portions = _portions(lease, lease.rank_rows, deque(own))
+        if self._images:  # they are many times larger once finished
+            size = rank_rows.size * sum(each.row_bytes for each in self._images)
+            lease = lease._replace(at_once=min(lease.at_once, max(1, TUNING.delivery_bytes // max(size, 1))))
+        portions = _portions(lease, rank_rows, deque(own))
         return chain.from_iterable(starmap(self._deliver, portions))
 
     def without_rows(self, lease: Lease) -> Lease:
@@ -73,36 +87,46 @@ class Batcher:
     def finish(self, batch: Any, epoch: int, lease: Lease, index: int) -> Any:
         """Completes the batch of a lease's step. The user's functions run here, to see the trainer's thread's state."""
         if self._functions:
+            batch = self._image_output.receive(batch) if self._sends_images else batch
             [[batch]] = self._output.send(iter([[self._staged(batch, epoch, lease.position(index))]]))
         return self._output.receive(batch)
 
     def _deliver(self, lease: Lease, rank_rows: RankRows, own: list[Rows]) -> Iterator[tuple[Lease, list[Any]]]:
         if self._provenance:
-            return _with_leases(lease, iter([self._output.batches(pa.concat_batches(alike(own)), rank_rows.count)]))
-        slices, batch = [self._typed(visible(rows)) for rows in own], self._batch
-        if batch is None:
+            images = SetAside(self._images, own)
+            return _with_leases(lease, iter([self._output.batches(images.finished(images.rows), rank_rows.count)]))
+        slices = [self._typed(visible(rows)) for rows in own]
+        if self._batch is None:
             return _with_leases(lease, self._output.send(iter([self._output.rows(pa.concat_batches(alike(slices)))])))
+        return _with_leases(lease, self._runs(slices, rank_rows, self._batch))
+
+    def _runs(self, slices: list[Rows], rank_rows: RankRows, batch: Batch) -> Iterator[list[Any]]:
+        """The batches, as far as they can be made ahead of the trainer."""
+        images = SetAside(self._images, slices) if self._images else None
+        slices = [images.rows] if images else slices
         if batch.remainder == "pad":
             slices = self._filled(slices, rank_rows)
+        if images and not self._sends_images:
+            slices = [images.finished(rows) for rows in slices]
         if lm := self._causal_lm:
             batch = lm.padded(batch, slices[0].schema)
-        plain = batch.padding is None and self._output.device is None and self._first.arrays and not lm
+        plain = batch.padding is None and self._first.arrays and not (self._output.on_device or lm)
         defers = plain and rank_rows.size > 0 and has_text(slices[0].schema)
         split = partial(deferred, self._made) if defers else self._first.batches
-        if batch.padding is None and self._private and _worth_viewing(slices, rank_rows):
-            wholes = _whole(slices, rank_rows.size)
-            runs = iter([[each for rows in wholes for each in split(rows, rows.num_rows // rank_rows.size)]])
-        elif batch.padding is None:
-            runs = iter([split(pa.concat_batches(alike(slices)), rank_rows.count)])
-        else:
+        runs: Iterator[list[Any]]
+        if batch.padding is not None:
             runs = self._padded(slices, rank_rows.count, batch.padding)
+        elif (self._private or images) and rank_rows.size and _worth_viewing(slices, rank_rows):
+            wholes = _whole(slices, rank_rows.size)
+            runs = iter([joined([split(rows, rows.num_rows // rank_rows.size) for rows in wholes])])
+        else:
+            runs = iter([split(pa.concat_batches(alike(slices)), rank_rows.count)])
         if lm and self._first.arrays:
             runs = ([lm.completed(each, self._for_torch) for each in run] for run in runs)
-        if self._functions or defers:
-            return _with_leases(lease, runs)
-        if self._output.device is not None:
-            lease = lease._replace(at_once=1)
-        return _with_leases(lease, self._output.send(runs))
+        if images and self._sends_images:
+            runs = map(images.attached, runs)
+            runs = self._image_output.send_images(runs) if self._functions else runs
+        return runs if self._functions or defers else self._output.send(runs)
 
     def _made(self, rows: Rows, count: int) -> list[Any]:
         batches = self._first.batches(rows, count)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from raydata_feed import checks
+from raydata_feed.errors import FeedError
 from raydata_feed.loader.outputs.output import Format, RaggedForm
 from raydata_feed.plan.steps import Steps
 from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes.meshes import RowShards, is_sharding, place_in, row_shards
+from raydata_feed.stages.images.parcels import LateImages
 
 _LIBRARIES = {"torch": "PyTorch", "jax": "JAX"}
 
@@ -73,6 +76,18 @@ class LoaderOptions:
             )
         options.check_steps(spec.steps if spec.batching.batch else None, spec.epoch_rows)
         return options
+
+    def device_for(self, images: Sequence[LateImages]) -> Any:
+        """Where batches go: to its own device, or else to the one that is to decode images."""
+        decoding = next((each.device for each in images if each.device), None)
+        if decoding is None or self.format == "arrow":  # tables are for looking and writing, and the CPU decodes those
+            return self.device
+        if self.format != "torch":
+            raise FeedError(
+                f"decode_image(device={decoding!r}) gives torch tensors, and the format is {self.format!r}. Take the "
+                "batches from rf.load(data, format='torch'), or leave device= out"
+            )
+        return decoding if self.device is None else self.device
 
     def check_steps(self, steps: Steps | None, epoch_rows: int | None) -> None:
         """Raises unless every step can be cut into the shards: now, and not at the end of an epoch."""

@@ -15,12 +15,14 @@ from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Proof, Source
 from raydata_feed.ordering import WEIGHT_SUM, Rules
 from raydata_feed.plan.labelling import model_batches
+from raydata_feed.plan.late_images import late_stages
 from raydata_feed.plan.pipeline import Mixture, Pipeline
 from raydata_feed.plan.shares import Schedule
 from raydata_feed.plan.tuning import TUNING, Tuning
 from raydata_feed.plan.windows import Ints
 from raydata_feed.stages.functions import FunctionStage
 from raydata_feed.stages.groups import ShuffleGroups
+from raydata_feed.stages.images.parcels import LateImages
 from raydata_feed.stages.order import Batch, Cache, Shuffle
 from raydata_feed.stages.slices import Slice
 from raydata_feed.stages.stage import RowStage, Stage
@@ -146,6 +148,7 @@ class Batching:
     stages: tuple[tuple[FunctionStage, int], ...]  # those written after `batch`, each with its key
     causal_lm: ModelBatches | None = None
     provenance: bool = False  # whether batches are tables that keep their hidden columns
+    images: tuple[LateImages, ...] = ()  # the columns that arrive as parcels
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,8 @@ class Program:
 
 
 def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
-    keyed = _keyed(pipeline)
+    late = late_stages(pipeline)
+    keyed = [(late[id(stage)][0] if id(stage) in late else stage, key) for stage, key in _keyed(pipeline)]
     count = len(list(takewhile(lambda pair: not pair[0].batches, keyed)))
     batch = next((stage for stage in pipeline.stages if isinstance(stage, Batch)), None)
     after = tuple((stage, key) for stage, key in keyed[count + 1 :] if isinstance(stage, FunctionStage))
@@ -173,7 +177,8 @@ def compile_pipeline(pipeline: Pipeline, trainers: int = 1) -> Program:
         tuning=pipeline.tuning,
     )
     work = Work(root, sources, tuple(compiler.chains), compiler.step_rows, pipeline.rules, pipeline.tuning)
-    batching = Batching(batch, after, model_batches(pipeline), pipeline.provenance)
+    images = tuple(images for _, images in late.values())
+    batching = Batching(batch, after, model_batches(pipeline), pipeline.provenance, images)
     return Program(graph, replace(work, provenance=pipeline.provenance), batching)
 
 

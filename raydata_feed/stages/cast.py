@@ -30,6 +30,9 @@ class Cast(ColumnStage):
             raise ValueError('cast names no column; write, for example, cast(label="int32")')
         self.types = {name: _target(name, dtype) for name, dtype in dtypes.items()}
 
+    def passes_on(self, column: str) -> bool:
+        return column not in self.types
+
     def check(self, schema: pa.Schema) -> None:
         for name, target in self.types.items():
             found = item = self._type_of(schema, name)

@@ -49,6 +49,9 @@ class Select(Naming):
     def arguments(self) -> dict[str, object]:
         return {"columns": self.columns}
 
+    def passes_on(self, column: str) -> bool:
+        return column in self.columns
+
     def names(self, found: list[str]) -> dict[str, str]:
         self._require(self.columns, found)
         return {name: name for name in [*self.columns, *(each for each in found if each == self._also)]}
@@ -64,6 +67,9 @@ class Rename(Naming):
 
     def arguments(self) -> dict[str, object]:
         return {"names": dict(sorted(self.new_names.items()))}
+
+    def passes_on(self, column: str) -> bool:
+        return column not in self.new_names
 
     def names(self, found: list[str]) -> dict[str, str]:
         self._require(list(self.new_names), found)

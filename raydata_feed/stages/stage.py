@@ -85,6 +85,10 @@ class Stage:
         """The columns that it makes of these, if it can tell without a call. May raise ValueError."""
         return None
 
+    def passes_on(self, column: str) -> bool:
+        """Whether a column comes out under its name, with no look at its values and no heed to their size."""
+        return self.keeps_columns and not (self.shuffles or self.sorts_steps)
+
     def before_batch(self) -> Stage:
         """The stage that does ahead of `batch` what this one was written to do after it."""
         return self

@@ -23,7 +23,6 @@ class JaxArrays(Arrays):
     receives = True
 
     def __init__(self, sharding: Any = None):
-        super().__init__()
         self._sharding = sharding
         self._shares = 1 if sharding is None else row_shards(sharding).shares
         self._by_ndim: dict[int, Any] = {}

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from raydata_feed.columns.buffers import PerSchema
 from raydata_feed.columns.from_python import from_table
 from raydata_feed.columns.origin import Rows
 from raydata_feed.columns.ragged import to_ragged
 from raydata_feed.columns.to_numpy import to_numpy, to_rows, unmasked
-from raydata_feed.loader.outputs.output import Output, map_leaves
+from raydata_feed.loader.outputs.output import Output, Run, map_leaves
 
 
 class Arrays(Output):
@@ -23,20 +24,23 @@ class Arrays(Output):
         if self.ragged == "objects" or not (lists := _lists(rows.schema)):
             return self._arrays(rows, count)
         edges = np.arange(count + 1) * (rows.num_rows // count)
-        others, names = self._arrays(rows.drop_columns(lists), count) or [{}] * count, rows.schema.names
+        others, names = self._arrays(rows.drop_columns(lists), count), rows.schema.names
         columns = {name: to_ragged(rows.column(name), edges) for name in lists}
-        return [
+        batches = (
             {name: columns[name][index] if name in columns else arrays[name] for name in names}
-            for index, arrays in enumerate(others)
-        ]
+            for index, arrays in enumerate(others or [{}] * count)
+        )
+        return Run(batches, others.blocks)
 
-    def _arrays(self, rows: Rows, count: int) -> list[Any]:
+    def _arrays(self, rows: Rows, count: int) -> Run:
         columns = to_numpy(rows, owned=True)
         # Iterating over a reshaped array is numpy's quickest way to make many views.
         stacked = [column.reshape(count, rows.num_rows // count, *column.shape[1:]) for column in columns.values()]
         # A mask comes only with a batch's own missing values, whatever else its lease held.
         runs = [map(unmasked, column) if type(column) is not np.ndarray else column for column in stacked]
-        return [dict(zip(columns, views, strict=True)) for views in zip(*runs, strict=True)]
+        batches = [dict(zip(columns, views, strict=True)) for views in zip(*runs, strict=True)]
+        blocks = columns.items() if self.on_device else ()
+        return Run(batches, {name: [each] for name, each in blocks if type(each) is np.ndarray and _is_number(each)})
 
     def adopted(self, batch: Any) -> Any:
         if isinstance(batch, pa.Table | pa.RecordBatch):
@@ -49,6 +53,10 @@ class Arrays(Output):
 
 
 FORMAT = Arrays
+
+
+def _is_number(array: NDArray[Any]) -> bool:
+    return array.dtype.kind in "biuf"
 
 
 @PerSchema

@@ -6,24 +6,40 @@ import copy
 import importlib
 from abc import ABC, abstractmethod
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal
 
+from numpy.typing import NDArray
+
 from raydata_feed.columns.origin import Rows
+from raydata_feed.stages.images.parcels import LateImages
 
 Format = Literal["numpy", "arrow", "torch", "jax"]  # each is a module here, with a subclass of Output called FORMAT
 RaggedForm = Literal["objects", "offsets"]
+
+
+class Run(list[Any]):
+    """Batches of one size. `blocks` has each column of plain numbers once more, as the arrays that it was cut from."""
+
+    def __init__(self, batches: Iterable[Any], blocks: dict[str, list[NDArray[Any]]]):
+        super().__init__(batches)
+        self.blocks = blocks
+
+
+def joined(runs: Sequence[list[Any]]) -> Run:
+    blocks = [run.blocks if isinstance(run, Run) else {} for run in runs]
+    shared = [name for name in blocks[0] if all(name in each for each in blocks)]
+    return Run(chain.from_iterable(runs), {name: [block for each in blocks for block in each[name]] for name in shared})
 
 
 class Output(ABC):
     """Makes rows into the batches of one format. It is built on the trainer's thread, and the fetcher uses it too."""
 
     arrays = True  # whether batches start out as dicts of numpy arrays
-    receives = False  # whether `receive` has work to do without a device
+    receives = False  # whether `receive` has work to do
+    on_device = False  # whether `send` starts a copy to a device, and makes images of parcels there
     ragged: RaggedForm = "objects"
-
-    def __init__(self, device: Any = None):
-        self.device = device
 
     @abstractmethod
     def rows(self, rows: Rows) -> list[Any]:
@@ -45,14 +61,25 @@ class Output(ABC):
         """The last step before the trainer, which runs ahead of it. It may cut the runs of batches shorter."""
         return runs
 
+    def send_images(self, runs: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        """As `send`, but it leaves all other columns as they are."""
+        return runs
+
     def receive(self, sent: Any) -> Any:
         """Completes on the trainer's thread what `send` began for a device."""
         return sent
 
 
-def output_of(format: str, place: Any = None, ragged: RaggedForm = "objects") -> Output:
-    """Imports only that format's module, and so only its library. `place` is a device, or for JAX a sharding."""
-    output: Output = importlib.import_module(f"{__package__}.{format}").FORMAT(place)
+def output_of(
+    format: str, ragged: RaggedForm, device: Any = None, sharding: Any = None, images: Sequence[LateImages] = ()
+) -> Output:
+    """Imports only that format's module, and so only its library."""
+    output: Output
+    if device is not None:
+        output = importlib.import_module(f"{__package__}.device").output_on(device, images)
+    else:
+        make = importlib.import_module(f"{__package__}.{format}").FORMAT
+        output = make() if sharding is None else make(sharding)
     output.ragged = ragged
     return output
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,13 @@ class BadImage(Exception):
     """Bytes that cannot be decoded. The text gives the cause."""
 
 
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+
 class Encoded(ABC):
     """An image whose header has been read. Its height and width are as stored, before the orientation is applied."""
 
@@ -30,6 +37,10 @@ class Encoded(ABC):
     @abstractmethod
     def decode(self, shrink: float) -> Pixels:
         """The pixels. The caller will make both sides `shrink` times smaller, and any part of that may be done here."""
+
+    def decode_part(self, box: Box) -> Pixels:
+        """Those pixels of `decode(1)`. Damage outside the box counts too."""
+        return self.decode(1)[box.top : box.top + box.height, box.left : box.left + box.width]
 
     def stored(self) -> Pixels:
         """As `decode`, but a palette's indices are not looked up, and grey values are not scaled."""

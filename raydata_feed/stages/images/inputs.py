@@ -26,10 +26,11 @@ def may_hold_dicts(type: pa.DataType) -> bool:
 def encoded(rows: Rows, files: LoadFiles, context: Context) -> list[memoryview]:
     """Each row's bytes in the column of `files`, which are empty where the value is missing."""
     column = rows.column(files.column)
-    return _from_dicts(rows, files, context) if may_hold_dicts(column.type) else _from_bytes(column)
+    return _from_dicts(rows, files, context) if may_hold_dicts(column.type) else byte_views(column)
 
 
-def _from_bytes(column: pa.Array) -> list[memoryview]:
+def byte_views(column: pa.Array) -> list[memoryview]:
+    """The values of a column of bytes, with no copy."""
     column = column if is_bytes(column.type) else column.cast(pa.large_binary())
     data, offsets, valid = memoryview(column.buffers()[2] or b"").cast("B"), offsets_of(column), validity(column)
     stops = offsets[1:] if valid is None else np.where(valid, offsets[1:], 0)
@@ -57,6 +58,6 @@ def _from_dicts(rows: Rows, files: LoadFiles, context: Context) -> list[memoryvi
     if paths:
         named = unsliced(rows).filter(wrap(np.isin(np.arange(rows.num_rows), list(paths))))
         named = named.set_column(rows.schema.names.index(name), name, strings(list(paths.values())))
-        for index, image in zip(paths, _from_bytes(files.transform(named, context).column(name)), strict=True):
+        for index, image in zip(paths, byte_views(files.transform(named, context).column(name)), strict=True):
             images[index] = image
     return images

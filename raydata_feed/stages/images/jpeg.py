@@ -9,7 +9,8 @@ import numpy as np
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
-from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size, exif_orientation
+from raydata_feed import _native
+from raydata_feed.stages.images.header import BadImage, Box, Encoded, Pixels, check_size, exif_orientation
 from raydata_feed.stages.images.jpeg_scans import (
     HUFFMAN_FRAMES,
     ZEROS_AT_END,
@@ -23,6 +24,8 @@ from raydata_feed.stages.images.jpeg_segments import FRAMES, PROGRESSIVE, SCAN, 
 _EXIF = 0xE1
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 PLAIN_CHROMA = 1.5  # from this shrink on, the resize smooths the colours about as much as the decoder would
+# Cutting a part out takes about a quarter of the time of decoding, and a little more to begin.
+MOST_CUT_SHARE, LEAST_CUT_BYTES = 0.72, 4 << 10
 
 
 class Jpeg(Encoded):
@@ -70,17 +73,38 @@ class Jpeg(Encoded):
             pixels = self._decode_leniently(proved_whole(self._data), factor)
         else:
             self.read_by_version_1 = True
-            # Looking at every 64th byte is enough to find a lost sector, and costs next to nothing.
-            data = self._data
-            has_zeros = data[-4:] == ZEROS_AT_END or b"\0\0\0" in data[self._coded_start :: 64].tobytes()
-            if has_zeros and self._process in HUFFMAN_FRAMES:
-                check_zeros(data, Frame(self._process, self._frame))
+            self._check_zeros()
         # A last row or column that stands for less than half of its pixels would shift the rest if it were kept.
         pixels = pixels[: round(self.height / factor), : round(self.width / factor)]
         if self._components == 4:
             light = pixels.astype(np.uint16)  # 255 is no ink
             return ((light[..., :3] * light[..., 3:] + 127) // 255).astype(np.uint8)
         return pixels[..., 0] if self._components == 1 else pixels
+
+    def decode_part(self, box: Box) -> Pixels:
+        small = box.height * box.width <= MOST_CUT_SHARE * self.height * self.width
+        if not (small and len(self._data) >= LEAST_CUT_BYTES and (cut := self.cut_out(box))):
+            return super().decode_part(box)
+        file, held = cut
+        top, left = box.top - held.top, box.left - held.left
+        return decode_cut(file, self._components)[top : top + box.height, left : left + box.width]
+
+    def cut_out(self, box: Box) -> tuple[bytes, Box] | None:
+        """A smaller JPEG with the same pixels in `box`, and the box that it holds. None unless it is plain and whole.
+
+        A plain JPEG is baseline, has one scan, and is grey or YCbCr with its colours at full or half size.
+        """
+        if (cut := _native.crop_jpeg(self._data, *box)) is None:
+            return None
+        self.read_by_version_1 = True
+        self._check_zeros()
+        return cut[0], Box(*cut[1:])
+
+    def _check_zeros(self) -> None:
+        # Looking at every 64th byte is enough to find a lost sector, and costs next to nothing.
+        sampled = np.frombuffer(self._data, np.uint8)[self._coded_start :: 64].tobytes()
+        if (self._data[-4:] == ZEROS_AT_END or b"\0\0\0" in sampled) and self._process in HUFFMAN_FRAMES:
+            check_zeros(self._data, Frame(self._process, self._frame))
 
     def _decode_leniently(self, data: bytes, factor: int) -> Pixels:
         """The same array as simplejpeg's, for a file that it refuses."""
@@ -91,3 +115,9 @@ class Jpeg(Encoded):
         except (OSError, SyntaxError, ValueError) as error:
             raise BadImage(f"the JPEG is damaged ({error})") from None
         return ~pixels if self._components == 4 else pixels
+
+
+def decode_cut(file: bytes | memoryview, channels: int = 3) -> Pixels:
+    """The pixels of what `Jpeg.cut_out` gave."""
+    pixels: Pixels = simplejpeg.decode_jpeg(file, _SPACES[channels])
+    return pixels[..., 0] if channels == 1 else pixels

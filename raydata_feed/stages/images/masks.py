@@ -8,21 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raydata_feed.stages.images.crops import Cropping
-from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size
+from raydata_feed.stages.images.crops import Cut
+from raydata_feed.stages.images.header import BadImage, Encoded, Pixels
 
 
-def render_mask(mask: Encoded, cropping: Cropping, draws: Sequence[float], flip: bool, dtype: np.dtype[Any]) -> Pixels:
-    """The classes as (height, width), cut as `render` cuts an image of the same size with the same draws."""
-    cut = cropping.cut(*mask.upright_size, draws)
-    check_size(cut.height, cut.width, "resized, the mask would have")
+def render_masks(mask: Encoded, cuts: Sequence[Cut], dtype: np.dtype[Any]) -> Pixels:
+    """The classes as (views, height, width), cut as `render` cuts an image of the same size."""
     classes = _classes(mask.stored(), dtype)
     classes = classes.T if mask.orientation >= 5 else classes
     classes = classes[::-1] if mask.orientation in (3, 4, 7, 8) else classes
     classes = classes[:, ::-1] if mask.orientation in (2, 3, 6, 7) else classes
+    return np.array([_view(classes, cut) for cut in cuts], dtype)
+
+
+def _view(classes: Pixels, cut: Cut) -> Pixels:
     rows = cut.source.top + _nearest(cut.kept.top, cut.kept.height, cut.source.height, cut.height)
     columns = cut.source.left + _nearest(cut.kept.left, cut.kept.width, cut.source.width, cut.width)
-    return classes[rows].take(columns[::-1] if flip else columns, axis=1).astype(dtype, copy=False)
+    return classes[rows].take(columns[::-1] if cut.flip else columns, axis=1)
 
 
 def _nearest(start: int, count: int, old_size: int, new_size: int) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""From one encoded image to the pixels asked for. Importing this needs the `images` extra."""
+"""From one encoded image to its crops. Importing this needs the `images` extra."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from raydata_feed.formats.image_folder import image_type
 from raydata_feed.stages.images.bmp import Bmp
-from raydata_feed.stages.images.crops import Box, Cropping, Cut
+from raydata_feed.stages.images.crops import Cut, Interpolation, around
 from raydata_feed.stages.images.gif import Gif
-from raydata_feed.stages.images.header import BadImage, Encoded, Pixels, check_size
+from raydata_feed.stages.images.header import BadImage, Box, Encoded, Pixels
 from raydata_feed.stages.images.jpeg import Jpeg
 from raydata_feed.stages.images.png import Png
+from raydata_feed.stages.images.resizing import drafted, resized
 from raydata_feed.stages.images.tiff import Tiff
 from raydata_feed.stages.images.webp import WebP
 
@@ -39,52 +40,38 @@ def opened(data: memoryview) -> Encoded:
     raise BadImage(f"{found}, and only {', '.join(_FORMATS)} can be decoded")
 
 
-def render(image: Encoded, cropping: Cropping, draws: Sequence[float], channels: int, out: Pixels | None) -> Pixels:
-    """The cropped image with `channels`, as uint8 or uint16. It is written to `out`, and is `out`, where that fits."""
-    height, width = image.upright_size
-    cut = cropping.cut(height, width, draws)
-    check_size(cut.height, cut.width, "resized, the image would have")
-    pixels = image.decode(min(cut.source.height / cut.height, cut.source.width / cut.width))
+def render(image: Encoded, cuts: Sequence[Cut], channels: int, interpolation: Interpolation) -> list[Pixels]:
+    """Each cut of the image, with `channels`, as uint8 or uint16. The image is decoded once, for all of them."""
+    if len(cuts) == 1 and cuts[0].keeps_all(*image.upright_size):
+        return [_with_channels(mirrored(_upright(image.decode(1), image), cuts[0].flip), channels)]
+    if interpolation == "draft":
+        shrink = min(min(cut.source.height / cut.height, cut.source.width / cut.width) for cut in cuts)
+        pixels = _upright(image.decode(shrink), image)
+        views = [drafted(pixels, cut, image.upright_size) for cut in cuts]
+    else:
+        windows = [cut.window(interpolation) for cut in cuts]
+        box = around(windows)
+        pixels = _upright(image.decode_part(_as_stored(box, image)), image)
+        views = [resized(pixels, window.within(box), interpolation) for window in windows]
+    return [_with_channels(mirrored(view, cut.flip), channels) for view, cut in zip(views, cuts, strict=True)]
+
+
+def mirrored(pixels: Pixels, flip: bool) -> Pixels:
+    return cv2.flip(pixels, 1) if flip else pixels
+
+
+def _upright(pixels: Pixels, image: Encoded) -> Pixels:
     if image.orientation >= 5:
         pixels = cv2.transpose(pixels)
-    if image.orientation in _MIRRORS:
-        pixels = cv2.flip(pixels, _MIRRORS[image.orientation])
-    if cut.source == cut.kept == (0, 0, cut.height, cut.width) == (0, 0, height, width):
-        return _with_channels(pixels, channels)
-    pixels = pixels[_span(cut.source, pixels.shape[0] / height, pixels.shape[1] / width)]
-    fits = out is not None and out.dtype == pixels.dtype and out.shape == (cut.height, cut.width, *pixels.shape[2:])
-    pixels = _resized(pixels, cut, out if fits else None)
-    return _with_channels(pixels if fits else pixels[_span(cut.kept)], channels)
+    return cv2.flip(pixels, _MIRRORS[image.orientation]) if image.orientation in _MIRRORS else pixels
 
 
-def finish(pixels: Pixels, flip: bool, out: Pixels) -> None:
-    """Puts what `render` gave into `out`, scaled to the range of its dtype."""
-    if flip:
-        pixels = cv2.flip(pixels, 1, dst=out if pixels is out else None).reshape(out.shape)
-    if out.dtype.kind == "f":
-        np.divide(pixels, np.iinfo(pixels.dtype).max, out=out, dtype=np.promote_types(out.dtype, np.float32))
-    elif out.itemsize > pixels.itemsize:
-        np.multiply(pixels, np.uint16(257), out=out)
-    elif out.itemsize < pixels.itemsize:
-        out[...] = (pixels + np.uint32(128)) // 257
-    else:
-        out[...] = pixels  # free where they are the same memory
-
-
-def _span(box: Box, down: float = 1, across: float = 1) -> tuple[slice, slice]:
-    """The box's rows and columns in an image that was scaled by these factors: at least one of each."""
-    bottom, right = max(1, round((box.top + box.height) * down)), max(1, round((box.left + box.width) * across))
-    return slice(min(round(box.top * down), bottom - 1), bottom), slice(min(round(box.left * across), right - 1), right)
-
-
-def _resized(pixels: Pixels, cut: Cut, out: Pixels | None) -> Pixels:
-    height, width = pixels.shape[:2]
-    # Bilinear sampling alone would pass over most pixels of a much larger image, and turn fine detail into noise.
-    if (factor := min(height // cut.height, width // cut.width)) >= 2:
-        pixels = cv2.resize(pixels, (width // factor, height // factor), interpolation=cv2.INTER_AREA)
-    if out is None and pixels.shape[:2] == (cut.height, cut.width):
-        return pixels
-    return cv2.resize(pixels, (cut.width, cut.height), dst=out, interpolation=cv2.INTER_LINEAR)
+def _as_stored(box: Box, image: Encoded) -> Box:
+    """Where a box of the upright image lies in the file's."""
+    (height, width), mirror = image.upright_size, _MIRRORS.get(image.orientation)
+    top = height - box.top - box.height if mirror in (0, -1) else box.top
+    left = width - box.left - box.width if mirror in (1, -1) else box.left
+    return Box(left, top, box.width, box.height) if image.orientation >= 5 else Box(top, left, box.height, box.width)
 
 
 def _with_channels(pixels: Pixels, channels: int) -> Pixels:
