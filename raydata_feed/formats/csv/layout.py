@@ -16,7 +16,8 @@ from typing import NamedTuple
 from raydata_feed.errors import DOTS, Option
 from raydata_feed.formats.csv.encoding import Encoding
 from raydata_feed.formats.csv.framing import Dialect, Head
-from raydata_feed.formats.csv.likeness import like_the_rest
+from raydata_feed.formats.csv.likeness import like_its_column
+from raydata_feed.formats.csv.spelling import is_placeholder
 
 LINES = 100  # that are looked at
 COLUMN_LIMIT = 250_000
@@ -243,31 +244,29 @@ class Rules:
 
     def _heads(self, line: _Line, below: Sequence[_Line]) -> bool:
         """Whether a line of words stands above a column of numbers."""
-        return line.wordy and self._words_over_numbers(line, below) > 0
+        return line.wordy and not all(map(self._absent, self._over_numbers(line, below)))
 
-    def _words_over_numbers(self, line: _Line, below: Sequence[_Line]) -> int:
-        rows, count = (
-            [row.cells for row in below[:20] if len(row.cells) >= len(line.cells) and row.cells != line.cells],
-            0,
-        )
+    def _over_numbers(self, line: _Line, below: Sequence[_Line]) -> list[str]:
+        """The cells that are no numbers, but stand above a column of them."""
+        rows = [row.cells for row in below[:20] if len(row.cells) >= len(line.cells) and row.cells != line.cells]
+        found = []
         for index, cell in enumerate(line.cells):
-            if not self._absent(cell) and not _VALUE.fullmatch(cell):
+            if cell and not _VALUE.fullmatch(cell):
                 values = [row[index] for row in rows if not self._absent(row[index])]
-                count += bool(values) and all(map(_VALUE.fullmatch, values))
-        return count
+                if values and all(map(_VALUE.fullmatch, values)):
+                    found.append(cell)
+        return found
 
     def _absent(self, cell: str) -> bool:
         return cell in self.markers or bool(_ABSENT.fullmatch(cell))
 
     def _check_header(self, first: _Line, rest: Sequence[_Line], width: int) -> None:
         """Refuses a line that was taken for the header, but may as well be a row or a title."""
-        numbers = sum(bool(_VALUE.fullmatch(cell)) for cell in first.cells)
-        words = self._words_over_numbers(first, rest)
-        others = [row.cells for row in rest if row.cells != first.cells]
-        repeats = sum(
-            any(cell and cell == value for cell, value in zip(first.cells, row, strict=False)) for row in others
-        )
-        if numbers > words or (not words and (repeats > 1 or like_the_rest(first.cells, others))):
+        over = self._over_numbers(first, rest)
+        words = sum(not (self._absent(cell) or is_placeholder(cell)) for cell in over)
+        # Words above numbers speak for a header, unless they only stand for a missing number, as "unknown" does.
+        in_doubt = 2 * words <= len(first.cells)
+        if (over and not words) or (in_doubt and _signs_of_a_row(first, rest, weak=not words) >= max(words, 1)):
             fix = Option("names", [DOTS]) + " or " + _NO_HEADER + " if the file has no header, " + _HEADER
             fix += " if this is it, or " + _SKIP + " or " + Option("delimiter") + " if it is a title or is cut wrongly"
             raise first.unclear("looks like a row, not a header; pass " + fix)
@@ -307,6 +306,20 @@ class Rules:
                 name = f"{stem}_{number}"
             names[name] = None
         return tuple(names)
+
+
+def _signs_of_a_row(first: _Line, rest: Sequence[_Line], *, weak: bool) -> int:
+    """The cells that are numbers or are made like their column.
+
+    With `weak`, what headers may have too also counts: sentences, and cells that the rows repeat.
+    """
+    others = [row.cells for row in rest if row.cells != first.cells]
+    alike = sum(
+        bool(_VALUE.fullmatch(cell)) or like_its_column(cell, index, others, sentences=weak)
+        for index, cell in enumerate(first.cells)
+    )
+    repeats = sum(any(cell and cell == value for cell, value in zip(first.cells, row, strict=False)) for row in others)
+    return alike + (weak and repeats > 1)
 
 
 def _spells(line: _Line, names: Sequence[str]) -> bool:

@@ -16,16 +16,19 @@ _FORMS = {
     "question": re.compile(r".+[?\uff1f]", re.DOTALL),
     "prose": re.compile(r"(?:\S+\s+){6}.*", re.DOTALL),
 }
+_SENTENCES = {"sentence", "question", "prose"}
 _LOOKED_AT = 200  # characters of a cell
 
 
-def like_the_rest(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """Whether some cell of `first` has a form that names do not have, and shares it with most of its column."""
-    for index, cell in enumerate(first):
-        for form in _forms(cell):
-            column = [row[index] for row in rows[:30] if len(row) > index and row[index]]
-            if 2 * sum(form in _forms(value) for value in column) > len(column):
-                return True
+def like_its_column(cell: str, index: int, rows: Sequence[Sequence[str]], *, sentences: bool) -> bool:
+    """Whether a first line's cell has a form that names do not have, and shares it with most of its column.
+
+    Without `sentences`, those do not count, since a survey's header holds its questions.
+    """
+    for form in _forms(cell) - (set() if sentences else _SENTENCES):
+        column = [row[index] for row in rows[:30] if len(row) > index and row[index]]
+        if 2 * sum(form in _forms(value) for value in column) > len(column):
+            return True
     return False
 
 

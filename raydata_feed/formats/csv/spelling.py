@@ -20,6 +20,7 @@ _PLACEHOLDER = re.compile(
     r"|#?n[./]?a\.?|null|none|nil|unknown|missing|undefined|error|tbd|not available)\s*",
     re.IGNORECASE,
 )
+_ALSO_A_NAME = re.compile(r"#|.*total.*|sum:?|missing|error", re.IGNORECASE)
 _LONG_LIST = re.compile(r"\s*\d+(?:, ?\d+){2,}\s*")
 _PAIR = re.compile(r"([0-9]{1,18}),(0|[1-9][0-9]{0,17})")
 _TRIPLES = re.compile(r"[1-9]\d\d(?:,[1-9]\d\d)*")
@@ -28,6 +29,11 @@ _TRIPLES = re.compile(r"[1-9]\d\d(?:,[1-9]\d\d)*")
 def is_value(text: str) -> bool:
     """Whether it is a number in any spelling, or a boolean."""
     return any(pattern.fullmatch(text) for pattern in _VALUES)
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether it stands for the lack of a number, and is no usual name for a column."""
+    return bool(_PLACEHOLDER.fullmatch(text) and not _ALSO_A_NAME.fullmatch(text))
 
 
 def strays(counts: Mapping[str, int]) -> set[str]:

@@ -155,12 +155,19 @@ def test_real_quoting_is_not_doubted(read, content, last):
         ["9f86d081884c,spam", "a665a4592042,ham"],
         ["Go.\tVa !", "Run!\tCours !", "I see.\tJe vois."],
         ["Who wrote it?\tHomer", "Where is it?\tGreece"],
+        # A word in place of the first row's number.
+        ["cat,unknown", "dog,3", "bird,4"],
+        ["cat,NA", "dog,3", "bird,4"],
+        ["1.5,missing,#DIV/0!", "2.5,3,1", "3.5,4,1"],
+        ["7,refused,London", "8,3,Paris", "9,4,Rome"],
+        ["2024-01-01,closed", "2024-01-02,3", "2024-01-03,4"],
+        ["img/001.jpg,blurred", "img/002.jpg,3", "img/003.jpg,4"],
     ],
 )
 def test_a_first_row_is_not_taken_for_a_header(read, rows):
     content = "\n".join(rows)
     assert {"names", "header"} <= refusal(lambda: read(content)).keys()
-    assert len(columns(read(content, header=False))["column_1"]) == len(rows)
+    assert len(columns(read(content, header=False, columns=["column_1"]))["column_1"]) == len(rows)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +177,12 @@ def test_a_first_row_is_not_taken_for_a_header(read, rows):
         "col1,col2\nval1,val2\nval3,val4\n",
         "sentence1,sentence2\nIt rains.,It is wet.\n",
         "Why did you come?,user.name\nFor the food.,ann\n",
+        "id,What would you like to ask us?\n1,Is it free?\n2,When is it open?\n",
+        "#,name\n1,Ann\n2,Bo\n",
+        "model,error\nsmall,0.5\nlarge,0.25\n",
+        "region,Total\nnorth,3\nsouth,4\n",
+        "Na,K\n140,4.1\n138,3.9\n",
+        "id,age,2020\n1,30,5\n2,40,6\n",
     ],
 )
 def test_headers_above_text(read, content):
