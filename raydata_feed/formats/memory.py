@@ -17,6 +17,7 @@ from raydata_feed.columns.from_python import from_columns, from_rows, from_table
 from raydata_feed.columns.origin import Rows, with_origin
 from raydata_feed.columns.sizes import row_sizes, total_size
 from raydata_feed.formats.source import BATCH_BYTES, Block, Report, Sample, Shards, Source, block_table
+from raydata_feed.formats.tensors import with_shapes
 from raydata_feed.ordering import MEMORY_SAMPLE_BYTES, MEMORY_SAMPLE_ROWS
 
 BATCH_ROWS = 1 << 20
@@ -44,7 +45,7 @@ class ArraySource(_CountedSource):
 
     def __init__(self, arrays: object):
         if isinstance(arrays, pa.Table | pa.RecordBatch):
-            self._rows = from_table(arrays)
+            self._rows = from_table(with_shapes(pa.table(arrays)))
         elif isinstance(arrays, Mapping):
             self._rows = from_columns(arrays)
         elif isinstance(arrays, tuple):

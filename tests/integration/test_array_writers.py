@@ -39,6 +39,10 @@ def test_datasets(tmp_path):
     saved.filter(lambda row: row["label"])  # leaves a cache in the folder
     expected = saved.cast_column("image", datasets.Image(decode=False)).to_list()
     assert read_all(rf.read_arrow(tmp_path, split="train"))[0].to_pylist() == expected
+    saved.to_parquet(tmp_path / "train.parquet")
+    for data in rf.read_arrow(tmp_path, split="train"), rf.read_parquet(tmp_path / "train.parquet"):
+        (batch,) = data.select("grid").batch(30)
+        assert batch["grid"].shape == (30, 2, 2) and batch["grid"].tolist() == [row["grid"] for row in expected]
 
 
 @pytest.mark.parametrize("compression", ["uncompressed", "zstd"])

@@ -26,8 +26,8 @@ from raydata_feed.formats.arrow.messages import Messages, find_messages
 from raydata_feed.formats.arrow.slices import Slicer, extent
 from raydata_feed.formats.file_source import OnError
 from raydata_feed.formats.numbered import Cursor, Damage, NumberedSource, Runs
-from raydata_feed.formats.ray_tensors import column_types, reshaped
 from raydata_feed.formats.source import Block, Report
+from raydata_feed.formats.tensors import column_types, reshaped
 from raydata_feed.storage.listing import Paths
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -104,12 +104,12 @@ class ArrowSource(NumberedSource):
 
     def numbered(self, columns: Mapping[str, pa.Array], runs: Runs) -> Rows:
         shard = int(runs.shards[0])
-        types, from_ray = _types(self.files[shard].schema)
+        types, tensors = _types(self.files[shard].schema)
         try:
-            tensors = {name: reshaped(columns[name], types[name]) for name in from_ray if name in columns}
+            shaped = {name: reshaped(columns[name], types[name]) for name in tensors if name in columns}
         except Misfit as misfit:
             raise DataError(f"{misfit}; write the file again", self.storage.paths[shard]) from None
-        return super().numbered({**columns, **tensors}, runs)
+        return super().numbered({**columns, **shaped}, runs)
 
     def decode(self, shard: int, batch: int) -> Rows:
         """The chosen columns of a whole batch, as they are stored. Raises Damage."""
@@ -168,9 +168,9 @@ class ArrowSource(NumberedSource):
         fields = [
             field for field in stored if (field.name in chosen if chosen else not _PANDAS_INDEX.fullmatch(field.name))
         ]
-        types, from_ray = _types(self.files[shard].schema)
+        types, tensors = _types(self.files[shard].schema)
         for field in fields:
-            if refusal := from_ray.get(field.name):
+            if refusal := tensors.get(field.name):
                 raise DataError(f"column {field.name!r} {refusal}", self.storage.paths[shard])
             if stored.get_field_index(field.name) < 0:
                 cause = f"several columns are named {field.name!r}; rename them, or choose other columns"

@@ -22,7 +22,7 @@ from raydata_feed.errors import DataError, Option, Placeholder
 from raydata_feed.formats.declarations import with_default
 from raydata_feed.formats.parquet.file import Footer
 from raydata_feed.formats.parquet.type_names import parse_type, spell_type
-from raydata_feed.formats.ray_tensors import reshaped
+from raydata_feed.formats.tensors import reshaped
 
 _PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -36,7 +36,7 @@ class Choice(NamedTuple):
     path: str
     leaves: list[int]
     constants: dict[str, pa.Array]  # the one value of each column that the file does not store
-    tensors: dict[str, pa.DataType]  # the columns that Ray Data stored flat, with their own types
+    tensors: dict[str, pa.DataType]  # the columns that a library stored as plain lists, with their own types
 
 
 class Partitions:
@@ -141,7 +141,7 @@ class Columns:
             for name in self._types:
                 if footer.names.count(name) > 1:
                     raise DataError(f"several columns are named {name!r}; rename them, or choose other columns", path)
-        for name, cause in footer.from_ray.items():
+        for name, cause in footer.tensors.items():
             if cause and name in self._types:
                 raise DataError(f"column {name!r} " + cause + ", or leave it out of " + Option("columns"), path)
         unknown = (name for name in footer.names if name not in self._types and not _PANDAS_INDEX.fullmatch(name))
@@ -165,7 +165,7 @@ class Columns:
             else:
                 constants[name] = pa.nulls(1, type)
         leaves = [leaf for leaf, parts in enumerate(footer.paths) if parts[0] in self._types]
-        return Choice(path, leaves, constants, {name: footer.types[name] for name in footer.from_ray})
+        return Choice(path, leaves, constants, {name: footer.types[name] for name in footer.tensors})
 
     def conform(self, choice: Choice, count: int, stored: Rows | None) -> Rows:
         """`count` rows under the schema, from the columns that the file stores."""

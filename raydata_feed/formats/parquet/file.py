@@ -16,8 +16,8 @@ import pyarrow as pa
 from raydata_feed import _native
 from raydata_feed.columns.buffers import allocate, running_total
 from raydata_feed.errors import DataError
-from raydata_feed.formats.ray_tensors import column_types
 from raydata_feed.formats.signatures import HEAD_BYTES, signature_of
+from raydata_feed.formats.tensors import column_types
 from raydata_feed.storage.base import Bytes, Ints, Storage
 from raydata_feed.storage.remote.requests import side_by_side
 
@@ -63,7 +63,7 @@ class Schema(NamedTuple):
     types: dict[str, pa.DataType]
     names: list[str]
     paths: list[list[str]]  # of the leaves, which are what is stored
-    from_ray: dict[str, str | None]  # the columns that hold Ray Data's types, each with why it cannot be read, if so
+    tensors: dict[str, str | None]  # the columns that hold a library's tensors, each with why it cannot be read, if so
 
 
 class Footer:
@@ -85,8 +85,8 @@ class Footer:
                 metadata = reader.metadata
                 if not number:
                     arrow = reader.schema_arrow
-                    types, from_ray = column_types(arrow)
-                    schema = Schema(types, arrow.names, reader.column_paths, from_ray)
+                    types, tensors = column_types(arrow)
+                    schema = Schema(types, arrow.names, reader.column_paths, tensors)
                 groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
                 if any(group.num_rows < 0 or group.num_columns != len(schema.paths) for group in groups):
                     raise Damage("the footer is damaged: a row group does not fit the schema")
@@ -94,7 +94,7 @@ class Footer:
                 counts += [group.num_rows for group in groups]
                 starts += [chunk_start(group.column(0)) if schema.paths else 0 for group in groups]
         self.schema = known if known is not None and known == schema else schema
-        self.types, self.names, self.paths, self.from_ray = self.schema
+        self.types, self.names, self.paths, self.tensors = self.schema
         self.first_rows = running_total(counts)
         # Whatever a footer says, each group starts in exactly one block, and groups keep their order.
         self.starts = np.maximum.accumulate(np.clip(np.array(starts, np.int64), 0, self._size - 1))

@@ -200,13 +200,13 @@ class ParquetSource(FileSource):
     def _typed_as_version_1(
         self, chosen: Sequence[str] | None, fills: Mapping[str, object], declared: Mapping[str, object]
     ) -> bool:
-        """Version 1 went by the surveyed files alone, and knew nothing of Delta's log, Ray Data's tensors or JSON."""
+        """Version 1 went by the surveyed files alone, and knew nothing of Delta's log, libraries' tensors or JSON."""
         footers = [(self.storage.paths[shard], self._footers[shard]) for shard in self._surveyed]
         try:
             then = Columns(footers, Partitions(self.storage.paths, self.names, {}), chosen, fills, declared, {}).schema
         except (ValueError, DataError):
             return False
-        tensors = any(name in then.names for _, footer in footers for name in footer.from_ray)
+        tensors = any(name in then.names for _, footer in footers for name in footer.tensors)
         return same_sizes(then, self._columns.schema) and not tensors and not any(map(is_json, then.types))
 
     def _head(self, shard: int, footer: Footer, files: int) -> tuple[list[Rows], int]:

@@ -92,6 +92,42 @@ def test_ray_tensors_keep_their_shapes(tmp_path):
         ray_rows(tmp_path, fixed, [flat[1:]])
 
 
+def hugging_face_field(shape):
+    marks = {
+        "ARROW:extension:name": "datasets.features.features.Array2DExtensionType",
+        "ARROW:extension:metadata": json.dumps([shape, "int8"]),
+    }
+    return pa.field("x", pa.list_(pa.list_(pa.int8())), metadata=marks)
+
+
+GRID, GRID_TYPE = [[0, 1, 2], [3, 4, 5]], pa.list_(pa.list_(pa.int8(), 3), 2)
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "type"),
+    [
+        (hugging_face_field([2, 3]), [GRID, None, GRID], GRID_TYPE),
+        (hugging_face_field([None, 3]), [GRID, [], GRID[:1]], pa.large_list(GRID_TYPE.value_type)),
+        (pa.field("x", pa.list_(hugging_face_field([2, 3]))), [[GRID], []], pa.large_list(GRID_TYPE)),
+        (pa.field("x", pa.list_(hugging_face_field([2, 3]), 1)), [[GRID], [GRID]], pa.list_(GRID_TYPE, 1)),
+        (pa.field("x", pa.struct([hugging_face_field([2, 3])])), [{"x": GRID}], pa.struct({"x": GRID_TYPE})),
+    ],
+)
+def test_arrays_of_hugging_face_keep_their_shapes(tmp_path, field, values, type):
+    table = pa.table({"x": values}, pa.schema([field]))
+    fill(tmp_path, {"a.parquet": parquet_bytes({"x": values}, table.schema)})
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write(table)
+    for data in rf.read_parquet(tmp_path / "a.parquet"), rf.read_arrow(tmp_path / "a.arrow"), rf.from_arrays(table):
+        assert data.pipeline.source.schema.field("x").type == type
+        assert rows_of(data) == table.to_pylist()
+
+
+def test_an_array_of_hugging_face_with_another_shape_is_an_error(tmp_path):
+    with pytest.raises(rf.DataError, match="an axis has length 1, not 2"):
+        ray_rows(tmp_path, hugging_face_field([2, 3]), [GRID[:1]])
+
+
 def test_no_pickle_of_ray_is_run(tmp_path):
     if "ray.data" in sys.modules:
         pytest.skip("once it is imported, Ray itself judges these files")
