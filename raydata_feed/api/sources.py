@@ -39,8 +39,9 @@ def read_tfrecord(
 ) -> Dataset:
     """Reads TFRecord files, plain or compressed, checking both CRCs of every record.
 
-    Without `features` and `sequence_features`, they are inferred from the first records. `raw=True` gives each record's
-    bytes in the column `record`. `scan=False` shuffles large files without first scanning them for record boundaries.
+    Without `features` and `sequence_features`, they are inferred: from all of the data up to 64 MiB, and otherwise
+    from its first records. `raw=True` gives each record's bytes in the column `record`. `scan=False` shuffles large
+    files without first scanning them for record boundaries.
     """
     source = TFRecordSource(
         located(paths, filesystem),

@@ -133,6 +133,8 @@ def _write(
     if not prefix or os.sep in prefix or prefix[0] in "._":
         raise ValueError(f"prefix is {prefix!r}; it must be the start of a file name that is not hidden")
     target = Path(folder).expanduser().absolute()
+    if target.is_file():
+        raise FileExistsError(f"folder is {str(target)!r}, which is a file; give the folder for the shards")
     target.mkdir(parents=True, exist_ok=True)
     pattern = re.compile(rf"{re.escape(prefix)}-\d+-of-\d+({'|'.join(map(re.escape, format.suffixes))})")
     earlier = sorted(path for path in target.iterdir() if pattern.fullmatch(path.name))

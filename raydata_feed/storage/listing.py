@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import io
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +26,7 @@ from raydata_feed.storage.tuning import TunedPaths, Tuning, tuning_of
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path | Address]
 FileSystem: TypeAlias = Any  # of pyarrow.fs or fsspec, which are slow to import
-_NO_MATCH = "check the spelling (hidden files and markers such as _SUCCESS do not count)"
+_NOT_COUNTED = "(hidden files and markers such as _SUCCESS do not count)"
 
 
 class NoFilesError(FileNotFoundError, ValueError):
@@ -108,7 +109,7 @@ def entries(paths: Paths) -> list[Path | Address]:
 def located(paths: Paths, filesystem: FileSystem | None) -> Paths:
     """`paths` as places in `filesystem`, if there is one."""
     if filesystem is None or is_local(filesystem):
-        return list(paths) if isinstance(paths, Iterator) else paths  # a source may be made again from them
+        return _as_list(paths) if isinstance(paths, Iterator) else paths  # a source may be made again from them
     texts = (text for entry in _as_list(paths) for text in expand_braces(_text(entry)))
     return TunedPaths((Address.parse(text, filesystem) for text in texts), tuning_of(paths))
 
@@ -150,6 +151,8 @@ def relative_names(paths: Sequence[str]) -> list[str]:
 
 
 def _as_list(paths: Paths) -> list[Path | Address]:
+    if isinstance(paths, io.IOBase):  # its lines would be taken for paths
+        raise TypeError("paths is an open file, but readers open files themselves; give its path")
     listed: list[Any] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
     if not listed:
         raise NoFilesError("paths is empty; give at least one file, folder or glob")
@@ -176,7 +179,9 @@ def _find_local(path: str) -> Found:
         if match not in files:
             folders.append(os.path.join(match, ""))
     if not files:
-        raise NoFilesError(f"no file matches {path!r} from {os.getcwd()!r}; {_NO_MATCH}")
+        start = "" if os.path.isabs(path) else f" from {os.getcwd()!r}"
+        fix = "the folder holds no file" if os.path.isdir(path) else "check the spelling"
+        raise NoFilesError(f"no file matches {path!r}{start}; {fix} {_NOT_COUNTED}")
     return Found(path, files, folders)
 
 
@@ -193,7 +198,7 @@ def _find_remote(addresses: list[Address], tuning: Tuning) -> list[Found]:
         folders = [info.path for info in matches if not info.is_file]
         if files := _remote_files(store, chain(matches, *side_by_side(store.below, folders))):
             return Found(str(address), files, [f"{store.prefix}{folder.rstrip('/')}/" for folder in folders])
-        raise NoFilesError(f"no file matches {str(address)!r}; {_NO_MATCH}")
+        raise NoFilesError(f"no file matches {str(address)!r}; check the spelling {_NOT_COUNTED}")
 
     return list(side_by_side(find, [(address, stores.of(address)) for address in addresses]))
 

@@ -18,6 +18,7 @@ import pyarrow as pa
 from raydata_feed.columns.casts import normal_type
 from raydata_feed.errors import DataError
 from raydata_feed.storage.base import Storage
+from raydata_feed.storage.extras import needs_extra
 from raydata_feed.storage.listing import find_folder, storage_of
 from raydata_feed.storage.remote.requests import side_by_side
 from raydata_feed.storage.remote.store import Store
@@ -48,11 +49,8 @@ def read_delta_log(root: str, store: Store | None, tuning: Tuning) -> DeltaTable
     try:
         import deltalake
     except ImportError:
-        raise DataError(
-            "this is a Delta table, whose log tells its live files from replaced ones; "
-            "to read it, pip install 'raydata-feed[delta]'",
-            root,
-        ) from None
+        cause = "this is a Delta table, whose log tells its live files from replaced ones; "
+        raise DataError(cause + needs_extra("reading it", "delta"), root) from None
     log = find_folder(f"{root}/{LOG}", store)
     if not log.files:
         raise DataError(f"this Delta table's {LOG} is empty, so its live files are not known; copy it again", root)

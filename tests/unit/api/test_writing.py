@@ -85,6 +85,13 @@ for record in tf.data.TFRecordDataset(sys.argv[1]):
 """
 
 
+def test_a_file_in_place_of_the_folder_is_named_and_kept(tmp_path):
+    (tmp_path / "out.parquet").write_text("kept")
+    with pytest.raises(FileExistsError, match="which is a file; give the folder"):
+        rf.write_parquet(rf.range(3), tmp_path / "out.parquet", overwrite=True)
+    assert (tmp_path / "out.parquet").read_text() == "kept"
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="TensorFlow is not installed")
 @pytest.mark.slow
 def test_tensorflow_parses_our_sequence_examples(tmp_path):

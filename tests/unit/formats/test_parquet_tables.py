@@ -56,7 +56,7 @@ def test_a_lost_file_and_a_missing_library_are_named(table, monkeypatch):
     with pytest.raises(rf.DataError, match="log lists this file"):
         rf.read_parquet(table)
     monkeypatch.setitem(sys.modules, "deltalake", None)
-    with pytest.raises(rf.DataError, match=r"raydata-feed\[delta\]"):
+    with pytest.raises(rf.DataError, match=r"pip install '\.\[delta\]'"):
         rf.read_parquet(table)
 
 

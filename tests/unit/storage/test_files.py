@@ -10,7 +10,7 @@ import raydata_feed as rf
 from raydata_feed import _native
 from raydata_feed.errors import DataError
 from raydata_feed.formats.source import Proof
-from raydata_feed.storage.listing import list_files, relative_names
+from raydata_feed.storage.listing import list_files, located, relative_names
 
 DATA = ["B.rec", "_DSC1.rec", "a.rec", "run[1]/c*.rec", "sub/b.rec", "sub/deep/é.rec"]
 OTHERS = ["_SUCCESS", ".a.rec.crc", ".cache/x.rec", "sub/_temporary/0/y.rec", "sub_$folder$"]
@@ -78,6 +78,14 @@ def test_no_match_is_an_error_even_beside_a_match(root, name):
 def test_wrong_paths(paths, error):
     with pytest.raises(error):
         list_files(paths)
+
+
+def test_an_empty_folder_and_an_open_file_are_named(root):
+    (root / "new").mkdir()
+    with pytest.raises(FileNotFoundError, match="the folder holds no file"):
+        list_files(root / "new")
+    with open(root / "a.rec") as file, pytest.raises(TypeError, match="an open file"):
+        list_files(located(file, None))
 
 
 def test_links_are_followed_but_not_in_circles(root):

@@ -72,7 +72,3 @@ def secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
             yield from secrets_in(value)
         elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
             yield value
-
-
-def missing_extra(what: str, extra: str) -> ImportError:
-    return ImportError(f"{what} needs a package that is not installed. Run: pip install 'raydata-feed[{extra}]'")

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from raydata_feed.errors import DataError
+from raydata_feed.storage.extras import needs_extra
 from raydata_feed.storage.remote.address import AZURE_SCHEMES, SCHEMES, Address
 from raydata_feed.storage.remote.clients.base import (
     SECOND,
@@ -19,7 +20,6 @@ from raydata_feed.storage.remote.clients.base import (
     FileInfo,
     RemoteFile,
     file_info,
-    missing_extra,
     secrets_in,
 )
 
@@ -119,7 +119,7 @@ def _system_at(address: Address) -> Any:
         return url_to_fs(address.uri)[0]
     except ImportError as error:
         if address.scheme in AZURE_SCHEMES:
-            raise missing_extra(f"{address.scheme}://", "azure") from None
+            raise ImportError(needs_extra(f"{address.scheme}://", "azure")) from None
         if error.name == "fsspec":
-            raise missing_extra(f"{address.scheme}://", "fsspec") from None
+            raise ImportError(needs_extra(f"{address.scheme}://", "fsspec")) from None
         raise  # fsspec names the package

@@ -15,9 +15,10 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import quote
 
+from raydata_feed.storage.extras import needs_extra
 from raydata_feed.storage.remote.clients import http
 from raydata_feed.storage.remote.clients.arrow import BucketClient
-from raydata_feed.storage.remote.clients.base import SECOND, FileInfo, RemoteFile, file_info, missing_extra
+from raydata_feed.storage.remote.clients.base import SECOND, FileInfo, RemoteFile, file_info
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _signing_in = threading.Lock()
@@ -38,7 +39,7 @@ class GoogleClient(BucketClient):
             try:
                 import_module("google.auth")
             except ImportError:
-                raise missing_extra("gs:// with your credentials", "gcs") from None
+                raise ImportError(needs_extra("gs:// with your credentials", "gcs")) from None
 
     def connect(self, listing: bool) -> Any:
         from pyarrow import fs

@@ -10,9 +10,10 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote
 
+from raydata_feed.storage.extras import needs_extra
 from raydata_feed.storage.remote.address import Address
 from raydata_feed.storage.remote.clients import http
-from raydata_feed.storage.remote.clients.base import Client, FileInfo, RemoteFile, file_info, missing_extra
+from raydata_feed.storage.remote.clients.base import Client, FileInfo, RemoteFile, file_info
 from raydata_feed.storage.revisions import Revision, pinned_commit, short_digest
 
 _ROOT = re.compile(
@@ -39,7 +40,7 @@ class HubClient(Client):
         try:
             from huggingface_hub import constants
         except ImportError:
-            raise missing_extra("hf://", "hub") from None
+            raise ImportError(needs_extra("hf://", "hub")) from None
         found, given = _ROOT.match(address.path), address.fsspec_system
         assert found
         self._root, self._kind, self._name = found[0], found["kind"] or "model", found["name"]
