@@ -10,6 +10,7 @@ from typing import Any
 from raydata_feed.api.connecting import load
 from raydata_feed.api.dataset import Dataset
 from raydata_feed.api.feed import check_dataset
+from raydata_feed.loader.lightning.unread import keep_unread_positions
 from raydata_feed.loader.loader import Loader
 
 # Lightning comes under two names, and a Trainer takes only the classes of its own.
@@ -29,6 +30,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def __init__(self, train: Dataset | None, val: Dataset | None = None, test: Dataset | None = None, **options: Any):
         super().__init__()
+        keep_unread_positions()
         if taken := sorted({"epochs", "resume", "name", "rank", "trainers"} & set(options)):
             raise TypeError(
                 f"a DataModule takes no {taken[0]}=. The Trainer sets the ranks, the epochs with max_epochs=, and the "

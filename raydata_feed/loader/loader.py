@@ -18,6 +18,7 @@ from raydata_feed.errors import EpochLimitReached, FeedError, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Batcher
 from raydata_feed.loader.client import Client, Delivery
+from raydata_feed.loader.lightning.unread import keep_unread_positions
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
 from raydata_feed.plan.steps import RankRows
@@ -29,6 +30,8 @@ from raydata_feed.runtimes.cleanup import Closer, fatal_error
 from raydata_feed.runtimes.prepared_loaders import refuse_if_prepared
 
 UNWINDING_SECONDS = 0.5  # for an exception that has dropped a loader to end the script
+
+keep_unread_positions()  # a Trainer may read its checkpoint before a hook makes the first loader
 
 
 class _Phase(enum.Enum):
@@ -81,6 +84,7 @@ class Loader:
         after_close: Callable[[bool], None] | None = None,
     ):
         launchers.allow_in_data_loader(Loader)
+        keep_unread_positions()
         self.rank = rank
         self._link, self._options = link, loader_options
         self._functions = functions  # those after `batch`; pickled, if this loader came from another process

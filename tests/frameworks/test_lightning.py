@@ -112,6 +112,34 @@ def test_a_checkpoint_of_a_run_that_was_cut_off(tmp_path, known, step, how):
     assert resumed.weight == fit(data(known)).weight
 
 
+def fail(*_):
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("how", ["sanity check", "estimated", "reloaded", "train_dataloader", "other data"])
+def test_a_checkpoint_of_a_resume_that_failed_before_its_first_step(tmp_path, how):
+    saver = SaveEverywhere(tmp_path, ["batch_end"])
+    first = fit(data(), callbacks=[saver], max_epochs=1)
+    first.trainer.save_checkpoint(tmp_path / "end.ckpt")
+    in_sanity_check = how in ("sanity check", "estimated", "reloaded")  # Lightning has none in mid-epoch
+    path, done = (tmp_path / "end.ckpt", 5) if in_sanity_check else saver.saved[1]
+    model = Model(estimate=how in ("estimated", "reloaded"))
+    model.on_validation_start = model.train_dataloader = fail
+    failing = trainer(
+        callbacks=[pl.callbacks.OnExceptionCheckpoint(tmp_path)],
+        enable_checkpointing=True,
+        default_root_dir=tmp_path,
+        reload_dataloaders_every_n_epochs=int(how == "reloaded"),
+    )
+    with rf.load(data(rows=7 if how == "other data" else 19), format="torch") as loader:
+        with pytest.raises(ValueError if how == "other data" else ZeroDivisionError):
+            failing.fit(model, None if how == "train_dataloader" else loader, range(1), ckpt_path=path)
+        assert not model.seen
+    with rf.load(data(), format="torch") as loader:
+        trainer(max_epochs=2).fit(model := Model(), loader, ckpt_path=tmp_path / "on_exception.ckpt")
+        assert (model.seen, loader.step) == (plain(data(), 2)[done:], 10)
+
+
 @lengths
 def test_a_stopped_feed_that_must_go_on_is_an_error(known):
     with pytest.raises(rf.FeedError, match="min_epochs"):

@@ -11,9 +11,9 @@ from typing import Any
 from raydata_feed.errors import FeedError
 from raydata_feed.loader.lightning.batches import TrainingBatches, batches_in
 from raydata_feed.loader.lightning.resuming import resume
+from raydata_feed.loader.lightning.unread import PACKAGES
 from raydata_feed.loader.loader import Loader, next_pass
 
-_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 _LOOPS = ("loops.fit_loop", "loops.evaluation_loop", "loops.prediction_loop")
 
 
@@ -58,7 +58,7 @@ def _lightning_frames() -> list[tuple[str, Any]]:
     found = []
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         name = str(frame.f_globals.get("__name__"))
-        found += [(name.removeprefix(package), frame) for package in _PACKAGES if name.startswith(package)]
+        found += [(name.removeprefix(package), frame) for package in PACKAGES if name.startswith(package)]
     return found
 
 

@@ -13,8 +13,7 @@ from raydata_feed.plan.checkpoint import Checkpoint
 def resume(loop: Any) -> None:
     """Follows the checkpoint that the loop has read. With none, it begins the Trainer's current epoch."""
     combined, progress, epochs = loop._combined_loader, loop.epoch_loop.batch_progress, loop.epoch_progress.current
-    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
-    if not states:
+    if not (states := loop._combined_loader_states_to_load):
         _begin(loop)
         return
     stateful = [each for each in combined.flattened if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")]
@@ -42,6 +41,7 @@ def resume(loop: Any) -> None:
             each.load_state_dict(state)
             if over and state["position"] is not None:
                 each.go_to_epoch(state["epoch"] + 1)
+    loop._combined_loader_states_to_load = []  # only now, so that a checkpoint after a refusal still holds them
 
     loop.epoch_loop.val_loop.batch_progress.reset_on_run()  # a validation that was cut off starts again
     if batches and index is not None:
