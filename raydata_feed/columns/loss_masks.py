@@ -1,4 +1,4 @@
-"""The `loss_mask` of plain text that joins chats: all its tokens have a loss."""
+"""The column `loss_mask`. Plain text that joins chats gets one that is all true, and no function may lose one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.buffers import is_list, items_of, number_dtype, ragged, tensor, values_of, wrap
 from raydata_feed.columns.origin import Rows, visible
+from raydata_feed.errors import FeedError
 
 LOSS_MASK = "loss_mask"
 _SEGMENTS = "segment_ids"
@@ -38,6 +39,20 @@ def masked(rows: Rows, schema: pa.Schema) -> Rows:
     values, size = wrap(flags.astype(number_dtype(mask.type.value_type))), getattr(column.type, "list_size", None)
     made = ragged(np.diff(offsets), values) if size is None else tensor(values, (rows.num_rows, size))
     return rows.add_column(visible(rows).num_columns, LOSS_MASK, made)
+
+
+def check_mask_kept(label: str, given: Rows, made: Rows, holders: Sequence[str]) -> None:
+    """Raises if a stage was given a mask that hides tokens, and made rows with none of the columns `holders`."""
+    if LOSS_MASK not in given.schema.names or not made.num_rows or not set(holders).isdisjoint(made.schema.names):
+        return
+    mask = given.column(LOSS_MASK)
+    dtype = number_dtype(mask.type.value_type) if is_list(mask.type) else None
+    if dtype is None or not values_of(items_of(mask)[1], dtype).all():
+        raise FeedError(
+            f"{label} was given {LOSS_MASK!r} and did not return it, so causal_lm would put a loss on masked tokens, "
+            f"such as a user's turns. Return it with the other columns, as in {{**row, 'tokens': tokens}}. For a loss "
+            "on every token, leave the mask out with select, before any pack"
+        )
 
 
 def _to_mask(schema: pa.Schema, mask: pa.Field) -> str | None:

@@ -78,11 +78,15 @@ class MemberStages(RowStage):
 
     def __init__(self, branches: Sequence[Branch], schema: pa.Schema | None):
         self.branches, self._schema = tuple(branches), schema
-        self._stages = stages = [stage for branch in branches for stage in branch.stages]
+        stages = self._stages
         self.row_by_row = all(stage.row_by_row for stage in stages)
         self.slow = any(stage.slow for stage in stages)
         self.user_code = any(stage.user_code for stage in stages)
         self.on_error = max((stage.on_error for stage in stages if stage.on_error), default=None)  # "skip" if any does
+
+    @property
+    def _stages(self) -> list[RowStage]:
+        return [stage for branch in self.branches for stage in branch.stages]
 
     @property
     def inner(self) -> Sequence[Stage]:

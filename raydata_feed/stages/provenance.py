@@ -14,6 +14,7 @@ import pyarrow as pa
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import is_bytes
 from raydata_feed.columns.gathering import gather
+from raydata_feed.columns.loss_masks import check_mask_kept
 from raydata_feed.columns.origin import (
     Rows,
     has_provenance,
@@ -34,6 +35,8 @@ from raydata_feed.stages.stage import Context, Meter, RowStage
 def applied(stage: RowStage, given: Rows, context: Context) -> Rows:
     """`stage.apply`. If the given rows have provenance, so have those that it returns."""
     made = stage.apply(given, context)
+    if stage.mask_holders:
+        check_mask_kept(stage.label, given, made, stage.mask_holders)
     # Rows have theirs already if the stage kept the hidden columns whole, or named each row's parents.
     if not has_provenance(given) or not made.num_rows or has_provenance(made):
         return made

@@ -155,6 +155,8 @@ class Context:
 class RowStage(Stage, ABC):
     """A stage that turns rows into rows on a reader."""
 
+    mask_holders: tuple[str, ...] = ()  # ahead of `causal_lm`: if it is given a `loss_mask`, it must give one of these
+
     @property
     def label(self) -> str:
         """Its name in statistics and errors."""

@@ -64,6 +64,50 @@ def test_the_loss_mask_comes_through_pack_and_mix_unasked():
     assert next(iter(named.causal_lm()))["labels"].tolist() == [N, N, 7, 1, N, N, 1, N]
 
 
+def tokens_of(row):
+    return {"tokens": row["tokens"]}
+
+
+class TokensOf(rf.Stage):
+    def apply(self, batch):
+        return tokens_of(batch)
+
+
+LOSING = {
+    "map": lambda chats: chats.pack("tokens", 8).map(tokens_of),
+    "random_map": lambda chats: chats.pack("tokens", 8).random_map(lambda row, _: tokens_of(row)),
+    "flat_map": lambda chats: chats.pack("tokens", 8).flat_map(lambda row: [tokens_of(row)]),
+    "map_batches": lambda chats: chats.pack("tokens", 8).map_batches(tokens_of),
+    "apply": lambda chats: chats.pack("tokens", 8).apply(TokensOf()),
+    "labels of all": lambda chats: chats.pack("tokens", 8).map(lambda row: tokens_of(row) | {"labels": row["tokens"]}),
+    "before pack": lambda chats: chats.map(tokens_of).pack("tokens", 8),
+    "in mix": lambda chats: rf.mix([chats.pack("tokens", 8).map(tokens_of)], [1], until="all"),
+    "after mix": lambda chats: rf.mix([chats.pack("tokens", 8)], [1], until="all").map(tokens_of),
+    "in concat": lambda chats: rf.concat(chats.map(tokens_of), chats),
+}
+
+
+@pytest.mark.parametrize("way", LOSING)
+def test_a_function_that_loses_the_loss_mask_is_refused(way):
+    data = LOSING[way](rf.from_items(CHATS))
+    with pytest.raises(rf.FeedError, match="was given 'loss_mask' and did not return it"):
+        list(data.causal_lm())
+    assert data.head()  # with no causal_lm after it, the function may return what it likes
+
+
+def test_a_function_may_return_the_loss_mask_or_labels_or_drop_a_mask_that_hides_nothing():
+    def labelled(row):
+        return tokens_of(row) | {"labels": np.where(row["loss_mask"], row["tokens"], N)}
+
+    chats, text = rf.from_items(CHATS[:1]), rf.from_items([{"tokens": [5, 6, 7]}])
+    for data, labels in [
+        (chats.pack("tokens", 3).map(lambda row: {**row, "tokens": row["tokens"] + 1}), [N, N, 8]),
+        (chats.map(labelled), [N, N, 7]),
+        (rf.mix([text.pack("tokens", 3).map(tokens_of)], [1], until="all"), [N, 6, 7]),
+    ]:
+        assert [row["labels"].tolist() for row in data.causal_lm()] == [labels]
+
+
 @pytest.mark.parametrize(
     "batched",
     [
