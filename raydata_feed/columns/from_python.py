@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns import json_values
-from raydata_feed.columns.buffers import empty, is_json
+from raydata_feed.columns.buffers import JSON, empty, is_json
 from raydata_feed.columns.casts import cast, normal_type, settled
 from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.infer import UNKNOWN, JoinedArrays, from_joined, from_ndarray, from_values, is_array_like
 from raydata_feed.columns.origin import OFFSET, SHARD, Rows
-from raydata_feed.columns.types import SchemaError, conform
+from raydata_feed.columns.types import SchemaError, conform, is_text
 
 _SCALARS = (int, float, str, bytes, np.generic)
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
@@ -61,6 +61,28 @@ def from_table(table: pa.Table | pa.RecordBatch, like: pa.Schema | None = None) 
     return from_columns(dict(zip(names, table.columns, strict=True)), like)
 
 
+def from_result(made: Mapping[str, Any], like: pa.Schema | None, given: Rows, hints: pa.Schema) -> Rows:
+    """As `from_columns`, for a function's result. If it was given JSON, text that does not stay text becomes JSON."""
+    try:
+        return from_columns(made, like, hints=hints)
+    except SchemaError:
+        if like is None or not any(map(is_json, given.schema.types)):
+            raise
+    fields = [field.with_type(JSON) if _outgrows(field, made.get(field.name)) else field for field in like]
+    return from_columns(made, pa.schema(fields), hints=hints)
+
+
+def _outgrows(field: pa.Field, values: Any) -> bool:
+    """Whether it is text, and only JSON can hold the values."""
+    if not (is_text(field.type) and _are_objects(values)) or json_values.encode(values) is None:
+        return False
+    try:
+        from_columns({field.name: values}, pa.schema([field]))
+    except SchemaError:
+        return True
+    return False
+
+
 def hints_from(given: Rows, made: Mapping[str, Any], like: pa.Schema | None) -> pa.Schema:
     """The schema of the rows that a function was given, with no type for JSON that it has made into something else.
 
@@ -88,8 +110,12 @@ def _copies(column: pa.Array, made: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _are_objects(column: Any) -> bool:
+    return isinstance(column, list) or (isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1)
+
+
 def _same_values(values: list[Any], after: Any) -> bool:
-    if not (isinstance(after, list) or (isinstance(after, np.ndarray) and after.dtype == object and after.ndim == 1)):
+    if not _are_objects(after):
         return False
     return list(map(type, values)) == list(map(type, after)) and repr(values) == repr(list(after))
 

@@ -65,6 +65,23 @@ def unify(schemas: Iterable[pa.Schema], any_shape: bool = False) -> pa.Schema:
     return pa.schema([]) if result is None else result
 
 
+def is_text(type: pa.DataType) -> bool:
+    """Text, or ragged lists of it. Python sees the same values if they are stored as JSON."""
+    return is_text(type.value_type) if pa.types.is_large_list(type) else bool(pa.types.is_large_string(type))
+
+
+def with_json_of(schema: pa.Schema, found: pa.Schema) -> pa.Schema:
+    """`schema`, with JSON for each text column that `found` has as JSON.
+
+    Text that a function takes out of JSON may be followed by any other value. The calls that give one give JSON.
+    """
+    for index, field in enumerate(schema):
+        place = found.get_field_index(field.name) if is_text(field.type) else -1
+        if place >= 0 and is_json(found.field(place).type):
+            schema = schema.set(index, found.field(place))
+    return schema
+
+
 def same_sizes(one: pa.Schema, other: pa.Schema) -> bool:
     """Whether the same values take the same room under both schemas."""
     return one.names == other.names and all(

@@ -17,7 +17,7 @@ from raydata_feed.columns.buffers import is_json, wrap
 from raydata_feed.columns.loss_masks import masked, with_shared_mask
 from raydata_feed.columns.origin import MADE, Rows, has_origin, keep_provenance, origin, visible, with_origin
 from raydata_feed.columns.padding import dimensions
-from raydata_feed.columns.types import conform, unify
+from raydata_feed.columns.types import conform, unify, with_json_of
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.live import LiveSource
 from raydata_feed.formats.source import Source, Unread
@@ -179,7 +179,7 @@ class Mixture(Unread):
         self, number: int, rows: Rows, schema: pa.Schema | None, turn: int = 0, label: Label | None = None
     ) -> Rows:
         """Rows of one pipeline as the mixture gives them. `schema` is that of them all, without the source column."""
-        made = visible(rows if schema is None else conform(masked(rows, schema), schema))
+        made = visible(rows if schema is None else conform(masked(rows, schema), with_json_of(schema, rows.schema)))
         if self.column is not None:
             if self.column in made.schema.names:  # `mix` cannot see a generator's or a queue's columns
                 raise FeedError(f"source_column is {self.column!r}; it must be the name of a new column")

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.collecting import RowCollector
-from raydata_feed.columns.from_python import from_columns
 from raydata_feed.columns.origin import Rows, with_child_origin
-from raydata_feed.stages.functions import FunctionStage, _described, _hints, _kept, _like
+from raydata_feed.stages.functions import FunctionStage, _described, _kept
 from raydata_feed.stages.stage import Context
 
 ROW_LIMIT = 1 << 30  # bytes that one row may become, since they are held together
@@ -43,10 +42,7 @@ class FlatMap(FunctionStage):
             return size
 
         self._each(rows, context, self.function(context.state), take)
-        with self._noted("in the result of"):
-            columns = collector.columns()
-            made = from_columns(columns, _like(context), hints=_hints(rows, columns, context))
-        return with_child_origin(made, rows, np.array(counts, np.int64))
+        return with_child_origin(self._collected(collector, rows, context), rows, np.array(counts, np.int64))
 
     def _add_many(self, result: Any, add: Callable[[Any], int], context: Context) -> tuple[int, int]:
         """Returns the number of rows, and their size."""

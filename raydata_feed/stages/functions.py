@@ -15,10 +15,11 @@ from raydata_feed import checks, hashing
 from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
 from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.fingerprints import fingerprint, is_permuted
-from raydata_feed.columns.from_python import from_columns, from_table, hints_from, snapshot
+from raydata_feed.columns.from_python import from_result, from_table, hints_from, snapshot
 from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin, with_origin
 from raydata_feed.columns.sizes import value_size
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
+from raydata_feed.columns.types import SchemaError, conform, with_json_of
 from raydata_feed.stages.stage import Context, RowStage, TooLarge
 
 
@@ -74,10 +75,12 @@ class FunctionStage(RowStage):
     def _mapped(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> Rows:
         collector = RowCollector(rows.num_rows, _kept, self._not_a_row)
         self._each(rows, context, call, collector.add)
+        return with_origin(self._collected(collector, rows, context), *origin(rows))
+
+    def _collected(self, collector: RowCollector, given: Rows, context: Context) -> Rows:
         with self._noted("in the result of"):
             columns = collector.columns()
-            made = from_columns(columns, _like(context), hints=_hints(rows, columns, context))
-        return with_origin(made, *origin(rows))
+            return from_result(columns, _like(context), given, _hints(given, columns, context))
 
     def _not_a_row(self, result: object) -> str:
         return (
@@ -138,7 +141,11 @@ class Filter(FunctionStage):
             return 0
 
         self._each(rows, context, self.function(context.state), take)
-        return rows if all(keep) else unsliced(rows).filter(wrap(np.array(keep, np.bool_)))
+        kept = rows if all(keep) else unsliced(rows).filter(wrap(np.array(keep, np.bool_)))
+        if (like := _like(context)) and with_json_of(like, kept.schema) is not like:
+            with suppress(SchemaError):  # it is text again if no other value is left
+                return conform(kept, like)
+        return kept
 
 
 class MapBatches(FunctionStage):
@@ -173,7 +180,7 @@ class MapBatches(FunctionStage):
             )
         with self._noted("in the result of"):
             if isinstance(result, Mapping):
-                made = from_columns(result, _like(context), hints=hints_from(rows, result, _like(context)))
+                made = from_result(result, _like(context), rows, hints_from(rows, result, _like(context)))
             else:
                 made = from_table(result, _like(context))
         if made.num_rows == rows.num_rows and not (context.rules.follows_moves and is_permuted(rows, made)):

@@ -15,7 +15,7 @@ from raydata_feed.columns.buffers import unsliced, wrap
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.loss_masks import masked
 from raydata_feed.columns.origin import MADE, Rows, keep_provenance, origin, origin_hashes, visible, with_origin
-from raydata_feed.columns.types import conform
+from raydata_feed.columns.types import conform, with_json_of
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.combined.concatenation import MEMBER, Concatenation
 from raydata_feed.formats.combined.pairs import Pairs
@@ -135,7 +135,8 @@ class ConcatStages(MemberStages):
                 shards, offsets = origin(made)
                 built = shards <= MADE
                 joined = np.where(built, shards, self._source.shards_of(number, np.maximum(shards, 0)))
-                made = made if self._schema is None else conform(masked(made, self._schema), self._schema)
+                if self._schema is not None:
+                    made = conform(masked(made, self._schema), with_json_of(self._schema, made.schema))
                 parts.append(keep_provenance(made, with_origin(visible(made), joined, offsets ^ (built * number))))
         return context.added.as_before(join(parts)) if parts else join(parts)
 

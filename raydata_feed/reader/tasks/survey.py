@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from raydata_feed.columns.buffers import validity
 from raydata_feed.columns.digest import digest
 from raydata_feed.columns.from_python import from_rows
 from raydata_feed.columns.gathering import gather
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.origin import Rows, origin, visible, with_origin
+from raydata_feed.columns.padding import dimensions
 from raydata_feed.columns.sizes import total_size
 from raydata_feed.columns.types import conform, unify
 from raydata_feed.errors import FeedError
@@ -61,7 +64,7 @@ def survey(reader: Reader) -> Survey:
     named = NamedFiles(reader.work)
     surveyor = _Surveyor(reader, reader.work.rules.stage_sample)
     if surveyor.unsettled:
-        # A filter let nothing through, or a column held only None: the whole sample may tell more.
+        # A filter let nothing through, or a column held only None or empty lists: the whole sample may tell more.
         surveyor = _Surveyor(reader, None)
     if surveyor.unsettled and surveyor.sliced:
         # The rows that `skip` leaves out are mostly like those that it keeps, but they may be a header.
@@ -182,7 +185,8 @@ class _Surveyor:
             rows = rows.slice(0, min(int((shards == shards[0]).sum()), self._most_rows or count))
         elif self._most_rows and count > self._most_rows:
             spread = (np.arange(self._most_rows) * count // self._most_rows).astype(np.uint32)
-            rows = gather([rows], spread, self._most_rows)[0]
+            chosen = _with_rare_text(rows, spread) if self._reader.work.runs_user_code else spread
+            rows = gather([rows], chosen, len(chosen))[0]
         split = _before_a_split(stages) if sliced else 0
         flow = self._chain(node.chain, _Sampled(rows, source.schema, row_bytes, records), split)
         stage_rows = self.chain_rows[node.chain] if stages else 0
@@ -217,7 +221,7 @@ class _Surveyor:
                 kept.append(rows)
         flows = [_merged(found) for found in zip(*calls, strict=True)]
         self.unsettled |= any(
-            flow.schema is None or any(map(pa.types.is_null, flow.schema.types))
+            flow.schema is None or any(pa.types.is_null(dimensions(type)[1]) for type in flow.schema.types)
             for stage, flow in zip(stages, flows, strict=True)
             if not stage.slices
         )
@@ -270,6 +274,15 @@ class _Surveyor:
         if not stages.stages[index].takes_groups:
             growth = max(1, growth)
         return _Sampled(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
+
+
+def _with_rare_text(rows: Rows, chosen: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """Adds a row for each text column that has no value in those chosen, to show what a function makes of one."""
+    for index, type in enumerate(rows.schema.types):
+        valid = validity(rows.column(index)) if pa.types.is_large_string(type) else None
+        if valid is not None and valid.any() and not valid[chosen].any():
+            chosen = np.union1d(chosen, [valid.argmax()]).astype(np.uint32)
+    return chosen
 
 
 def _before_a_split(stages: Sequence[Stage]) -> int:

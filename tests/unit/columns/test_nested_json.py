@@ -135,3 +135,62 @@ def test_a_row_may_be_filled_again():
             yield {"x": value}
 
     assert [row["x"][1]["n"] for row in rf.from_generator(rows)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("missing", [None, "[]"])
+def test_a_function_may_turn_rare_text_into_a_list(missing):
+    texts = [missing] * 255 + ['[{"a": 1}]']
+    data = rf.from_arrays(pa.table({"x": texts})).map(lambda row: {"x": row["x"] and json.loads(row["x"])})
+    assert [row["x"] for row in data] == [text and json.loads(text) for text in texts]
+
+
+CONTENTS = ["text"] * 1234 + [[{"type": "text"}, 1], None, ["a"], 7] + ["more"] * 300
+
+
+def content_of(row):
+    return {"id": row["id"], "content": row["message"]["content"]}
+
+
+def contents_of(rows):
+    return {"id": rows["id"], "content": [message["content"] for message in rows["message"]]}
+
+
+TAKEN_OUT = {
+    "map": lambda data: data.map(content_of),
+    "flat_map": lambda data: data.flat_map(lambda row: [content_of(row)]),
+    "map_batches": lambda data: data.map_batches(contents_of),
+    "shuffle": lambda data: data.map(content_of).cache().shuffle().map(same).filter(len),
+    "mix": lambda data: rf.mix([data.map(content_of)], [1], until="all"),
+    "concat": lambda data: rf.concat(data.map(content_of)),
+}
+
+
+@pytest.fixture
+def messages(tmp_path):
+    lines = (json.dumps({"id": id, "message": {"content": content}}) for id, content in enumerate(CONTENTS))
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    return rf.read_jsonl(tmp_path)
+
+
+@pytest.mark.parametrize("way", TAKEN_OUT)
+def test_text_out_of_a_nested_value_may_be_another_value_for_a_later_function(messages, way):
+    data = TAKEN_OUT[way](messages)
+    assert data.schema.field("content").type == pa.large_string()
+    rows = data.map(lambda row: {"id": row["id"], "content": repr(row["content"])})
+    assert shown(rows) == shown({"id": id, "content": repr(content)} for id, content in enumerate(CONTENTS))
+
+
+def test_text_that_is_put_into_lists_may_be_followed_by_other_lists(messages):
+    def listed(row):
+        content = row["message"]["content"]
+        return {"content": content if isinstance(content, list) else [content]}
+
+    found = [row["content"] for row in messages.map(listed).map(lambda row: {"content": repr(row["content"])})]
+    assert found == [repr(each if isinstance(each, list) else [each]) for each in CONTENTS]
+
+
+def test_text_out_of_a_nested_value_stays_text_if_a_filter_leaves_nothing_else(messages):
+    data = messages.map(content_of).filter(lambda row: isinstance(row["content"], str))
+    with rf.load(data.batch(2000), format="arrow", epochs=1) as loader:
+        [table] = loader
+    assert table["content"].to_pylist() == [content for content in CONTENTS if isinstance(content, str)]
