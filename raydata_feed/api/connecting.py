@@ -16,12 +16,13 @@ from raydata_feed.api.dataset import Dataset
 from raydata_feed.api.feed import CONNECT_TIMEOUT, Feed, check_dataset, count_data_ranks, owning_loader, steps_of
 from raydata_feed.errors import FeedError
 from raydata_feed.loader import sending
-from raydata_feed.loader.loader import Loader, connected
+from raydata_feed.loader.accessors import connected
+from raydata_feed.loader.loader import Loader
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format, RaggedForm
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import as_checkpointed, differences, identify, listings_of
-from raydata_feed.plan.program import compile_pipeline
+from raydata_feed.plan.program import Program, compile_pipeline
 from raydata_feed.protocol.coordinator import Calls
 from raydata_feed.protocol.messages import FeedSpec
 from raydata_feed.runtimes import launchers
@@ -106,13 +107,8 @@ def load(
             given = "sharding" if mesh is None else "mesh"
             raise ValueError(f"{given}= and replicas= both say which processes take the same batches. Pass only one")
         options["replicas"] = replicas
-    if loader_options.shards is not None:  # on every rank, before any waits for another
-        data_ranks = count_data_ranks(options["trainers"], options.get("replicas", 1))
-        program = compile_pipeline(dataset.pipeline, data_ranks)
-        steps = steps_of(program, data_ranks) if program.batching.batch else None
-        loader_options.check_steps(steps, program.graph.rows)
     if options["trainers"] == 1:
-        return owning_loader(Feed(dataset, **options), loader_options)
+        return owning_loader(_started(dataset, loader_options, options), loader_options)
     if options.setdefault("mode", "ray") != "ray":
         raise ValueError(f"mode is {options['mode']!r}, but {trainers} trainer processes can share a feed only on Ray")
     options["name"] = options.get("name") or _name()
@@ -177,8 +173,22 @@ def _cluster(address: str | None) -> Attachment:
         ) from error
 
 
+def _check_steps(program: Program, data_ranks: int, loader_options: LoaderOptions) -> None:
+    """Every rank raises alike, so that none waits for a feed that will never come."""
+    if program.batching.batch is None:
+        loader_options.check_steps(None, program.graph.rows)
+    loader_options.check_steps(steps_of(program, data_ranks), program.graph.rows)
+
+
+def _started(dataset: Dataset, loader_options: LoaderOptions, options: dict[str, Any]) -> Feed:
+    if loader_options.shards is not None:  # the feed itself knows nothing of a sharding
+        data_ranks = count_data_ranks(options["trainers"], options.get("replicas", 1))
+        _check_steps(compile_pipeline(dataset.pipeline, data_ranks), data_ranks, loader_options)
+    return Feed(dataset, **options)
+
+
 def _lead(dataset: Dataset, loader_options: LoaderOptions, options: dict[str, Any]) -> Loader:
-    feed = Feed(dataset, **options)
+    feed = _started(dataset, loader_options, options)
     _keep_cluster()
     return connected(owning_loader(feed, loader_options))
 
@@ -195,7 +205,7 @@ def _follow(dataset: Dataset, rank: int, loader_options: LoaderOptions, options:
     name, identity = options["name"], identify(pipeline, data_ranks)
     program = compile_pipeline(pipeline, data_ranks)
     batching = program.batching
-    steps_of(program, data_ranks)  # raises here what it raises on rank 0, whose feed would then never come
+    _check_steps(program, data_ranks, loader_options)
     wait = checks.seconds("connect_timeout", options.get("connect_timeout", CONNECT_TIMEOUT))
     with contextlib.ExitStack() as undo:
         link = find(name, options.get("address"), wait)

@@ -18,8 +18,10 @@ from raydata_feed.coordinator.coordinator import Settings
 from raydata_feed.coordinator.loans import borrow
 from raydata_feed.errors import FeedError, afresh, portable
 from raydata_feed.loader import sending
+from raydata_feed.loader.accessors import dismiss, ending_of, halt
 from raydata_feed.loader.client import Client
-from raydata_feed.loader.loader import Ending, Loader, dismiss, ending_of, halt
+from raydata_feed.loader.ending import Ending
+from raydata_feed.loader.loader import Loader
 from raydata_feed.loader.options import LoaderOptions
 from raydata_feed.loader.outputs.output import Format, RaggedForm
 from raydata_feed.plan.checkpoint import Checkpoint

@@ -12,7 +12,8 @@ from accelerate.utils import recursively_apply
 
 from raydata_feed.api import connecting
 from raydata_feed.api.dataset import Dataset
-from raydata_feed.loader.loader import Loader, latest_rows, next_start, spec_of
+from raydata_feed.loader.accessors import latest_rows, spec_of
+from raydata_feed.loader.loader import Loader, next_start
 
 
 def load(accelerator: Accelerator, dataset: Dataset, **options: Any) -> Batches:

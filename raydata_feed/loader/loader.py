@@ -6,10 +6,9 @@ import contextlib
 import enum
 import pickle
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,18 +17,17 @@ from raydata_feed.errors import EpochLimitReached, FeedError, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Batcher
 from raydata_feed.loader.client import Client, Delivery
+from raydata_feed.loader.ending import Ending
 from raydata_feed.loader.lightning.unread import keep_unread_positions
 from raydata_feed.loader.options import LoaderOptions
+from raydata_feed.loader.progress import checkpoint_after, is_complete, rows_delivered
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
-from raydata_feed.plan.steps import RankRows
 from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.protocol.messages import FeedSpec, Point
-from raydata_feed.protocol.stopping import RankSide, Stopped, is_urgent
+from raydata_feed.protocol.stopping import Stopped
 from raydata_feed.runtimes import launchers
-from raydata_feed.runtimes.cleanup import Closer, fatal_error
+from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.prepared_loaders import refuse_if_prepared
-
-UNWINDING_SECONDS = 0.5  # for an exception that has dropped a loader to end the script
 
 keep_unread_positions()  # a Trainer may read its checkpoint before a hook makes the first loader
 
@@ -41,32 +39,6 @@ class _Phase(enum.Enum):
     OPEN = enum.auto()  # begun, and the next pass goes on with it
     PASSING = enum.auto()  # a pass has it, so the next pass leaves it
     LEFT = enum.auto()
-
-
-class Ending:
-    """Closes what a loader holds. It stands apart so that it can run after the loader has been dropped."""
-
-    def __init__(self, loader: Loader, link: Link, after: Callable[[bool], None] | None):
-        """`after` is told whether the trainer has seen an error."""
-        self._loader, self._link, self._rank, self._after = weakref.ref(loader), link, loader.rank, after
-        self.stop = RankSide()  # made before the client, since a signal may come while that connects
-        self.client: Client | None = None
-        self.error: BaseException | None = None
-        self.parted = False  # whether the coordinator has had its last figures
-
-    def __call__(self) -> None:
-        # An exception in `for batch in load(...)` drops the loader first, and ends the script a moment later.
-        dropped_early = self._loader() is None and self.client is not None and self.client.holds_up_others
-        error = self.error or fatal_error(UNWINDING_SECONDS if dropped_early else 0.0)
-        try:
-            if self.client is not None:
-                sent = None if error is None else portable(error, f"The trainer of rank {self._rank}")
-                self.client.close(sent, is_urgent(error))
-        finally:
-            self.parted = True
-            self._link.close()
-            if self._after is not None:
-                self._after(error is not None or self.stop.failed)
 
 
 class Loader:
@@ -147,7 +119,7 @@ class Loader:
         taken, delivery = self._taken
         if delivery is None:
             return bool(self._start.position == EPOCH_END)
-        return delivery.lease.last and taken == delivery.end
+        return is_complete(taken, delivery)
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches. The first pass after a resume goes on from the checkpoint."""
@@ -293,7 +265,7 @@ class Loader:
     def _leave(self) -> None:
         if self._phase in (_Phase.OPEN, _Phase.PASSING):
             self._phase = _Phase.LEFT
-            own, delivered = self._client.rows - self._rows_before, _rows_delivered(*self._taken)
+            own, delivered = self._client.rows - self._rows_before, rows_delivered(*self._taken)
             self._client.leave_epoch(Point(self._generation, self.epoch, 0), own, delivered)
             if self._beyond_limit(self.epoch + 1):
                 self._client.finish()
@@ -325,7 +297,7 @@ class Loader:
         """Passes over the open epoch's steps, up to step `until`. Returns whether the epoch ended."""
         while True:
             taken, delivery = self._taken
-            if delivery is not None and delivery.lease.last and taken == delivery.end:
+            if is_complete(taken, delivery):
                 self._complete()
                 return True
             if self.step >= until:
@@ -352,7 +324,7 @@ class Loader:
         take, timeout = client.take, self._options.timeout
         while passes == self._passes:
             taken, delivery = self._taken
-            if delivery is not None and delivery.lease.last and taken == delivery.end:
+            if delivery is not None and delivery.lease.last and taken == delivery.end:  # `is_complete`, with no call
                 self._complete()
                 return True
             if until is not None and self._start.step + taken >= until:
@@ -380,17 +352,7 @@ def _for_lightning(loader: Loader) -> Iterator[Any] | None:
     return intercept(loader, loader)
 
 
-# For the package's own use. As methods, these would be part of the public API.
-
-
-def connected(loader: Loader) -> Loader:
-    """Connects at once, where a loader would wait for its first use. A failure closes it."""
-    try:
-        loader._client  # noqa: B018
-    except BaseException:
-        loader._closer()
-        raise
-    return loader
+# Passes, for the package's own use. `accessors.py` has the rest of what is kept out of the public API.
 
 
 def usual_steps(loader: Loader) -> int:
@@ -415,62 +377,6 @@ def next_pass(loader: Loader) -> Iterator[Any]:
     return loader._pass()
 
 
-def next_pass_start(loader: Loader) -> Checkpoint:
-    """Where the next pass would begin."""
-    return loader._checkpoint(leave=loader._phase in (_Phase.PASSING, _Phase.LEFT))
-
-
-def checkpoint_after(start: Checkpoint, taken: int, delivery: Delivery | None) -> Checkpoint:
-    """The place `taken` steps into the epoch that began at `start`. `delivery` holds the latest of them."""
-    if delivery is None:
-        return start
-    complete = delivery.lease.last and taken == delivery.end
-    position = EPOCH_END if complete else delivery.lease.position(taken - delivery.point.step - 1)
-    return Checkpoint(
-        start.epoch, start.step + taken, position, start.plan_sizes, start.rows + _rows_delivered(taken, delivery)
-    )
-
-
-def _rows_delivered(taken: int, delivery: Delivery | None) -> int:
-    """To all ranks, in an epoch's first `taken` steps. After its last, a remainder that was dropped counts too."""
-    if delivery is None:
-        return 0
-    lease = delivery.lease
-    if lease.rank_rows is None or (lease.last and taken == delivery.end):
-        return lease.total
-    return lease.rank_rows.end + (taken - delivery.point.step - 1) * lease.rank_rows.stride
-
-
-def ending_of(loader: Loader) -> Ending:
-    return loader._ending
-
-
-def spec_of(loader: Loader) -> FeedSpec:
-    return loader._spec
-
-
 def next_start(loader: Loader) -> Checkpoint:
     """Where its next batch lies. After an epoch's last step, that is the start of the next epoch."""
     return loader._checkpoint(leave=loader.epoch_complete or loader._phase is _Phase.LEFT)
-
-
-def latest_rows(loader: Loader) -> RankRows:
-    """Of the step just taken: `size` counts the rows of this rank, and `stride` those of all data ranks."""
-    _, delivery = loader._taken
-    assert delivery is not None and delivery.lease.rank_rows is not None
-    return delivery.lease.rank_rows
-
-
-def lazy_state(loader: Loader) -> Callable[[], dict[str, Any]]:
-    """What `state_dict` gives now, made when it is called. It is cheap enough to take at every step."""
-    return partial(loader._checkpoint(leave=loader._phase is _Phase.LEFT).to_dict, loader._spec.identity)
-
-
-def halt(loader: Loader) -> None:
-    """Has it take no more steps until a stop, which the caller requests, is settled. Safe in a signal handler."""
-    loader._ending.stop.halt()
-
-
-def dismiss(loader: Loader) -> None:
-    """Closes it without first connecting, for a feed that is ending."""
-    loader._closer()

@@ -76,6 +76,13 @@ def test_load_refuses_ranks_that_differ(ray_cluster):
         list(threads.map(train, range(2)))
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("data", "fix"), [(rf.range(9), r"End it with \.batch"), (rf.range(9).batch(1), "remainder=")])
+def test_every_rank_refuses_steps_that_cannot_be_shared_without_waiting_for_the_feed(rank, data, fix):
+    with pytest.raises(ValueError, match=fix):
+        rf.load(data, rank=rank, trainers=2, name="refused", connect_timeout=0.1)
+
+
 def test_load_state_dict_on_every_rank_moves_the_feed(mode):
     def train(loader):
         list(loader.steps(3))

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from raydata_feed.errors import FeedError
-from raydata_feed.loader.loader import Loader, lazy_state
+from raydata_feed.loader.accessors import lazy_state
+from raydata_feed.loader.loader import Loader
 from raydata_feed.plan.checkpoint import EPOCH_END
 
 

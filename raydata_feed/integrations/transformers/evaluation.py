@@ -12,7 +12,7 @@ import torch
 
 from raydata_feed.integrations.transformers.base import Base, replaced
 from raydata_feed.integrations.transformers.inputs import Inputs
-from raydata_feed.loader.loader import latest_rows
+from raydata_feed.loader.accessors import latest_rows
 
 
 class Evaluation(Base):

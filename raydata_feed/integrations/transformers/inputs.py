@@ -15,7 +15,7 @@ from raydata_feed.api.dataset import Dataset
 from raydata_feed.columns.to_numpy import to_rows
 from raydata_feed.errors import FeedError
 from raydata_feed.integrations.accelerate import Batches, with_replicas
-from raydata_feed.loader.loader import latest_rows
+from raydata_feed.loader.accessors import latest_rows
 from raydata_feed.loader.outputs.output import Format
 from raydata_feed.plan.labelling import model_batches
 from raydata_feed.stages.order import Batch

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from accelerate.utils import broadcast_object_list
 
 from raydata_feed.integrations.transformers.inputs import Inputs
-from raydata_feed.loader.loader import next_start, spec_of
+from raydata_feed.loader.accessors import spec_of
+from raydata_feed.loader.loader import next_start
 from raydata_feed.plan.identity import described_differences, from_state
 from raydata_feed.plan.outer_mixture import outer_mixture
 

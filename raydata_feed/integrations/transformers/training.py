@@ -17,7 +17,8 @@ from raydata_feed.errors import FeedError
 from raydata_feed.integrations.transformers.base import Base, replaced
 from raydata_feed.integrations.transformers.inputs import Filler, Inputs, TrainingInputs
 from raydata_feed.integrations.transformers.progress import EpochRows, Schedule, rows_in_epochs, schedule
-from raydata_feed.loader.loader import next_start, spec_of
+from raydata_feed.loader.accessors import spec_of
+from raydata_feed.loader.loader import next_start
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.identity import identify
 

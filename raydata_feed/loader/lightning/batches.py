@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from raydata_feed.errors import EpochLimitReached, FeedError
+from raydata_feed.loader.accessors import next_pass_start
 from raydata_feed.loader.client import Delivery
-from raydata_feed.loader.loader import Loader, checkpoint_after, next_pass, next_pass_start, usual_steps
+from raydata_feed.loader.loader import Loader, next_pass, usual_steps
+from raydata_feed.loader.progress import checkpoint_after, rows_in_steps
 from raydata_feed.plan.checkpoint import Checkpoint
 
 _Mark = tuple[Checkpoint, int, Delivery | None]  # the arguments of checkpoint_after
@@ -106,7 +108,7 @@ class TrainingBatches:
             batches = self._batches_in_weights()
             mark = self._marks[max(taken for taken in self._marks if taken <= batches or not self._one_a_step)]
             start = checkpoint_after(*mark)
-            place = {"epoch": self._epoch, "batches": batches, "rows": self._rows_before + _rows(*mark[1:])}
+            place = {"epoch": self._epoch, "batches": batches, "rows": self._rows_before + rows_in_steps(*mark[1:])}
         return {**start.to_dict(self.loader._spec.identity), "lightning": place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -141,10 +143,3 @@ class TrainingBatches:
 def batches_in(loop: Any) -> list[TrainingBatches]:
     combined = loop._combined_loader
     return [] if combined is None else [each for each in combined.flattened if isinstance(each, TrainingBatches)]
-
-
-def _rows(taken: int, delivery: Delivery | None) -> int:
-    """The rows of all ranks in the first `taken` steps of a pass."""
-    if delivery is None or (rows := delivery.lease.rank_rows) is None:
-        return 0
-    return rows.end + (taken - delivery.point.step - 1) * rows.stride

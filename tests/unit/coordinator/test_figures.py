@@ -9,7 +9,7 @@ from feeding import on_every_rank
 
 import raydata_feed as rf
 from raydata_feed.coordinator.figures import History, Situation, Snapshot
-from raydata_feed.loader.loader import connected
+from raydata_feed.loader.accessors import connected
 from raydata_feed.protocol.messages import Point, Progress
 from raydata_feed.runtimes.ray.placement import emptiest, reader_count, sites
 
