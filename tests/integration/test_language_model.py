@@ -3,9 +3,8 @@
 import runpy
 
 import pytest
-from launching import EXAMPLES
+from launching import EXAMPLES, torchrun
 from small_tokenizers import trained
-from test_torchrun import torchrun
 
 pytestmark = pytest.mark.slow
 TEMPLATE = (
