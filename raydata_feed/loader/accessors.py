@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from raydata_feed.loader.ending import Ending
-from raydata_feed.loader.loader import Loader, _Phase
+from raydata_feed.loader.loader import Loader, Phase
 from raydata_feed.plan.checkpoint import Checkpoint
 from raydata_feed.plan.steps import RankRows
 from raydata_feed.protocol.messages import FeedSpec
@@ -43,7 +43,7 @@ def spec_of(loader: Loader) -> FeedSpec:
 
 def next_pass_start(loader: Loader) -> Checkpoint:
     """Where the next pass would begin."""
-    return loader._checkpoint(leave=loader._phase in (_Phase.PASSING, _Phase.LEFT))
+    return loader._checkpoint(leave=loader._phase in (Phase.PASSING, Phase.LEFT))
 
 
 def latest_rows(loader: Loader) -> RankRows:
@@ -55,4 +55,4 @@ def latest_rows(loader: Loader) -> RankRows:
 
 def lazy_state(loader: Loader) -> Callable[[], dict[str, Any]]:
     """What `state_dict` gives now, made when it is called. It is cheap enough to take at every step."""
-    return partial(loader._checkpoint(leave=loader._phase is _Phase.LEFT).to_dict, loader._spec.identity)
+    return partial(loader._checkpoint(leave=loader._phase is Phase.LEFT).to_dict, loader._spec.identity)

@@ -32,7 +32,7 @@ from raydata_feed.runtimes.prepared_loaders import refuse_if_prepared
 keep_unread_positions()  # a Trainer may read its checkpoint before a hook makes the first loader
 
 
-class _Phase(enum.Enum):
+class Phase(enum.Enum):
     """Where the loader is with its current epoch."""
 
     AHEAD = enum.auto()  # not begun
@@ -66,7 +66,7 @@ class Loader:
         self._ending = Ending(self, link, after_close)
         self._closer = Closer(self, self._ending)
         self._sent_away = False
-        self._phase = _Phase.AHEAD
+        self._phase = Phase.AHEAD
         self._generation = self._passes = 0
         self._epoch_steps: int | None = None
         self._rows_before = 0  # that this rank had taken when the epoch began
@@ -127,7 +127,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
-        if self._phase is _Phase.LEFT or (earlier := self._start.earlier) is None:
+        if self._phase is Phase.LEFT or (earlier := self._start.earlier) is None:
             return usual_steps(self)
         if earlier.rows is None:
             raise TypeError("the steps in this epoch are not known, since files were added after it began")
@@ -138,11 +138,11 @@ class Loader:
 
     def epochs(self) -> Iterator[int]:
         """Yields epoch numbers until the limit or a stop. Pass over the loader once for each."""
-        while self._enter(leave=self._phase is _Phase.PASSING):
+        while self._enter(leave=self._phase is Phase.PASSING):
             entered = self._generation, self.epoch
             yield self.epoch
-            if self._phase is _Phase.OPEN and entered == (self._generation, self.epoch):
-                self._phase = _Phase.PASSING
+            if self._phase is Phase.OPEN and entered == (self._generation, self.epoch):
+                self._phase = Phase.PASSING
 
     def steps(self, n: int) -> Iterator[Any]:
         """Yields batches, across epochs, until `step` is `n`, or the epoch limit or a stop comes first."""
@@ -170,7 +170,7 @@ class Loader:
 
     def should_stop(self) -> bool:
         """Whether this rank has had its last step, by a stop or by the epoch limit."""
-        if self._closer.closed or self._beyond_limit(self.epoch + (self._phase is _Phase.LEFT)):
+        if self._closer.closed or self._beyond_limit(self.epoch + (self._phase is Phase.LEFT)):
             return True
         return self._client.at_stop()
 
@@ -183,7 +183,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint of the steps consumed, as JSON. It is the same on every rank at the same step."""
-        return self._checkpoint(leave=self._phase is _Phase.LEFT).to_dict(self._spec.identity)
+        return self._checkpoint(leave=self._phase is Phase.LEFT).to_dict(self._spec.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves the feed to a checkpoint. Every rank must call it, with the same one."""
@@ -197,7 +197,7 @@ class Loader:
             raise FeedError("the feed has stopped, so it cannot be moved. Make a new one with resume=") from None
         self._generation += 1
         self._passes += 1
-        self._start, self._taken, self._phase = start, (0, None), _Phase.AHEAD
+        self._start, self._taken, self._phase = start, (0, None), Phase.AHEAD
 
     def close(self) -> None:
         """Leaves the feed. The other ranks stop too, but none before the step that this one reached."""
@@ -245,9 +245,9 @@ class Loader:
         """Opens an epoch, the next if the current one is over or `leave` is set. False at the limit or a stop."""
         self._check_open()
         client = self._client
-        if self._phase is not _Phase.AHEAD and self._phase is not _Phase.LEFT and not leave:
+        if self._phase is not Phase.AHEAD and self._phase is not Phase.LEFT and not leave:
             return True
-        start = self._checkpoint(leave=self._phase is not _Phase.AHEAD)
+        start = self._checkpoint(leave=self._phase is not Phase.AHEAD)
         try:
             client.begin(Point(self._generation, start.epoch, 0))
         except Stopped:
@@ -257,28 +257,28 @@ class Loader:
         if self._beyond_limit(start.epoch):
             client.finish()
             return False
-        self._start, self._taken, self._phase = start, (0, None), _Phase.OPEN
+        self._start, self._taken, self._phase = start, (0, None), Phase.OPEN
         self._passes += 1
         self._rows_before = client.rows
         return True
 
     def _leave(self) -> None:
-        if self._phase in (_Phase.OPEN, _Phase.PASSING):
-            self._phase = _Phase.LEFT
+        if self._phase in (Phase.OPEN, Phase.PASSING):
+            self._phase = Phase.LEFT
             own, delivered = self._client.rows - self._rows_before, rows_delivered(*self._taken)
             self._client.leave_epoch(Point(self._generation, self.epoch, 0), own, delivered)
             if self._beyond_limit(self.epoch + 1):
                 self._client.finish()
 
     def _pass(self) -> Iterator[Any]:
-        if self._enter(leave=self._phase is _Phase.PASSING):
-            self._phase = _Phase.PASSING
+        if self._enter(leave=self._phase is Phase.PASSING):
+            self._phase = Phase.PASSING
             yield from self._batches(None)
 
     def _steps(self, n: int) -> Iterator[Any]:
         yield from _for_lightning(self) or ()  # raises if a Trainer is training on these steps
         while self.step < n and self._enter(leave=False):
-            self._phase, before = _Phase.OPEN, (self._generation, self._client.skipped_steps)
+            self._phase, before = Phase.OPEN, (self._generation, self._client.skipped_steps)
             ended = yield from self._batches(n)
             if before == (self._generation, self._client.skipped_steps):  # or else the loop's body has moved it
                 if not ended:
@@ -370,7 +370,7 @@ def usual_steps(loader: Loader) -> int:
 
 def next_pass(loader: Loader) -> Iterator[Any]:
     loader._check_open()
-    if loader._beyond_limit(loader.epoch + (loader._phase in (_Phase.PASSING, _Phase.LEFT))):
+    if loader._beyond_limit(loader.epoch + (loader._phase in (Phase.PASSING, Phase.LEFT))):
         raise EpochLimitReached(
             f"the feed has had its {loader._spec.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
         )
@@ -379,4 +379,4 @@ def next_pass(loader: Loader) -> Iterator[Any]:
 
 def next_start(loader: Loader) -> Checkpoint:
     """Where its next batch lies. After an epoch's last step, that is the start of the next epoch."""
-    return loader._checkpoint(leave=loader.epoch_complete or loader._phase is _Phase.LEFT)
+    return loader._checkpoint(leave=loader.epoch_complete or loader._phase is Phase.LEFT)

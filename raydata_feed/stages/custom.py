@@ -22,7 +22,7 @@ from raydata_feed.columns.types import SchemaError
 from raydata_feed.errors import FeedError
 from raydata_feed.formats.custom.items import described, plain_attributes
 from raydata_feed.formats.custom.ranges import batch_rows
-from raydata_feed.stages.functions import _generators
+from raydata_feed.stages.row_generators import row_generators
 from raydata_feed.stages.stage import Context, RowStage
 
 _TRAITS = ("keeps_count", "row_by_row", "random")
@@ -99,7 +99,7 @@ class Apply(RowStage):
         # A table is copied too: numpy and torch can write through one.
         arrow = self._stage.format == "arrow"
         batch = pa.Table.from_batches([pa.concat_batches([visible(rows)])]) if arrow else to_numpy(rows)
-        rngs = [list(_generators(context.row_keys(rows)))] if self.random else []
+        rngs = [list(row_generators(context.row_keys(rows)))] if self.random else []
         try:
             made = batch_rows(self._stage.apply(batch, *rngs), like, rows)
         except Exception as error:
@@ -115,7 +115,7 @@ class Apply(RowStage):
     def _check(self, rows: Rows, made: Rows, context: Context) -> None:
         """Makes rows again: all those of a reader's first call, and after that one row of each call."""
         first, count = "checked" not in context.state, rows.num_rows
-        if first and not _same(made, self._again([rows], made, context)):
+        if first and not same_rows(made, self._again([rows], made, context)):
             raise FeedError(
                 f"{self._name} gave two results for the same rows. Keep no state between calls, and for random "
                 "numbers set random = True and draw from the rngs that apply(batch, rngs) is then given"
@@ -129,7 +129,7 @@ class Apply(RowStage):
                 again = self._again([rows.slice(row, 1)], made, context)
                 start = row if self.keeps_count or again is None else max(made.num_rows - again.num_rows, 0)
                 expected = made.slice(start, 1 if self.keeps_count else None)
-            if not _same(expected, again):
+            if not same_rows(expected, again):
                 raise FeedError(
                     f"{self._name} declares row_by_row, but what it makes of a row changes with the other rows of "
                     "the batch. Treat each row alone, or set row_by_row = False"
@@ -144,7 +144,7 @@ class Apply(RowStage):
             return None
 
 
-def _same(one: Rows, other: Rows | None) -> bool:
+def same_rows(one: Rows, other: Rows | None) -> bool:
     """Floats may differ by rounding, which in a matrix product follows the batch's size."""
     if other is None or one.num_rows != other.num_rows:
         return False

@@ -9,7 +9,7 @@ import numpy as np
 
 from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.origin import Rows, with_child_origin
-from raydata_feed.stages.functions import FunctionStage, _described, _kept
+from raydata_feed.stages.functions import FunctionStage, described_result, kept_value
 from raydata_feed.stages.stage import Context
 
 ROW_LIMIT = 1 << 30  # bytes that one row may become, since they are held together
@@ -30,7 +30,7 @@ class FlatMap(FunctionStage):
         return False
 
     def apply(self, rows: Rows, context: Context) -> Rows:
-        collector = RowCollector(rows.num_rows, _kept, self._not_rows)
+        collector = RowCollector(rows.num_rows, kept_value, self._not_rows)
         add, counts = collector.add, []
 
         def take(result: Any) -> int:
@@ -48,7 +48,7 @@ class FlatMap(FunctionStage):
         """Returns the number of rows, and their size."""
         if not hasattr(result, "__iter__") or hasattr(result, "keys") or isinstance(result, str):
             raise TypeError(
-                f"{self.label} returned {_described(result)}, but it must return a list of rows, or yield them. "
+                f"{self.label} returned {described_result(result)}, but it must return a list of rows, or yield them. "
                 "Return [row] for one row, and [] for none"
             )
         count = size = 0
@@ -64,6 +64,6 @@ class FlatMap(FunctionStage):
 
     def _not_rows(self, row: object) -> str:
         return (
-            f"{self.label} gave {_described(row)} among its rows, but a row is a dict of column names to values. "
+            f"{self.label} gave {described_result(row)} among its rows, but a row is a dict of column names to values. "
             "Write, for example, [{'word': word} for word in words]"
         )

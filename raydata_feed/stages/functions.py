@@ -9,9 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import DTypeLike, NDArray
 
-from raydata_feed import checks, hashing
+from raydata_feed import checks
 from raydata_feed.columns.buffers import offsets_of, unsliced, wrap
 from raydata_feed.columns.collecting import RowCollector
 from raydata_feed.columns.fingerprints import fingerprint, is_permuted
@@ -20,6 +19,7 @@ from raydata_feed.columns.origin import Rows, origin, visible, with_made_origin,
 from raydata_feed.columns.sizes import value_size
 from raydata_feed.columns.to_numpy import to_numpy, to_rows
 from raydata_feed.columns.types import SchemaError, conform, with_json_of
+from raydata_feed.stages.row_generators import row_generators
 from raydata_feed.stages.stage import Context, RowStage, TooLarge
 
 
@@ -73,7 +73,7 @@ class FunctionStage(RowStage):
             raise
 
     def _mapped(self, rows: Rows, context: Context, call: Callable[[dict[str, Any]], Any]) -> Rows:
-        collector = RowCollector(rows.num_rows, _kept, self._not_a_row)
+        collector = RowCollector(rows.num_rows, kept_value, self._not_a_row)
         self._each(rows, context, call, collector.add)
         return with_origin(self._collected(collector, rows, context), *origin(rows))
 
@@ -84,7 +84,7 @@ class FunctionStage(RowStage):
 
     def _not_a_row(self, result: object) -> str:
         return (
-            f"{self.label} returned {_described(result)}, but a row is a dict of column names to values. "
+            f"{self.label} returned {described_result(result)}, but a row is a dict of column names to values. "
             "End the function with `return row`, or with a new dict"
         )
 
@@ -119,7 +119,7 @@ class RandomMap(FunctionStage):
         return self.seed
 
     def apply(self, rows: Rows, context: Context) -> Rows:
-        fn, generators = self.function(context.state), _generators(context.row_keys(rows))
+        fn, generators = self.function(context.state), row_generators(context.row_keys(rows))
         return self._mapped(rows, context, lambda row: fn(row, next(generators)))
 
 
@@ -175,7 +175,7 @@ class MapBatches(FunctionStage):
             result = fn(self._batch(rows))
         if not isinstance(result, Mapping | pa.Table | pa.RecordBatch):
             raise TypeError(
-                f"{self.label} returned {_described(result)}, but a batch is a dict of column names to arrays, "
+                f"{self.label} returned {described_result(result)}, but a batch is a dict of column names to arrays, "
                 "or a pyarrow.Table. Return one of them"
             )
         with self._noted("in the result of"):
@@ -192,7 +192,7 @@ class MapBatches(FunctionStage):
         return to_numpy(rows) if self.format == "numpy" else pa.Table.from_batches([pa.concat_batches([visible(rows)])])
 
 
-def _kept(value: Any) -> tuple[Any, int]:
+def kept_value(value: Any) -> tuple[Any, int]:
     value = snapshot(value)
     return value, value_size(value)
 
@@ -215,30 +215,5 @@ def _hints(rows: Rows, columns: Mapping[str, Iterable[Any]], context: Context) -
     return hints
 
 
-def _described(result: object) -> str:
+def described_result(result: object) -> str:
     return "None" if result is None else f"a value of type {type(result).__name__}"
-
-
-class _RowSeed:
-    """Hands a bit generator words that are already well mixed. numpy's SeedSequence would take four times as long."""
-
-    def __init__(self, words: NDArray[np.uint64]):
-        self._words = words
-        self._parent: np.random.SeedSequence | None = None
-
-    def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> NDArray[Any]:
-        if n_words == len(self._words) and dtype is np.uint64:
-            return self._words
-        return np.random.SeedSequence(self._words.tolist()).generate_state(n_words, cast(Any, dtype))
-
-    def spawn(self, n_children: int) -> list[np.random.SeedSequence]:
-        if self._parent is None:
-            self._parent = np.random.SeedSequence(self._words.tolist())
-        return self._parent.spawn(n_children)
-
-
-def _generators(keys: NDArray[np.uint64]) -> Iterator[np.random.Generator]:
-    # Registered here and not inherited, so that importing the package does not import numpy.random.
-    np.random.bit_generator.ISpawnableSeedSequence.register(_RowSeed)
-    for words in np.stack([hashing.scramble(word, keys) for word in range(4)], axis=1):
-        yield np.random.Generator(np.random.PCG64(cast(Any, _RowSeed(words))))

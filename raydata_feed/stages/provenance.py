@@ -28,7 +28,7 @@ from raydata_feed.columns.origin import (
 )
 from raydata_feed.columns.provenance import Ints
 from raydata_feed.formats.source import Report
-from raydata_feed.stages.custom import _same
+from raydata_feed.stages.custom import same_rows
 from raydata_feed.stages.stage import Context, Meter, RowStage
 
 
@@ -90,7 +90,7 @@ def _keeps_places(stage: RowStage, given: Rows, made: Rows, context: Context) ->
     count = given.num_rows
     cycle, order = hashing.permutation(0, count), np.empty(count, np.uint32)
     order[cycle] = np.roll(cycle, 1)  # no row stays where it was
-    return _same(gather([visible(made)], order, count)[0], _again(stage, gather([given], order, count)[0], context))
+    return same_rows(gather([visible(made)], order, count)[0], _again(stage, gather([given], order, count)[0], context))
 
 
 def _again(stage: RowStage, rows: Rows, context: Context) -> Rows | None:

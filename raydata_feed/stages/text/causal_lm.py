@@ -16,9 +16,7 @@ from raydata_feed.columns.buffers import (
     items_of,
     number_dtype,
     ragged,
-    running_total,
     tensor,
-    validity,
     values_of,
     wrap,
 )
@@ -26,7 +24,7 @@ from raydata_feed.columns.loss_masks import LOSS_MASK
 from raydata_feed.columns.origin import Rows, origin, with_origin
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.stage import Context
-from raydata_feed.stages.text.pack import joined_runs
+from raydata_feed.stages.text.pack import joined_runs, lacks_values
 
 NO_LOSS = -100  # the label that PyTorch's cross_entropy passes over
 MADE = ("input_ids", "labels", "position_ids", "shift_labels")
@@ -120,8 +118,7 @@ def _values(rows: Rows, name: str, tokens: str, offsets: NDArray[np.int64], cont
     own, items = items_of(column)
     bad, cause = own[1:] != offsets[1:], f"column {name!r} differs in length from {tokens!r}; it needs a value a token"
     if column.null_count or items.null_count:
-        valid, known = validity(column), validity(items)
-        bad = (False if valid is None else ~valid) | (known is not None and np.diff(running_total(~known)[own]) > 0)
+        bad = lacks_values(column)
         cause = f"column {name!r} has a missing value, which a model cannot take. Filter the row, or give a default"
     if bad.any():
         raise context.error(rows, int(bad.argmax()), cause)

@@ -193,9 +193,7 @@ class Pack(GroupStage, ColumnStage):
             bad = np.diff(offsets) != lengths
             cause = f"column {name!r} differs in length from {self.columns[0]!r}, so they cannot be packed together"
             if rows.column(name).null_count or items.null_count:
-                valid, known = validity(rows.column(name)), validity(items)
-                gaps = np.diff(running_total(~known)[offsets]) > 0 if known is not None else False
-                bad = gaps | (False if valid is None else ~valid)
+                bad = lacks_values(rows.column(name))
                 cause = (
                     f"column {name!r} has a missing value, which pack cannot hold. Filter the row, or give a default"
                 )
@@ -214,6 +212,13 @@ class Pack(GroupStage, ColumnStage):
                 f"{option} is {token!r}; it must be a number, or a dict with one for each of {self.columns}"
             )
         return tokens
+
+
+def lacks_values(column: pa.Array) -> NDArray[np.bool_]:
+    """For each row, whether its list or one of its items is missing."""
+    offsets, items = items_of(column)
+    lacks = np.zeros(len(column), np.bool_) if (valid := validity(column)) is None else ~valid
+    return lacks if (known := validity(items)) is None else lacks | (np.diff(running_total(~known)[offsets]) > 0)
 
 
 def joined_runs(parts: list[NDArray[Any]], runs: Sequence[tuple[Ints | int, Ints]]) -> NDArray[Any]:
