@@ -6,10 +6,9 @@ import contextlib
 import enum
 import pickle
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,52 +17,28 @@ from raydata_feed.errors import EpochLimitReached, FeedError, portable
 from raydata_feed.loader import sending
 from raydata_feed.loader.batches import Batcher
 from raydata_feed.loader.client import Client, Delivery
+from raydata_feed.loader.ending import Ending
+from raydata_feed.loader.lightning.unread import keep_unread_positions
 from raydata_feed.loader.options import LoaderOptions
+from raydata_feed.loader.progress import checkpoint_after, is_complete, rows_delivered
 from raydata_feed.plan.checkpoint import EPOCH_END, Checkpoint
-from raydata_feed.plan.steps import RankRows
 from raydata_feed.protocol.coordinator import Calls, Link
 from raydata_feed.protocol.messages import FeedSpec, Point
-from raydata_feed.protocol.stopping import RankSide, Stopped, is_urgent
+from raydata_feed.protocol.stopping import Stopped
 from raydata_feed.runtimes import launchers
-from raydata_feed.runtimes.cleanup import Closer, fatal_error
+from raydata_feed.runtimes.cleanup import Closer
 from raydata_feed.runtimes.prepared_loaders import refuse_if_prepared
 
-UNWINDING_SECONDS = 0.5  # for an exception that has dropped a loader to end the script
+keep_unread_positions()  # a Trainer may read its checkpoint before a hook makes the first loader
 
 
-class _Phase(enum.Enum):
+class Phase(enum.Enum):
     """Where the loader is with its current epoch."""
 
     AHEAD = enum.auto()  # not begun
     OPEN = enum.auto()  # begun, and the next pass goes on with it
     PASSING = enum.auto()  # a pass has it, so the next pass leaves it
     LEFT = enum.auto()
-
-
-class Ending:
-    """Closes what a loader holds. It stands apart so that it can run after the loader has been dropped."""
-
-    def __init__(self, loader: Loader, link: Link, after: Callable[[bool], None] | None):
-        """`after` is told whether the trainer has seen an error."""
-        self._loader, self._link, self._rank, self._after = weakref.ref(loader), link, loader.rank, after
-        self.stop = RankSide()  # made before the client, since a signal may come while that connects
-        self.client: Client | None = None
-        self.error: BaseException | None = None
-        self.parted = False  # whether the coordinator has had its last figures
-
-    def __call__(self) -> None:
-        # An exception in `for batch in load(...)` drops the loader first, and ends the script a moment later.
-        dropped_early = self._loader() is None and self.client is not None and self.client.holds_up_others
-        error = self.error or fatal_error(UNWINDING_SECONDS if dropped_early else 0.0)
-        try:
-            if self.client is not None:
-                sent = None if error is None else portable(error, f"The trainer of rank {self._rank}")
-                self.client.close(sent, is_urgent(error))
-        finally:
-            self.parted = True
-            self._link.close()
-            if self._after is not None:
-                self._after(error is not None or self.stop.failed)
 
 
 class Loader:
@@ -81,6 +56,7 @@ class Loader:
         after_close: Callable[[bool], None] | None = None,
     ):
         launchers.allow_in_data_loader(Loader)
+        keep_unread_positions()
         self.rank = rank
         self._link, self._options = link, loader_options
         self._functions = functions  # those after `batch`; pickled, if this loader came from another process
@@ -90,7 +66,7 @@ class Loader:
         self._ending = Ending(self, link, after_close)
         self._closer = Closer(self, self._ending)
         self._sent_away = False
-        self._phase = _Phase.AHEAD
+        self._phase = Phase.AHEAD
         self._generation = self._passes = 0
         self._epoch_steps: int | None = None
         self._rows_before = 0  # that this rank had taken when the epoch began
@@ -143,7 +119,7 @@ class Loader:
         taken, delivery = self._taken
         if delivery is None:
             return bool(self._start.position == EPOCH_END)
-        return delivery.lease.last and taken == delivery.end
+        return is_complete(taken, delivery)
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches. The first pass after a resume goes on from the checkpoint."""
@@ -151,7 +127,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Where only reading can tell, it raises TypeError until one has been taken."""
-        if self._phase is _Phase.LEFT or (earlier := self._start.earlier) is None:
+        if self._phase is Phase.LEFT or (earlier := self._start.earlier) is None:
             return usual_steps(self)
         if earlier.rows is None:
             raise TypeError("the steps in this epoch are not known, since files were added after it began")
@@ -162,11 +138,11 @@ class Loader:
 
     def epochs(self) -> Iterator[int]:
         """Yields epoch numbers until the limit or a stop. Pass over the loader once for each."""
-        while self._enter(leave=self._phase is _Phase.PASSING):
+        while self._enter(leave=self._phase is Phase.PASSING):
             entered = self._generation, self.epoch
             yield self.epoch
-            if self._phase is _Phase.OPEN and entered == (self._generation, self.epoch):
-                self._phase = _Phase.PASSING
+            if self._phase is Phase.OPEN and entered == (self._generation, self.epoch):
+                self._phase = Phase.PASSING
 
     def steps(self, n: int) -> Iterator[Any]:
         """Yields batches, across epochs, until `step` is `n`, or the epoch limit or a stop comes first."""
@@ -194,7 +170,7 @@ class Loader:
 
     def should_stop(self) -> bool:
         """Whether this rank has had its last step, by a stop or by the epoch limit."""
-        if self._closer.closed or self._beyond_limit(self.epoch + (self._phase is _Phase.LEFT)):
+        if self._closer.closed or self._beyond_limit(self.epoch + (self._phase is Phase.LEFT)):
             return True
         return self._client.at_stop()
 
@@ -207,7 +183,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint of the steps consumed, as JSON. It is the same on every rank at the same step."""
-        return self._checkpoint(leave=self._phase is _Phase.LEFT).to_dict(self._spec.identity)
+        return self._checkpoint(leave=self._phase is Phase.LEFT).to_dict(self._spec.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves the feed to a checkpoint. Every rank must call it, with the same one."""
@@ -221,7 +197,7 @@ class Loader:
             raise FeedError("the feed has stopped, so it cannot be moved. Make a new one with resume=") from None
         self._generation += 1
         self._passes += 1
-        self._start, self._taken, self._phase = start, (0, None), _Phase.AHEAD
+        self._start, self._taken, self._phase = start, (0, None), Phase.AHEAD
 
     def close(self) -> None:
         """Leaves the feed. The other ranks stop too, but none before the step that this one reached."""
@@ -269,9 +245,9 @@ class Loader:
         """Opens an epoch, the next if the current one is over or `leave` is set. False at the limit or a stop."""
         self._check_open()
         client = self._client
-        if self._phase is not _Phase.AHEAD and self._phase is not _Phase.LEFT and not leave:
+        if self._phase is not Phase.AHEAD and self._phase is not Phase.LEFT and not leave:
             return True
-        start = self._checkpoint(leave=self._phase is not _Phase.AHEAD)
+        start = self._checkpoint(leave=self._phase is not Phase.AHEAD)
         try:
             client.begin(Point(self._generation, start.epoch, 0))
         except Stopped:
@@ -281,28 +257,28 @@ class Loader:
         if self._beyond_limit(start.epoch):
             client.finish()
             return False
-        self._start, self._taken, self._phase = start, (0, None), _Phase.OPEN
+        self._start, self._taken, self._phase = start, (0, None), Phase.OPEN
         self._passes += 1
         self._rows_before = client.rows
         return True
 
     def _leave(self) -> None:
-        if self._phase in (_Phase.OPEN, _Phase.PASSING):
-            self._phase = _Phase.LEFT
-            own, delivered = self._client.rows - self._rows_before, _rows_delivered(*self._taken)
+        if self._phase in (Phase.OPEN, Phase.PASSING):
+            self._phase = Phase.LEFT
+            own, delivered = self._client.rows - self._rows_before, rows_delivered(*self._taken)
             self._client.leave_epoch(Point(self._generation, self.epoch, 0), own, delivered)
             if self._beyond_limit(self.epoch + 1):
                 self._client.finish()
 
     def _pass(self) -> Iterator[Any]:
-        if self._enter(leave=self._phase is _Phase.PASSING):
-            self._phase = _Phase.PASSING
+        if self._enter(leave=self._phase is Phase.PASSING):
+            self._phase = Phase.PASSING
             yield from self._batches(None)
 
     def _steps(self, n: int) -> Iterator[Any]:
         yield from _for_lightning(self) or ()  # raises if a Trainer is training on these steps
         while self.step < n and self._enter(leave=False):
-            self._phase, before = _Phase.OPEN, (self._generation, self._client.skipped_steps)
+            self._phase, before = Phase.OPEN, (self._generation, self._client.skipped_steps)
             ended = yield from self._batches(n)
             if before == (self._generation, self._client.skipped_steps):  # or else the loop's body has moved it
                 if not ended:
@@ -321,7 +297,7 @@ class Loader:
         """Passes over the open epoch's steps, up to step `until`. Returns whether the epoch ended."""
         while True:
             taken, delivery = self._taken
-            if delivery is not None and delivery.lease.last and taken == delivery.end:
+            if is_complete(taken, delivery):
                 self._complete()
                 return True
             if self.step >= until:
@@ -348,7 +324,7 @@ class Loader:
         take, timeout = client.take, self._options.timeout
         while passes == self._passes:
             taken, delivery = self._taken
-            if delivery is not None and delivery.lease.last and taken == delivery.end:
+            if delivery is not None and delivery.lease.last and taken == delivery.end:  # `is_complete`, with no call
                 self._complete()
                 return True
             if until is not None and self._start.step + taken >= until:
@@ -376,17 +352,7 @@ def _for_lightning(loader: Loader) -> Iterator[Any] | None:
     return intercept(loader, loader)
 
 
-# For the package's own use. As methods, these would be part of the public API.
-
-
-def connected(loader: Loader) -> Loader:
-    """Connects at once, where a loader would wait for its first use. A failure closes it."""
-    try:
-        loader._client  # noqa: B018
-    except BaseException:
-        loader._closer()
-        raise
-    return loader
+# Passes, for the package's own use. `accessors.py` has the rest of what is kept out of the public API.
 
 
 def usual_steps(loader: Loader) -> int:
@@ -404,69 +370,13 @@ def usual_steps(loader: Loader) -> int:
 
 def next_pass(loader: Loader) -> Iterator[Any]:
     loader._check_open()
-    if loader._beyond_limit(loader.epoch + (loader._phase in (_Phase.PASSING, _Phase.LEFT))):
+    if loader._beyond_limit(loader.epoch + (loader._phase in (Phase.PASSING, Phase.LEFT))):
         raise EpochLimitReached(
             f"the feed has had its {loader._spec.epochs} epoch(s). Raise epochs=, or loop over loader.epochs()"
         )
     return loader._pass()
 
 
-def next_pass_start(loader: Loader) -> Checkpoint:
-    """Where the next pass would begin."""
-    return loader._checkpoint(leave=loader._phase in (_Phase.PASSING, _Phase.LEFT))
-
-
-def checkpoint_after(start: Checkpoint, taken: int, delivery: Delivery | None) -> Checkpoint:
-    """The place `taken` steps into the epoch that began at `start`. `delivery` holds the latest of them."""
-    if delivery is None:
-        return start
-    complete = delivery.lease.last and taken == delivery.end
-    position = EPOCH_END if complete else delivery.lease.position(taken - delivery.point.step - 1)
-    return Checkpoint(
-        start.epoch, start.step + taken, position, start.plan_sizes, start.rows + _rows_delivered(taken, delivery)
-    )
-
-
-def _rows_delivered(taken: int, delivery: Delivery | None) -> int:
-    """To all ranks, in an epoch's first `taken` steps. After its last, a remainder that was dropped counts too."""
-    if delivery is None:
-        return 0
-    lease = delivery.lease
-    if lease.rank_rows is None or (lease.last and taken == delivery.end):
-        return lease.total
-    return lease.rank_rows.end + (taken - delivery.point.step - 1) * lease.rank_rows.stride
-
-
-def ending_of(loader: Loader) -> Ending:
-    return loader._ending
-
-
-def spec_of(loader: Loader) -> FeedSpec:
-    return loader._spec
-
-
 def next_start(loader: Loader) -> Checkpoint:
     """Where its next batch lies. After an epoch's last step, that is the start of the next epoch."""
-    return loader._checkpoint(leave=loader.epoch_complete or loader._phase is _Phase.LEFT)
-
-
-def latest_rows(loader: Loader) -> RankRows:
-    """Of the step just taken: `size` counts the rows of this rank, and `stride` those of all data ranks."""
-    _, delivery = loader._taken
-    assert delivery is not None and delivery.lease.rank_rows is not None
-    return delivery.lease.rank_rows
-
-
-def lazy_state(loader: Loader) -> Callable[[], dict[str, Any]]:
-    """What `state_dict` gives now, made when it is called. It is cheap enough to take at every step."""
-    return partial(loader._checkpoint(leave=loader._phase is _Phase.LEFT).to_dict, loader._spec.identity)
-
-
-def halt(loader: Loader) -> None:
-    """Has it take no more steps until a stop, which the caller requests, is settled. Safe in a signal handler."""
-    loader._ending.stop.halt()
-
-
-def dismiss(loader: Loader) -> None:
-    """Closes it without first connecting, for a feed that is ending."""
-    loader._closer()
+    return loader._checkpoint(leave=loader.epoch_complete or loader._phase is Phase.LEFT)

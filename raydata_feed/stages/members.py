@@ -15,7 +15,7 @@ from raydata_feed.columns.buffers import unsliced, wrap
 from raydata_feed.columns.joining import join
 from raydata_feed.columns.loss_masks import masked
 from raydata_feed.columns.origin import MADE, Rows, keep_provenance, origin, origin_hashes, visible, with_origin
-from raydata_feed.columns.types import conform
+from raydata_feed.columns.types import conform, with_json_of
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.formats.combined.concatenation import MEMBER, Concatenation
 from raydata_feed.formats.combined.pairs import Pairs
@@ -78,11 +78,15 @@ class MemberStages(RowStage):
 
     def __init__(self, branches: Sequence[Branch], schema: pa.Schema | None):
         self.branches, self._schema = tuple(branches), schema
-        self._stages = stages = [stage for branch in branches for stage in branch.stages]
+        stages = self._stages
         self.row_by_row = all(stage.row_by_row for stage in stages)
         self.slow = any(stage.slow for stage in stages)
         self.user_code = any(stage.user_code for stage in stages)
         self.on_error = max((stage.on_error for stage in stages if stage.on_error), default=None)  # "skip" if any does
+
+    @property
+    def _stages(self) -> list[RowStage]:
+        return [stage for branch in self.branches for stage in branch.stages]
 
     @property
     def inner(self) -> Sequence[Stage]:
@@ -131,7 +135,8 @@ class ConcatStages(MemberStages):
                 shards, offsets = origin(made)
                 built = shards <= MADE
                 joined = np.where(built, shards, self._source.shards_of(number, np.maximum(shards, 0)))
-                made = made if self._schema is None else conform(masked(made, self._schema), self._schema)
+                if self._schema is not None:
+                    made = conform(masked(made, self._schema), with_json_of(self._schema, made.schema))
                 parts.append(keep_provenance(made, with_origin(visible(made), joined, offsets ^ (built * number))))
         return context.added.as_before(join(parts)) if parts else join(parts)
 

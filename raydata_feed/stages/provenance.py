@@ -14,6 +14,7 @@ import pyarrow as pa
 from raydata_feed import hashing
 from raydata_feed.columns.buffers import is_bytes
 from raydata_feed.columns.gathering import gather
+from raydata_feed.columns.loss_masks import check_mask_kept
 from raydata_feed.columns.origin import (
     Rows,
     has_provenance,
@@ -27,13 +28,15 @@ from raydata_feed.columns.origin import (
 )
 from raydata_feed.columns.provenance import Ints
 from raydata_feed.formats.source import Report
-from raydata_feed.stages.custom import _same
+from raydata_feed.stages.custom import same_rows
 from raydata_feed.stages.stage import Context, Meter, RowStage
 
 
 def applied(stage: RowStage, given: Rows, context: Context) -> Rows:
     """`stage.apply`. If the given rows have provenance, so have those that it returns."""
     made = stage.apply(given, context)
+    if stage.mask_holders:
+        check_mask_kept(stage.label, given, made, stage.mask_holders)
     # Rows have theirs already if the stage kept the hidden columns whole, or named each row's parents.
     if not has_provenance(given) or not made.num_rows or has_provenance(made):
         return made
@@ -87,7 +90,7 @@ def _keeps_places(stage: RowStage, given: Rows, made: Rows, context: Context) ->
     count = given.num_rows
     cycle, order = hashing.permutation(0, count), np.empty(count, np.uint32)
     order[cycle] = np.roll(cycle, 1)  # no row stays where it was
-    return _same(gather([visible(made)], order, count)[0], _again(stage, gather([given], order, count)[0], context))
+    return same_rows(gather([visible(made)], order, count)[0], _again(stage, gather([given], order, count)[0], context))
 
 
 def _again(stage: RowStage, rows: Rows, context: Context) -> Rows | None:
