@@ -1,5 +1,6 @@
 """Slow links, outages and lost hosts, on a cluster of four hosts with Ray's own settings. The last test ruins it."""
 
+import contextlib
 import json
 import tempfile
 import time
@@ -106,21 +107,44 @@ def test_a_stop_does_not_wait_for_a_transfer(hosts):
     assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
 
 
-@pytest.mark.timeout(600)
 def test_an_outage_that_ray_outlasts_changes_nothing(hosts):
-    """Ray's connections break after 20 s. A few seconds more, and it goes on to declare the nodes dead."""
-    job = Job(hosts, ENDLESS, epochs=12)
-    trainer = job.train(hosts.trainer, pause=0.02)
-    assert trainer.hear() == "training"
-    for host in (hosts.trainer, hosts.reader):
-        host.cut()
+    """Ray's connections break after 20 s. A few seconds more, and it goes on to declare the nodes dead.
+
+    The worst moment is when calls have arrived but have no answer yet, since their callers have nothing to send again.
+    So actors are frozen until the links are down. That leaves open a call to a dealer, one to a reader, a node's report
+    of the rows that it holds, and the trainers' calls to their coordinators.
+    """
+    jobs = [Job(hosts, ENDLESS, epochs=12, readers_on=place) for place in ("reader", "reader", "trainer")]
+    (of_dealer, of_reader, of_report), trainers = jobs, []
+
+    def train(job, host):
+        trainers.append(job.train(host, pause=0.02))
+        assert trainers[-1].hear() == "training"
+
+    with contextlib.ExitStack() as until_the_cut:
+        with hosts.spare.slowed(100):  # so that it goes on asking its dealer
+            train(of_dealer, hosts.spare)
+            until_the_cut.enter_context(hosts.reader.frozen("FeedDealer"))
+        train(of_reader, hosts.trainer)
+        until_the_cut.enter_context(hosts.reader.frozen("FeedReader"))
+        train(of_report, hosts.spare)
+        with hosts.trainer.frozen("FeedReader"):
+            time.sleep(1.5)  # for tasks to be sent to it
+            for host in (hosts.trainer, hosts.reader):
+                until_the_cut.enter_context(host.frozen("FeedDealer"))
+            time.sleep(0.5)  # for their last pulls to end
+            until_the_cut.enter_context(hosts.head.frozen("FeedCoordinator"))
+        time.sleep(4)  # for the trainers to ask why it is silent
+        for host in (hosts.trainer, hosts.reader):
+            host.cut()
     time.sleep(24)
     for host in (hosts.trainer, hosts.reader):
         host.mend()
-    assert trainer.hear() == "resumed"
-    end = last_word(trainer, 420)  # Ray may take six minutes to notice a connection that the outage closed
-    assert (end["error"], end["rows"], end["repeats"]) == (None, 12_000, 0)
-    assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
+    for job, trainer in zip(jobs, trainers, strict=True):
+        assert trainer.hear() == "resumed"
+        end = last_word(trainer)
+        assert (end["error"], end["rows"], end["repeats"]) == (None, 12_000, 0)
+        assert last_word(job.driver)["error"] is None and job.driver.end() == trainer.end() == 0
 
 
 def test_lost_hosts_are_noticed(hosts):

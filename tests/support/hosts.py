@@ -114,6 +114,23 @@ class Host:
             for pid, device in ends:
                 configure(pid, f"tc qdisc delete dev {device} root")
 
+    @contextlib.contextmanager
+    def frozen(self, kind):
+        """Stops its actors of a class. Calls to them still arrive, and are answered afterwards."""
+        found = []
+        try:
+            for process in psutil.Process(self._pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if "".join(process.cmdline()).startswith(f"ray::{kind}"):
+                        process.suspend()
+                        found.append(process)
+            assert found
+            yield
+        finally:
+            for process in found:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.resume()
+
     def cut(self):
         configure(self._switch, f"ip link set {self._port} down")
 

@@ -30,7 +30,7 @@ from raydata_feed.protocol.messages import Lease
 from raydata_feed.protocol.reader import Host, InputLost, Outcome, ReaderLost, Request
 from raydata_feed.reader.reader import Reader, Runs
 from raydata_feed.runtimes.cores import ONE_THREAD
-from raydata_feed.runtimes.ray.dealing import FeedDealer
+from raydata_feed.runtimes.ray.dealing import NUDGE_SECONDS, FeedDealer, nudge
 from raydata_feed.runtimes.ray.internals import owner_host_and_port, ping, preferably_on
 from raydata_feed.runtimes.ray.liveness import Process, has_died, this_process
 from raydata_feed.runtimes.ray.metrics import Metrics
@@ -164,6 +164,7 @@ class _ReaderActor:
         spawn(_kill_once_started(self.actor, self._started))
 
     async def _reply(self, ref: Any) -> Any:
+        pinging = spawn(self._keep_pinging())
         try:
             return await self._watch.result(ref, self.node)
         except (
@@ -177,6 +178,19 @@ class _ReaderActor:
             if is_loss(error):
                 raise InputLost from None
             raise FeedError(f"a reader's call failed: {error}") from None
+        finally:
+            pinging.cancel()
+
+    async def _keep_pinging(self) -> None:
+        """Makes a call fail if an outage has closed its connection: see silence.py.
+
+        The pings queue up behind the call, so they grow rarer: an hour has about 65.
+        """
+        waited = 0.0
+        while True:
+            await asyncio.sleep(pause := max(PING_SECONDS, waited / 10))
+            waited += pause
+            ping(self.actor)
 
 
 class _ReaderFactory:
@@ -273,6 +287,7 @@ class FeedCoordinator:
             self._coordinator = Coordinator(self._settings, self._factory, self._ask_shuffler)
             spawn(self._publish(self._coordinator))
             spawn(self._end_with_creator())
+            spawn(self._keep_nudging())
             spawn(self._watch.run(self._coordinator.fail))
         return self._coordinator
 
@@ -281,6 +296,13 @@ class FeedCoordinator:
         while True:
             await asyncio.sleep(METRICS_SECONDS)
             metrics.publish(await coordinator.stats(exact=False))
+
+    async def _keep_nudging(self) -> None:
+        while True:
+            await asyncio.sleep(NUDGE_SECONDS)
+            if dealers := [dealer for node, dealer in self._dealers.items() if not self._watch.is_lost(node)]:
+                with contextlib.suppress(exceptions.RayError):  # the store may be full
+                    await asyncio.to_thread(nudge, dealers)
 
     async def _ask_shuffler(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self._shuffler is not None

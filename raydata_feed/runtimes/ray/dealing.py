@@ -33,6 +33,7 @@ FAST_RATE = 64 << 20  # at which the whole chunks of the largest lease arrive wi
 
 MOST_GROWTH = 8  # of the rate in one step, since a slow link may let a burst through
 SLOW_SECONDS = 4.0
+NUDGE_SECONDS = 4
 STALL_SECONDS = 2 * OUTAGE_SECONDS  # after an outage, TCP may pause for as long again
 
 
@@ -55,6 +56,21 @@ class FeedDealer:
             writer.write(rows)
         stream = sink.getvalue()
         return stream[start : start + size], stream.size
+
+    def pull(self, refs: list[Any]) -> None:
+        ray.wait(refs, timeout=1)
+
+
+def nudge(dealers: Collection[Any]) -> None:
+    """Makes Ray notice if an outage has closed the connections between this process and the dealers' nodes.
+
+    One carries calls to a dealer. On the other, its node says which of this process's objects it holds, one report at a
+    time. While a report has no answer, no other node can find the newer objects. Pulling an object uses it too.
+    """
+    if dealers:
+        refs = [ray.put(None)]
+        for dealer in dealers:
+            dealer.pull.remote(refs)
 
 
 class _Hand:
@@ -138,7 +154,7 @@ class Dealers:
         while hands:
             began, size, received = time.monotonic(), self._rate // len(hands), 0
             refs = {node: hand.ask(self._dealers[node], size) for node, hand in hands.items()}
-            if not self._wait(refs.values(), refs, wanted):
+            if not self._wait(refs.values(), refs, wanted, dealers=[self._dealers[node] for node in refs]):
                 if time.monotonic() - began >= STALL_SECONDS:
                     self._dealers.update(dict.fromkeys(refs))
                 return True
@@ -157,12 +173,19 @@ class Dealers:
         return True
 
     def _wait(
-        self, refs: Collection[Any], nodes: Collection[str], wanted: Callable[[], bool], made: bool = False
+        self,
+        refs: Collection[Any],
+        nodes: Collection[str],
+        wanted: Callable[[], bool],
+        made: bool = False,
+        dealers: Collection[Any] = (),
     ) -> bool:
         """Returns whether the objects arrive, before they stall, one of their nodes is lost or they are not wanted.
 
         `made` says that they exist, so that Ray has forgotten one which it does not know to be ready. A transfer goes
         on when `ray.wait` times out, where after `ray.get` it would start again from nothing.
+
+        `dealers` are those that are making them.
         """
 
         def ready(timeout: float, here: bool) -> bool:
@@ -171,11 +194,13 @@ class Dealers:
             )
 
         lost = None  # the coordinator's answer
-        for _ in range(STALL_SECONDS):
+        for seconds in range(1, STALL_SECONDS + 1):
             if ready(1, here=True):
                 return True
             if not wanted() or (made and not ready(0, here=False)):
                 break
+            if seconds % NUDGE_SECONDS == 0:
+                nudge(dealers)
             lost = lost or self._coordinator.has_lost.remote(list(nodes))
             try:
                 if ray.get(lost, timeout=0.1):

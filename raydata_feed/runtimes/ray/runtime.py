@@ -148,9 +148,9 @@ class RayLink:
             replies = self._replies
             if not silent:
                 silence = Silence()
-            elif silent == ASK_AFTER:
+            elif silent % ASK_AFTER == 0:  # again and again, since an outage may have closed the connection
                 self.call(Calls.stopping)
-            elif silent >= PROBE_AFTER:
+            if silent >= PROBE_AFTER:
                 known = raylet.done() and not raylet.exception()
                 reason = silence.check([head, raylet.result()] if known else [head])
                 if silence.unexplained >= GIVE_UP_AFTER and replies:  # a start may take any time

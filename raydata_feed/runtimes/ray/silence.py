@@ -1,6 +1,7 @@
 """Tells why a call has no answer. Where a process has gone, its host refuses connections; in an outage, nothing does.
 
-Ray itself learns that a silent host has closed a connection only after six minutes.
+After 20 s of an outage a host closes its connections, and cannot say so. A caller finds that out when it next sends, or
+else only after six minutes. So whoever waits for an answer from another host must keep sending to it.
 """
 
 from __future__ import annotations
