@@ -313,8 +313,7 @@ class FeedCoordinator:
             await self._watch.result(lifeline, node)
         # An outage breaks the lifeline too. From then on, the trainer lives for as long as its port is open.
         address = join_address(*owner_host_and_port(lifeline))
-        while not self._watch.is_lost(node) and await asyncio.to_thread(probe, address) != "refused":
-            await asyncio.sleep(1)
+        await self._watch.unless_lost(_refused(address), node)
         self._open().lose(rank)
 
     async def _look_for(self, rank: int, process: Process) -> None:
@@ -328,6 +327,11 @@ class FeedCoordinator:
         while not has_died(self._creator):
             await asyncio.sleep(1)
         os._exit(1)
+
+
+async def _refused(address: str) -> None:
+    while await asyncio.to_thread(probe, address) != "refused":
+        await asyncio.sleep(1)
 
 
 async def _has_died(process: Process) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import ray
@@ -31,6 +31,12 @@ class NodeWatch:
 
     def is_lost(self, node: str) -> bool:
         return self._deaths[node].done()
+
+    async def unless_lost(self, work: Coroutine[Any, Any, None], node: str) -> None:
+        """Does the work, and ends it at once if the node is lost."""
+        task = spawn(work)
+        await asyncio.wait([task, self._deaths[node]], return_when=asyncio.FIRST_COMPLETED)
+        task.cancel()
 
     async def result(self, ref: Any, node: str | None) -> Any:
         """Awaits an object that depends on a node, if that is known. Raises NodeLost."""
