@@ -298,8 +298,8 @@ print("the script runs", flush=True)
 data = rf.range(10**6).map(lambda row: sum(range(10**12)) if row["id"] == 50_001 else row).batch(10)
 loader = rf.load(data, readers_in="processes", readers=1)
 next(iter(loader))
-print(loader.stats()["readers"][0]["pid"], flush=True)
 try:
+    print(loader.stats()["readers"][0]["pid"], flush=True)
     sys.stdin.read()
 except KeyboardInterrupt:
     assert len(list(loader.steps(100))) == 99 and not loader.stats()["readers_lost"]

@@ -145,6 +145,7 @@ def test_a_storm_of_kills_blames_no_record(ray_cluster):
             dead.add(pid)
             kill(pid)
         assert [batch["id"].tolist() for batch in feed.loader()] == [list(range(6))]
+        wait_for(lambda: not readers(feed) & dead)  # the last kill may have found it idle
         assert feed.stats()["readers_lost"] == 10
 
 
@@ -315,11 +316,11 @@ def test_a_script_that_ends_leaves_nothing_and_frees_its_name(request, name, end
         started = processes(earlier) if address else job.descendants()
         print(file=job.stdin, flush=True)
         if ending == "ctrl-c":
-            time.sleep(0.2)
+            assert job.hear() == "in its loop"
             os.killpg(job.pid, signal.SIGINT)
         assert job.wait(60) == {"ctrl-c": -signal.SIGINT, "exception": 1, "no close": 0}[ending], job.stdout.read()
     assert len(started) >= 3
-    wait_for(lambda: not living(started), 5)
+    wait_for(lambda: not living(started), PROMISED_SECONDS)
     if address:
         assert order(rf.range(5), mode="ray", name=name, readers=1) == list(range(5))
     else:
@@ -333,5 +334,6 @@ def test_no_actor_thread_or_stored_object_outlives_a_closed_feed(ray_cluster, ea
         batch, started = next(iter(loader)), processes(earlier)
         assert len(started) == 3 and stored_bytes(ray_cluster) > before
     assert not [each for each in set(threading.enumerate()) - threads if each.name.startswith("raydata-feed")]
-    wait_for(lambda: not living(started) and not pids("Feed", earlier) and stored_bytes(ray_cluster) <= before, 10)
+    wait_for(lambda: not living(started) and not pids("Feed", earlier), PROMISED_SECONDS)
+    wait_for(lambda: stored_bytes(ray_cluster) <= before, PROMISED_SECONDS)
     assert len(batch["blob"][0]) >= 3000

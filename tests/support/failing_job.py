@@ -70,6 +70,8 @@ def end(name, ending):
         raise RuntimeError("the model diverged")
     if ending == "ctrl-c":
         with loader:
+            list(loader.steps(50))
+            say("in its loop")
             list(loader.steps(1 << 60))
     return loader
 

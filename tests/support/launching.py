@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
@@ -26,8 +27,9 @@ def run_python(*arguments, timeout=170, **variables):
         except subprocess.TimeoutExpired:
             code = "a timeout"
         finally:
-            _, left = psutil.wait_procs(_marked(mark), timeout=10)
-            left = _marked(mark) if left else []
+            deadline = time.monotonic() + 30
+            while (left := _marked(mark)) and time.monotonic() < deadline:
+                time.sleep(0.1)
             for process in left:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
