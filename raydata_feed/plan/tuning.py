@@ -14,6 +14,7 @@ class Tuning(NamedTuple):
     thread_seconds: float = 2.0  # of CPU on a local feed's reader threads, after which processes take over
     python_thread_seconds: float = 0.5  # the same, where the pipeline runs a user's code
     thread_columns: int = 1024  # with more, processes take twice the memory: each holds every column's metadata
+    large_row_bytes: int = 768 << 10  # a local feed takes care to hold such rows only once
     delivery_bytes: int = 16 << 20  # of one rank's rows that its loader copies at once, unless one batch is larger
 
 

@@ -13,12 +13,12 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import xor
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from raydata_feed import hashing
 from raydata_feed.coordinator.budget import Budget
@@ -45,6 +45,8 @@ from raydata_feed.reader.tasks.scan import Boundary
 QUICK_SECONDS = 0.05  # a window that takes each reader less than this goes before all other work
 
 HUGE_ROW_BYTES = 8 << 20
+
+_Gathering: TypeAlias = Callable[[], Awaitable[list[Chunk]]]
 
 
 class _Rows(NamedTuple):
@@ -78,12 +80,15 @@ class _Window:
     seconds: float = 0  # that readers have spent on it
     cpu_seconds: float = 0
     tasks: int = 1  # that share its lanes
+    reading: int = 0  # its tasks under way
+    piece_bytes: int = 0  # of the latest piece
     part: int = -1
     holder: ReaderSlot | None = None  # the reader that both reads and gathers its first part, if one does
     digest: int = 0  # of the rows in each part so far
     edges: dict[int, int] = field(default_factory=dict)
     # The latest part's:
     chunks: deque[Chunk] = field(default_factory=deque)  # as yet without their restart point
+    gathers: deque[_Gathering] = field(default_factory=deque)  # make its other chunks
     outcomes: list[Outcome] = field(default_factory=list)
     loose: list[Boundary] = field(default_factory=list)
     error: FeedError | None = None
@@ -124,6 +129,7 @@ class ReadRunner:
         # Stages that make rows of many megabytes keep every reader busy with one window, and hold much besides it.
         blocks = max(self._layout.window // self._layout.block, 1)
         self._huge_rows = not node.bare and self._plan.windows > 1 and self._buffer >= HUGE_ROW_BYTES * blocks
+        self._tuning = graph.tuning
         self._cost = ReadCost()  # of the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
         self._limiter = Limiter(self._under_way)
@@ -135,7 +141,13 @@ class ReadRunner:
         gathers_limit = self._node.bare and self._node.next_chain is None and self._cost.seconds > 0
         if self._oversized or self._huge_rows:
             return 1
-        return self._budget.windows(self._useful_readers(), self._buffers, gathers_limit)
+        windows = self._budget.windows(self._useful_readers(), self._buffers, gathers_limit)
+        return max(1, windows // 2) if self._is_wide() else windows
+
+    def _is_wide(self) -> bool:
+        """Whether Arrow's objects for the columns of a window's pieces take about as much memory as their values."""
+        schema = self._pool.survey and self._pool.survey.schema
+        return self._budget.local and schema is not None and len(schema) > self._tuning.thread_columns
 
     def _useful_readers(self) -> int:
         return self._cost.useful_readers(self._pool.size, self._budget.cores)
@@ -226,9 +238,13 @@ class ReadRunner:
             digest = window.digest if node.shuffle or node.selects or part else None
             chunks, restart = window.chunks, with_digest([window.number, part, edges], digest)
             window.chunks, following = deque(), None
+            # Large rows wait for room in the prefetch budget, which the last few would overfill.
+            reads_on = bool(window.lanes) and not window.gathers
             try:
-                while chunks:
-                    if window.lanes and len(chunks) == 1:  # any sooner, two parts would be in memory
+                while chunks or window.gathers:
+                    if not chunks:
+                        chunks.extend(await window.gathers.popleft()())
+                    if reads_on and len(chunks) == 1:  # any sooner, two parts would be in memory
                         following = spawn(self._next_part(run, window, window.part + 1))
                     skip, before = chunks[0].skip + before, before + chunks[0].rows if whole else 0
                     yield chunks.popleft()._replace(restart=restart, skip=skip)
@@ -267,7 +283,9 @@ class ReadRunner:
                 self._oversized = bool(window.part or window.lanes)
                 self._limiter.resized()
             if pieces and self._node.shuffle:
-                window.chunks.extend(await self._shuffle(run, window, self._node.shuffle.seed, pieces))
+                first, *rest = await self._gathers(run, window, self._node.shuffle.seed, pieces)
+                window.chunks.extend(await first())
+                window.gathers.extend(rest)
             else:  # there is one lane, and so at most one piece
                 window.chunks.extend(Chunk(cast(Output, one.place), 0, one.rows, one.size, None, 0) for one in pieces)
         except FeedError as error:
@@ -300,7 +318,8 @@ class ReadRunner:
         self._holders.add(idle[0])
         return idle[0]
 
-    async def _shuffle(self, run: EpochRun, window: _Window, seed: int, pieces: list[_Rows]) -> list[Chunk]:
+    async def _gathers(self, run: EpochRun, window: _Window, seed: int, pieces: list[_Rows]) -> list[_Gathering]:
+        """The calls that make a part's chunks, in order. Until the last has ended, the pieces stay in memory."""
         rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
         order = await self._shuffler(
             Shuffler.permute, seed, run.epoch, window.number, window.part, rows, size, self._stage_rows, self._rules
@@ -318,12 +337,21 @@ class ReadRunner:
         output_rows = order.chunk_rows * max(1, most * rows // (size * order.chunk_rows))
         oversized = bool(window.part or window.lanes) or size > rows * self._rules.call_bytes
         task = Gather(order.key, output_rows, spans, held, oversized)
+        tasks = [task]
+        # Made only as there is room for them, the outputs do not hold the part a second time. That is cheap where the
+        # rows are few and every reader has them at hand, and delays no other window where there is none.
+        alone = self._oversized or self._huge_rows
+        if alone and self._budget.local and held is None and size >= rows * self._tuning.large_row_bytes:
+            tasks = [replace(task, only=number, oversized=not number) for number in range(task.output_count())]
+        return [partial(self._gather, window, each, inputs, order.chunk_rows) for each in tasks]
+
+    async def _gather(self, window: _Window, task: Gather, inputs: list[Output], chunk_rows: int) -> list[Chunk]:
         done = await self._pool.run(task, inputs, priority=window.priority, reader=window.holder)
-        chunks = []
-        for skip in range(0, rows, order.chunk_rows):
+        chunks, before = [], (task.only or 0) * task.output_rows
+        for skip in range(0, task.rows, chunk_rows):
             number, first = divmod(skip, task.output_rows)
             whole = Chunk(done.outputs[number], 0, done.outcome.counts[number], done.outcome.sizes[number], None, 0)
-            chunks.append(whole.after(first).head(order.chunk_rows)._replace(skip=skip))
+            chunks.append(whole.after(first).head(chunk_rows)._replace(skip=before + skip))
         return chunks
 
     async def _read_part(self, run: EpochRun, window: _Window, pieces: list[_Rows]) -> None:
@@ -362,7 +390,7 @@ class ReadRunner:
             window.digest = hashing.key(window.digest, window.number, str(contents))
 
     async def _read_round(self, run: EpochRun, window: _Window, room: float) -> None:
-        """Reads the first lane's piece, and those of the others in its round until `room` bytes are ready."""
+        """Reads the first lane's piece, and those of the others in its round until `room` bytes are ready or due."""
         round_, lanes = window.lanes[0].share.piece, window.lanes
         calls = self._calls(window, [lane for lane in lanes if lane.share.piece == round_ and lane.ready is None])
         # Stages may make rows of any size, so only a few calls are made before their sizes are seen.
@@ -370,8 +398,11 @@ class ReadRunner:
 
         async def read(call: list[_Lane]) -> None:
             async with at_once:
-                if call is calls[0] or sum(lane.ready[1].size for lane in lanes if lane.ready) < room:
+                ready = sum(lane.ready[1].size for lane in lanes if lane.ready)
+                if call is calls[0] or ready + window.reading * window.piece_bytes < room:
+                    window.reading += 1
                     await self._read_pieces(run, window, call)
+                    window.reading -= 1
 
         await all_of(map(read, calls))
 
@@ -381,7 +412,10 @@ class ReadRunner:
 
     def _calls(self, window: _Window, lanes: list[_Lane]) -> list[list[_Lane]]:
         """The lanes of each of the window's tasks. The order does not change."""
-        if any(map(self._is_bound, lanes)):
+        # A part may end after a few lanes, and the pieces of later ones would then wait beside it. A mixture's many
+        # sources have lanes too small for that to matter.
+        may_end = self._oversized and self._budget.local and not self._node.bare and self._node.share == 1
+        if may_end or any(map(self._is_bound, lanes)):
             return [[lane] for lane in lanes]
         count = min(len(lanes), window.tasks)
         return [lanes[len(lanes) * call // count : len(lanes) * (call + 1) // count] for call in range(count)]
@@ -415,7 +449,7 @@ class ReadRunner:
         row = 0
         for lane, piece in zip(lanes, pieces, strict=False):
             lane.ready = _Rows(read if holds else done.outputs[0], row, piece.rows, piece.size), piece
-            lane.reader = done.reader
+            lane.reader, window.piece_bytes = done.reader, piece.size
             if not piece.more and not lane.ended.done():
                 lane.ended.set_result(done.reader)
             row += piece.rows

@@ -25,10 +25,22 @@ class Gather(Task[None]):
     spans: list[tuple[int, int, int]]  # the pieces in file order: an input, the first row there, and the rows
     held: Read | None  # it stands for one more input, and is read again if the reader does not hold its rows
     oversized: bool = False  # whether the window comes in several parts, or a row is larger than a call should be
+    only: int | None = None  # the one output to make, where each has a task of its own
 
     @property
     def rows(self) -> int:
+        """In its outputs."""
+        return len(range(self._all_rows)[self._made])
+
+    @property
+    def _all_rows(self) -> int:
         return sum(rows for _, _, rows in self.spans)
+
+    @property
+    def _made(self) -> slice:
+        if self.only is None:
+            return slice(None)
+        return slice(self.only * self.output_rows, (self.only + 1) * self.output_rows)
 
     def output_count(self) -> int:
         return -(-self.rows // self.output_rows)
@@ -40,4 +52,5 @@ class Gather(Task[None]):
             pieces = [rows for input, first, count in self.spans for rows in rows_between(inputs[input], first, count)]
             if self.oversized or pieces[0].num_columns > WIDE_COLUMNS:
                 release_free_memory()
-            return gather(pieces, hashing.permutation(self.key, self.rows), self.output_rows, reader.allocate), None
+            order = hashing.permutation(self.key, self._all_rows)[self._made]
+            return gather(pieces, order, self.output_rows, reader.allocate), None

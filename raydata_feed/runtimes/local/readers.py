@@ -17,7 +17,7 @@ import math
 import socket
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -33,11 +33,12 @@ from raydata_feed.plan.program import Work
 from raydata_feed.plan.sizes import Survey
 from raydata_feed.protocol.reader import Outcome, ReaderLost
 from raydata_feed.reader.allocators import release_free_memory
+from raydata_feed.reader.tasks.read import Pieces
 from raydata_feed.reader.tasks.survey import MakeSurvey
 from raydata_feed.runtimes.local import pickling
 from raydata_feed.runtimes.local.processes import ReaderProcess, Surroundings, Unstarted
 from raydata_feed.runtimes.local.shared_memory import Arena
-from raydata_feed.runtimes.local.stored import FORKS
+from raydata_feed.runtimes.local.stored import FORKS, Stored
 from raydata_feed.runtimes.local.threads import ReaderThread
 
 ReadersIn: TypeAlias = Literal["threads", "processes"]
@@ -45,7 +46,7 @@ ReadersIn: TypeAlias = Literal["threads", "processes"]
 MOST_DEFAULT_THREADS = 8  # more mostly wait for each other's turn with the GIL
 MOST_DEFAULT_PROCESSES = 32  # a window has as many lanes
 RELEASE_BYTES = 32 << 20
-LARGE_TASK_BYTES, LARGE_ROW_BYTES = 4 << 20, 768 << 10
+LARGE_TASK_BYTES = 4 << 20
 RETIRING_SECONDS = 0.1  # how often a thread that is finishing a lane is looked at
 
 
@@ -66,6 +67,7 @@ class LocalReaders:
         self._importing = pickling.modules_being_imported()
         self._may_move, self._seconds = readers_in != "threads", 0.0
         self._large_rows = False
+        self._starting: ExitStack | None = None  # closed once the processes have started, or have failed to
 
     @property
     def size(self) -> int:
@@ -108,15 +110,21 @@ class LocalReaders:
     def _size(self, most: int) -> int:
         return self.count or min(self._free_cores, most)
 
-    def _worked(self, outcome: Outcome, seconds: float) -> None:
+    def _worked(self, outcome: Outcome, outputs: list[Stored], seconds: float) -> None:
         self._seconds += seconds
         if isinstance(outcome.value, Survey):
             self._survey = outcome.value
         # Large rows would fill every buffer before the processes start, and then be in memory twice during the move.
-        if self._work.runs_user_code and sum(outcome.sizes) >= max(
-            LARGE_TASK_BYTES, LARGE_ROW_BYTES * sum(outcome.counts)
-        ):
+        large = max(LARGE_TASK_BYTES, self._work.tuning.large_row_bytes * sum(outcome.counts))
+        if self._work.runs_user_code and sum(outcome.sizes) >= large and not self._large_rows:
             self._large_rows = True
+            if self._starting is not None:
+                self._starting.enter_context(self._threads_paused())
+        # A thread that stays to finish its lanes may make a whole window, which its allocator would keep room for.
+        if self._start_process and self._shared and isinstance(outcome.value, Pieces):
+            with suppress(MemoryError):  # the task that needs the rows will meet it again
+                for stored in outputs:
+                    stored.shared(self._shared[0])
         if self._may_move and self._survey is not None and (self._large_rows or self._seconds >= self._patience()):
             self._may_move, self._moving = False, spawn(self._move())
 
@@ -188,6 +196,8 @@ class LocalReaders:
                 started = [start() for _ in range(count)]
                 if not self._large_rows:
                     paused.close()
+                    self._starting = paused
+                    paused.callback(setattr, self, "_starting", None)
                 await asyncio.gather(*(process.start() for process in started))
                 if compared is not None:
                     await _compare(compared, started, start)

@@ -22,8 +22,8 @@ from raydata_feed.runtimes.local.stored import Stored
 
 
 class ReaderThread:
-    def __init__(self, work: Work, worked: Callable[[Outcome, float], None]):
-        """`worked` is given each task's outcome and seconds of CPU, on the event loop."""
+    def __init__(self, work: Work, worked: Callable[[Outcome, list[Stored], float], None]):
+        """`worked` is given each task's outcome, outputs and seconds of CPU, on the event loop."""
         self.reader, self._worked, self._loop = Reader(work), worked, asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[tuple[Any, Sequence[Stored], Future[Any]] | None] = queue.SimpleQueue()
         self._began_mid_lane, self._stopping = False, threading.Lock()
@@ -73,8 +73,8 @@ class ReaderThread:
         if result is None or stopped:
             answer.set_exception(ReaderLost())
             return
-        outcome, outputs = result
+        outcome, outputs = result[0], [Stored(rows) for rows in result[1]]
         if isinstance(outcome, Outcome):
             with contextlib.suppress(RuntimeError):  # the loop has just closed
-                self._loop.call_soon_threadsafe(self._worked, outcome, time.thread_time() - began)
-        answer.set_result((outcome, [Stored(rows) for rows in outputs]))
+                self._loop.call_soon_threadsafe(self._worked, outcome, outputs, time.thread_time() - began)
+        answer.set_result((outcome, outputs))
