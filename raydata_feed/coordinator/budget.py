@@ -50,6 +50,11 @@ class Budget:
         """Calls under way at once for a stage, or for a source that is not shuffled, with this share of memory."""
         return int(max(1, min(max(2, 3 * readers * share), self._room * 0.25 / RULES.call_bytes)))
 
+    def blends(self, readers: int, share: float, call_bytes: int) -> int:
+        """Calls under way at once for a mixture, whose latest has `call_bytes`. Large rows make that several calls'."""
+        calls = self.calls(readers, share)
+        return min(calls, max(2, readers)) if self.local and call_bytes > 2 * RULES.call_bytes else calls
+
     def calls_a_task(self, readers: int, call_bytes: float, share: float = 1) -> int:
         """The most calls of a stage that share a task, and so one stored object, if each makes `call_bytes`."""
         most = min(4, 16 * share)  # each of a mixture's many sources holds two tasks' rows, however small its share

@@ -128,8 +128,9 @@ class GraphRunner:
             case MixNode():
                 if node.source not in self._mixes:
                     self._mixes[node.source] = MixRunner(node, self._from, self._apart, self._plan_sizes, self._pool)
-                limiter = Limiter(lambda: self._budget.calls(self._pool.size, node.share))
-                return ahead(self._mixes[node.source].jobs(run, restart), limiter)
+                mix = self._mixes[node.source]
+                limiter = Limiter(lambda: self._budget.blends(self._pool.size, node.share, mix.call_bytes))
+                return ahead(mix.jobs(run, restart), limiter)
             case SliceNode(take=True):
                 return self._take(node, run, restart)
             case SliceNode():

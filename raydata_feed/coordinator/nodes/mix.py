@@ -153,6 +153,7 @@ class MixRunner:
         self._too_large = {number for number, live in enumerate(node.live) if live}
         self._counts: set[asyncio.Task[int | None]] = set()
         self._counting = asyncio.Lock()
+        self.call_bytes = 0  # of the latest call
 
     async def jobs(self, run: EpochRun, restart: Any) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, Chunk]], None]:
         node = self._node
@@ -189,6 +190,7 @@ class MixRunner:
                     if run.mix_log and not node.source:
                         spans = [(number, turn, chunk.rows) for number, turn, chunk in chunks]
                         run.mix_log.calls.append(Blended(sum(counts), len(picks), stretch, spans))
+                    self.call_bytes = sum(each.chunk.size for each in chunks)
                     yield partial(self._blend, run, stretch, chunks, point)
                     del chunks
                 if last:
