@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from feeding import order, run, sequence
+from feeding import order, run, sequence, with_settings
 from memory import measured
 
 import raydata_feed as rf
@@ -114,6 +114,22 @@ def test_calls_that_come_out_too_large_keep_the_promises(name):
     assert run(data.batch(3), epochs=1, readers=1) == steps
     for step in (1, 20):
         assert sequence(run(data.batch(7), epochs=1, resume=steps[step][2])) == sequence(steps[step + 1 :])
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_part_that_is_gathered_an_output_at_a_time_gives_the_same_steps(staged):
+    def nested(row):
+        return {"id": row["id"], "x": bytes(2000), "y": None if row["id"] % 3 else [[row["id"]], []]}
+
+    data = SOURCE.filter(late).map(nested).shuffle(buffer_bytes=40_000)
+    data = (data.filter(len) if staged else data).batch(3)
+    whole = with_settings(data, call_bytes=8000, chunk_bytes=8000, slow_call_rows=4)
+    apart, options = with_settings(whole, large_row_bytes=1), {"epochs": 1, "prefetch_bytes": 20_000}
+    steps = run(whole, **options)
+    assert len(sequence(steps)) == 80 and run(apart, **options) == steps
+    assert run(apart, resume=steps[12][2], **options) == steps[13:]
+    with rf.load(apart, format="arrow", **options) as loader:
+        assert all(row == nested(row) for batch in loader for row in batch.to_pylist())
 
 
 def test_a_split_sample_shows_that_shapes_vary():

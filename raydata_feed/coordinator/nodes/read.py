@@ -238,13 +238,12 @@ class ReadRunner:
             digest = window.digest if node.shuffle or node.selects or part else None
             chunks, restart = window.chunks, with_digest([window.number, part, edges], digest)
             window.chunks, following = deque(), None
-            # Large rows wait for room in the prefetch budget, which the last few would overfill.
-            reads_on = bool(window.lanes) and not window.gathers
             try:
                 while chunks or window.gathers:
                     if not chunks:
                         chunks.extend(await window.gathers.popleft()())
-                    if reads_on and len(chunks) == 1:  # any sooner, two parts would be in memory
+                    # Any sooner, two parts would be in memory.
+                    if window.lanes and len(chunks) == 1 and not window.gathers:
                         following = spawn(self._next_part(run, window, window.part + 1))
                     skip, before = chunks[0].skip + before, before + chunks[0].rows if whole else 0
                     yield chunks.popleft()._replace(restart=restart, skip=skip)
@@ -338,15 +337,17 @@ class ReadRunner:
         oversized = bool(window.part or window.lanes) or size > rows * self._rules.call_bytes
         task = Gather(order.key, output_rows, spans, held, oversized)
         tasks = [task]
-        # Made only as there is room for them, the outputs do not hold the part a second time. That is cheap where the
-        # rows are few and every reader has them at hand, and delays no other window where there is none.
+        # If each output is made only when it is asked for, the part is not in memory twice. That costs little where
+        # the rows are few, all readers share their memory, and no other window could be gathered meanwhile.
         alone = self._oversized or self._huge_rows
         if alone and self._budget.local and held is None and size >= rows * self._tuning.large_row_bytes:
             tasks = [replace(task, only=number, oversized=not number) for number in range(task.output_count())]
-        return [partial(self._gather, window, each, inputs, order.chunk_rows) for each in tasks]
+        return [partial(self._gather, each, inputs, order.chunk_rows, window.priority, window.holder) for each in tasks]
 
-    async def _gather(self, window: _Window, task: Gather, inputs: list[Output], chunk_rows: int) -> list[Chunk]:
-        done = await self._pool.run(task, inputs, priority=window.priority, reader=window.holder)
+    async def _gather(
+        self, task: Gather, inputs: list[Output], chunk_rows: int, priority: Priority, reader: ReaderSlot | None
+    ) -> list[Chunk]:
+        done = await self._pool.run(task, inputs, priority=priority, reader=reader)
         chunks, before = [], (task.only or 0) * task.output_rows
         for skip in range(0, task.rows, chunk_rows):
             number, first = divmod(skip, task.output_rows)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from raydata_feed import hashing
 from raydata_feed.columns.gathering import gather
-from raydata_feed.columns.joining import rows_between
+from raydata_feed.columns.joining import alike, rows_between
 from raydata_feed.columns.origin import Rows
 from raydata_feed.reader.allocators import release_free_memory
 from raydata_feed.reader.reader import Reader, Runs, Task
@@ -53,4 +55,8 @@ class Gather(Task[None]):
             if self.oversized or pieces[0].num_columns > WIDE_COLUMNS:
                 release_free_memory()
             order = hashing.permutation(self.key, self._all_rows)[self._made]
+            if self.only is not None:  # a nested column would be joined whole for each output
+                pieces = list(alike(pieces))
+                pieces = [row for place in order.tolist() for row in rows_between(pieces, place, 1)]
+                order = np.arange(len(order), dtype=np.uint32)
             return gather(pieces, order, self.output_rows, reader.allocate), None

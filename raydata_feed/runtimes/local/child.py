@@ -32,6 +32,7 @@ from raydata_feed.runtimes.local.stored import Packed, View, pack
 
 LENGTH_BYTES = 8
 LARGE_BYTES = 128 << 10  # a smaller buffer is cheaper to copy into the arena than to make there
+SPARE_BYTES = 224 << 20  # of free pages that the arena keeps after very large rows: with less, each part costs faults
 NICENESS = 5  # where cores are short, the trainer comes first
 _SET_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
@@ -68,6 +69,7 @@ class _Server(logging.Handler):
             self._made.clear()
             if isinstance(outcome, Outcome) and _leaves_large_holes(outcome):
                 release_free_memory()
+                self._arena.release_free_pages(SPARE_BYTES)
             self._send(Answer(outcome, outputs, list(self._inputs)))
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -67,7 +67,7 @@ class LocalReaders:
         self._importing = pickling.modules_being_imported()
         self._may_move, self._seconds = readers_in != "threads", 0.0
         self._large_rows = False
-        self._starting: ExitStack | None = None  # closed once the processes have started, or have failed to
+        self._starting: ExitStack | None = None  # open while processes start and the threads work on
 
     @property
     def size(self) -> int:
@@ -196,7 +196,7 @@ class LocalReaders:
                 started = [start() for _ in range(count)]
                 if not self._large_rows:
                     paused.close()
-                    self._starting = paused
+                    self._starting = paused  # large rows may still come
                     paused.callback(setattr, self, "_starting", None)
                 await asyncio.gather(*(process.start() for process in started))
                 if compared is not None:

@@ -91,13 +91,15 @@ class Arena:
         self._owners[pages] = 0
         self._used[pages] = 0
 
-    def release_free_pages(self) -> None:
-        """Gives them back to the system. Using one again then costs a fault."""
+    def release_free_pages(self, spare_bytes: int = 0) -> None:
+        """Gives them back to the system, except the lowest `spare_bytes`. Using one again then costs a fault."""
         with self._locked():
             used = np.concatenate([[1], self._used[self._first : self._end()], [0]])
             edges = [*(self._first + np.flatnonzero(np.diff(used))).tolist(), len(self._used)]
+            spare = spare_bytes // PAGE
             for start, stop in zip(edges[::2], edges[1::2], strict=True):
-                self._advise("MADV_REMOVE", slice(start, stop))
+                self._advise("MADV_REMOVE", slice(start + spare, stop))
+                spare = max(0, spare - (stop - start))
 
     def close(self) -> None:
         """The pages of batches that are kept go back to the system when they are dropped."""
