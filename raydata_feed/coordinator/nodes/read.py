@@ -146,7 +146,7 @@ class ReadRunner:
 
     def _is_wide(self) -> bool:
         """Whether Arrow's objects for the columns of a window's pieces take about as much memory as their values."""
-        schema = self._pool.survey and self._pool.survey.schema
+        schema = self._pool.survey.schema if self._pool.survey else None
         return self._budget.local and schema is not None and len(schema) > self._tuning.thread_columns
 
     def _useful_readers(self) -> int:
