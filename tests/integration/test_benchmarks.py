@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import json
+import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ from places import ROOT
 
 sys.path.append(str(ROOT))  # benchmarks/ is not installed with the package
 
-from benchmarks import clicks, folder, harness, jpeg, report, trial
+from benchmarks import clicks, crops, harness, report, trial
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.digest import WrongRows, digest, require_same_rows
 from benchmarks.measures.shuffle_quality import share_of_uniform
@@ -103,23 +104,30 @@ def test_local_mode_and_the_bare_loop_give_the_workloads_rows(name, tmp_path, mo
         assert next(total for total in totals if total >= 16) == 16
 
 
-@pytest.mark.parametrize("change", [lambda images: images[::-1], lambda images: images[..., ::-1], np.int16])
-def test_jpeg_check_catches_other_pixels(change, tmp_path):
-    data = jpeg.JPEG.data(tmp_path, scale=0.001)
-    ids, images = np.arange(2), jpeg.decoded([jpeg.photo(np.random.default_rng(number)) for number in range(2)])
-    assert list(jpeg.exact(data, {"id": ids, "image": images})) == ["id"]
-    with pytest.raises(WrongRows, match="image"):
-        jpeg.exact(data, {"id": ids, "image": change(images)})
-
-
-@pytest.mark.parametrize("change", [lambda images: images[::-1], lambda images: images[..., ::-1], np.zeros_like])
-def test_folder_check_catches_other_pixels(change, tmp_path):
-    data = folder.FOLDER.data(tmp_path, scale=0.001)
-    with contextlib.closing(folder.FOLDER.sides["local"](data)) as epochs:
+@pytest.mark.parametrize("name", ["jpeg", "folder"])
+def test_image_checks_catch_other_pixels(name, tmp_path):
+    workload = WORKLOADS[name]
+    data = workload.data(tmp_path, scale=0.001)
+    with contextlib.closing(workload.sides["local"](data)) as epochs:
         [batch] = next(epochs)
-    assert digest([folder.exact(data, batch)]) == data.digest
-    with pytest.raises(WrongRows, match="levels from its crop"):
-        folder.exact(data, batch | {"image": change(batch["image"]).copy()})
+    assert digest([workload.exact(data, batch)]) == data.digest
+    images = batch["image"]
+    for wrong in images[::-1], images[..., ::-1], np.zeros_like(images):
+        with pytest.raises(WrongRows, match="levels from its crop"):
+            workload.exact(data, batch | {"image": wrong.copy()})
+    with pytest.raises(WrongRows, match="must be writable uint8"):
+        workload.exact(data, batch | {"image": np.int16(images)})
+
+
+def test_the_peers_crops_pass_the_check_unless_they_are_all_alike(tmp_path):
+    [jpeg], path = crops.jpegs(range(1)), tmp_path / "0.jpg"
+    path.write_bytes(jpeg)
+    for crop in crops.PEERS.values():
+        random.seed(0)
+        images = crops.cropped(crop, [jpeg] * 64)
+        crops.require_crops(images, [path] * 64)
+    with pytest.raises(WrongRows, match="all alike"):
+        crops.require_crops(images[[0] * 64], [path] * 64)
 
 
 def test_shuffle_quality_is_near_0_for_sorted_labels_and_near_1_for_shuffled_ones():
