@@ -1,30 +1,21 @@
-"""Times raydata_feed beside its peers, and prints a Markdown table."""
+"""Times raydata_feed beside its peers, and prints a Markdown table. `python -m benchmarks gpu` times a GPU's feed."""
 
 import argparse
-import contextlib
 import json
-import math
-import os
-import platform
-import re
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
-from importlib import metadata
-from pathlib import Path
+from collections.abc import Sequence
 
 from benchmarks import harness, report
 from benchmarks.catalogue import MEASURES, WORKLOADS
 from benchmarks.digest import WrongRows
+from benchmarks.machine import machine
 from benchmarks.measures import Settings
+from benchmarks.options import add_shared, positive
 from benchmarks.sides import MODES
 from benchmarks.timing import Figures
 from benchmarks.workload import BARE, cores
 
 FIRST_BATCH = "first-batch"
-LIBRARIES = {"raydata-feed", "ray", "numpy", "pyarrow", "tensorflow", "tensorflow-cpu", "torch", "tfrecord"}
-LIBRARIES |= {"opencv-python-headless", "simplejpeg", "grain", "pillow", "webdataset", "orjson"}
-LIBRARIES |= {"tokenizers", "fastokens", "zephon"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -39,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(error, file=sys.stderr)
             failed.append(name)
         if options.json:  # after each, so that an interrupted run keeps what it has
-            saved = {"machine": _machine(), "settings": settings, "results": results}
+            saved = {"machine": machine(), "settings": settings, "results": results}
             options.json.write_text(json.dumps(saved, indent=2) + "\n")
     print(report.tables(results, cores()))
     if failed:
@@ -65,7 +56,6 @@ def _run(name: str, options: argparse.Namespace) -> Figures:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     names = [*WORKLOADS, FIRST_BATCH, *MEASURES]
     sides = sorted({side for workload in WORKLOADS.values() for side in workload.sides} | {BARE})
-    cache = Path(tempfile.gettempdir(), f"raydata-feed-benchmarks-{os.getuid()}")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     peers = parser.add_mutually_exclusive_group().add_argument
     peers("--fastest", action="store_true", help="leave out each workload's slower peers")
@@ -74,11 +64,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("workloads", nargs="*", default=names, metavar="name", help=f"{', '.join(names)} (default: all)")
     add("--sides", nargs="+", choices=sides, default=sides, help="default: all")
     add("--on", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help="the workloads of trainer-share and scaling")
-    add("--rounds", type=_positive(int), default=3, metavar="N", help="trials of each side (default: %(default)s)")
-    add("--seconds", type=_positive(float), default=4.0, metavar="S", help="least timed seconds (default: %(default)s)")
-    add("--scale", type=_positive(float), default=1.0, metavar="F", help="multiplies the number of rows")
-    add("--json", type=Path, metavar="FILE", help="also write every trial's figure and the library versions here")
-    add("--cache", type=Path, default=cache, metavar="FOLDER", help="holds generated data (default: %(default)s)")
+    add("--rounds", type=positive(int), default=3, metavar="N", help="trials of each side (default: %(default)s)")
+    add_shared(parser, seconds=4.0)
     options = parser.parse_args(arguments)
     if (options.fastest or options.slower) and options.workloads is names:
         options.workloads = list(WORKLOADS)
@@ -88,32 +75,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} must be a finite number above 0")
-        return kind(text)
-
-    return number
-
-
-def _machine() -> dict[str, object]:
-    installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
-    return {
-        "platform": platform.platform(),
-        "processor": _processor(),
-        "cores": cores(),
-        "python": platform.python_version(),
-        "libraries": {name: installed[name] for name in sorted(LIBRARIES & installed.keys())},
-    }
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return name[1]
-    return platform.processor() or platform.machine()
-
-
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["gpu"]:
+        from benchmarks.gpu import command
+
+        command.main(sys.argv[2:])
+    else:
+        main()

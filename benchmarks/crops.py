@@ -20,6 +20,7 @@ OPTIONS = {"size": SIZE, "crop": "random", "flip": True}  # of `decode_image`
 PHOTOS = 8  # a shard, since they are slow to make. Each image is one of them, rolled to a place of its own
 RAMP = 80  # levels of colour from one edge of an image to the other
 CHECKED_SIZE, TOLERANCE = 28, 2.5  # a crop is shrunk to this size, since only some libraries antialias
+MOST_SHIFT = 24  # pixels by which a crop may lie from where its colours place it
 
 Crop = Callable[[bytes, np.ndarray], None]  # writes a random crop of a JPEG into an array
 
@@ -111,12 +112,23 @@ def _checked_area(image: np.ndarray, path: Path) -> float:
     _, red, blue = cv2.split(cv2.cvtColor(image, cv2.COLOR_RGB2YCrCb))
     (left, width), (top, height) = _span(blue.mean(axis=0), WIDTH), _span(red.mean(axis=1), HEIGHT)
     scales = [[width / SIZE, 0, left + (width / SIZE - 1) / 2], [0, height / SIZE, top + (height / SIZE - 1) / 2]]
+    whole, transform = cv2.imread(str(path), cv2.IMREAD_COLOR_RGB), np.array(scales)
     options = {"flags": cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, "borderMode": cv2.BORDER_REPLICATE}
-    expected = cv2.warpAffine(cv2.imread(str(path), cv2.IMREAD_COLOR_RGB), np.array(scales), (SIZE, SIZE), **options)
-    ours, theirs = (cv2.resize(each, (CHECKED_SIZE,) * 2, interpolation=cv2.INTER_AREA) for each in (image, expected))
-    if (distance := cv2.absdiff(ours, theirs).mean()) > TOLERANCE:
+    expected = cv2.warpAffine(whole, transform, (SIZE, SIZE), **options)
+    if _distance(image, expected) > TOLERANCE:  # a decoder whose colours are off by one level moves a ramp by 6 pixels
+        middle = image[MOST_SHIFT:-MOST_SHIFT, MOST_SHIFT:-MOST_SHIFT]
+        _, _, place, _ = cv2.minMaxLoc(cv2.matchTemplate(expected, middle, cv2.TM_SQDIFF))
+        transform[:, 2] += transform[:, :2] @ np.subtract(place, MOST_SHIFT)
+        expected = cv2.warpAffine(whole, transform, (SIZE, SIZE), **options)
+    if (distance := _distance(image, expected)) > TOLERANCE:
         raise WrongRows(f"the image of {path} is {distance:.2f} levels from its crop, over the limit of {TOLERANCE}")
     return width * height / (WIDTH * HEIGHT)
+
+
+def _distance(*images: np.ndarray) -> float:
+    import cv2
+
+    return cv2.absdiff(*(cv2.resize(each, (CHECKED_SIZE,) * 2, interpolation=cv2.INTER_AREA) for each in images)).mean()
 
 
 def _span(ramp: np.ndarray, side: int) -> tuple[float, float]:

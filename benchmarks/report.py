@@ -51,7 +51,7 @@ def headline(runs: Sequence[Results], machine: dict[str, Any]) -> str:
             lines.append([name, str(len(paired)), next(rates), f"{peer} {next(rates)}", *map(_ranged, ratios)])
     libraries = "".join(f", {name} {version}" for name, version in machine["libraries"].items())
     setting = f"Medians of separate runs, with their range, on {_hardware(machine)}. Python {machine['python']}"
-    return f"{_markdown(lines)}\n\n{setting}{libraries}."
+    return f"{markdown(lines)}\n\n{setting}{libraries}."
 
 
 def fastest_peer(sides: Figures) -> str | None:
@@ -75,7 +75,7 @@ def tables(results: Results, cores: int) -> str:
             ratio = f"{median / sides[peer]['median']:.2f}" if peer else ""
             share = f"{median / (cores * sides[BARE]['median']):.0%}" if BARE in sides else ""
             speeds.append([*line, *(["", ""] if side == BARE else [ratio, share])])
-    return "\n\n".join(_markdown(lines) for lines in (speeds, measures) if len(lines) > 1)
+    return "\n\n".join(markdown(lines) for lines in (speeds, measures) if len(lines) > 1)
 
 
 def draw(results: Results, path: Path) -> None:
@@ -118,7 +118,7 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _markdown(lines: list[list[str]]) -> str:
+def markdown(lines: list[list[str]]) -> str:
     head, *rows = (f"| {' | '.join(line)} |" for line in lines)
     return "\n".join([head, "|---" * len(lines[0]) + "|", *rows])
 

@@ -1,5 +1,6 @@
 """What a workload is, and the cache of its generated data."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -52,8 +53,11 @@ class Workload:
     shards: int = 8
     model: Callable[[], Callable[[Batch], object]] | None = None  # makes the step that takes each timed batch
 
-    def data(self, cache: Path, scale: float = 1.0) -> Data:
-        """The workload's shards, generated unless the cache has them. A folder appears only once it is complete."""
+    def data(self, cache: Path, scale: float = 1.0, map: Callable[..., Iterator[Batch]] = map) -> Data:
+        """The workload's shards, generated unless the cache has them. A folder appears only once it is complete.
+
+        A pool's `map` writes several shards at once.
+        """
         rows = max(self.shards, round(self.rows * scale))
         folder = cache / f"{self.name}-v{self.version}-{rows}"
         if not folder.is_dir():
@@ -61,11 +65,9 @@ class Workload:
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
                 draft = Path(scratch, "draft")
                 draft.mkdir()
-                (draft / "digest").write_text(digest(self._write(draft, rows)))
+                paths = [draft / f"shard-{shard}{self.suffix}" for shard in range(self.shards)]
+                edges = [rows * shard // self.shards for shard in range(self.shards + 1)]
+                ids = [range(start, stop) for start, stop in itertools.pairwise(edges)]
+                (draft / "digest").write_text(digest(map(self.write_shard, paths, ids)))
                 draft.rename(folder)
         return Data(folder)
-
-    def _write(self, folder: Path, rows: int) -> Iterator[Batch]:
-        for shard in range(self.shards):
-            ids = range(rows * shard // self.shards, rows * (shard + 1) // self.shards)
-            yield self.write_shard(folder / f"shard-{shard}{self.suffix}", ids)
