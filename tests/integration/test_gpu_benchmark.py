@@ -8,7 +8,10 @@ from places import ROOT
 
 sys.path.append(str(ROOT))  # benchmarks/ is not installed with the package
 
+import raydata_feed as rf
+from benchmarks.digest import WrongRows
 from benchmarks.gpu import command, targets
+from benchmarks.gpu.settings import Settings
 
 TROUBLED_TRIALS = """
 import json, os, threading
@@ -57,3 +60,20 @@ def test_a_tiny_run_on_the_cpu_passes_every_check_and_measures_every_target(tmp_
     for name, result in run["results"].items():
         assert "DALI" in name or (result["note"] if name.startswith("checks") else result["rate"] > 0)
     assert all("DALI" in target["name"] or target["met"] is not None for target in run["targets"])
+
+
+@pytest.mark.slow
+def test_the_check_catches_a_loader_that_reuses_a_kept_batch(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    from benchmarks.gpu import checks
+
+    def reusing(loader, count):
+        first = None
+        for batch in steps(loader, count):
+            first = first or batch
+            yield {name: first[name].copy_(column) for name, column in batch.items()}
+
+    steps = rf.Loader.steps
+    monkeypatch.setattr(rf.Loader, "steps", reusing)
+    with pytest.raises(WrongRows, match="batch 0 is wrong when kept"):
+        checks.columns_stay_right("cifar", Settings("cpu", tmp_path, scale=128 / 192_000, seconds=1))
