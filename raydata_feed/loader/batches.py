@@ -19,7 +19,7 @@ from raydata_feed.columns.joining import alike, join, runs_of
 from raydata_feed.columns.origin import Rows, visible
 from raydata_feed.columns.padding import is_flat
 from raydata_feed.columns.sizes import total_size
-from raydata_feed.columns.types import conform
+from raydata_feed.columns.types import conform, with_json_of
 from raydata_feed.errors import FeedError
 from raydata_feed.loader.images import SetAside
 from raydata_feed.loader.options import LoaderOptions
@@ -155,8 +155,11 @@ class Batcher:
     def _typed(self, rows: Rows) -> Rows:
         self._schema = self._schema or rows.schema
         if not rows.schema.equals(self._schema):
-            rows = conform(rows, self._schema)
-            for field in self._schema:
+            unpadded = self._batch is None or self._batch.padding is None
+            # Outside Arrow, text and JSON share a dtype.
+            schema = with_json_of(self._schema, rows.schema) if self._first.arrays and unpadded else self._schema
+            rows = conform(rows, schema)
+            for field in schema:
                 found = rows.schema.field(field.name).type
                 # In numpy, text and None share a dtype.
                 if found != field.type and not (is_bytes(found) and self._output.arrays):

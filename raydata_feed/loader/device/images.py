@@ -14,6 +14,7 @@ from raydata_feed.loader.device.resizing import Resize
 from raydata_feed.loader.device.streams import Stream
 from raydata_feed.loader.device.transfer import Cargo
 from raydata_feed.stages.images.parcels import GEOMETRY, JPEG, LateImages
+from raydata_feed.storage.extras import needs_extra
 
 GROUP_PIXELS = 1 << 25  # that are decoded and resized at once, as if all images were as large as the largest
 
@@ -29,7 +30,7 @@ class ImageMaker:
         if images.device:
             if not (find_spec("nvidia") and find_spec("nvidia.nvimgcodec")):
                 extra = f"cuda{(torch.version.cuda or '12').partition('.')[0]}"
-                raise ImportError(f"decode_image(device=) needs nvImageCodec: pip install 'raydata-feed[{extra}]'")
+                raise ImportError(needs_extra("Decoding images on a GPU", extra))
             from raydata_feed.loader.device.decoder import Decoder
 
             self.decoder = Decoder(stream)
@@ -66,9 +67,9 @@ class ImageJob:
         jpegs, narrow, wide = (np.flatnonzero(kinds == kind) for kind in (JPEG, 1, 2))
         self._pixels = self._done = None
         if len(narrow):
-            self._pixels = _Rows(Cargo([narrow]), Cargo([images.pixels(parcels[row])[None] for row in narrow]))
+            self._pixels = _Rows(Cargo([narrow]), Cargo([images.pixels(parcels[row])[None] for row in narrow.tolist()]))
         if len(wide):  # 16-bit images are few, and torch does little with their dtype
-            self._done = _Rows(Cargo([wide]), Cargo([images.finished([parcels[row] for row in wide])]))
+            self._done = _Rows(Cargo([wide]), Cargo([images.finished([parcels[row] for row in wide.tolist()])]))
         self._groups = list(_groups(jpegs, parcels, images))
         self.cargo = [*(self._pixels or ()), *(self._done or ())]
         for group in self._groups:
@@ -106,6 +107,6 @@ def _groups(rows: NDArray[Any], parcels: Sequence[memoryview], images: LateImage
     left = np.argsort(sizes.max(axis=1), kind="stable")
     while len(left):
         pixels = np.maximum.accumulate(sizes[left]).prod(axis=1) * np.arange(1, len(left) + 1)
-        taken, left = np.split(left, [max(1, np.searchsorted(pixels, GROUP_PIXELS, "right"))])
+        taken, left = np.split(left, [max(1, int(np.searchsorted(pixels, GROUP_PIXELS, "right")))])
         resizes = [Resize(view, images) for view in geometry[taken].T]
         yield _Group(Cargo([rows[taken]]), [files[index] for index in taken], resizes)

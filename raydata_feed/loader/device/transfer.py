@@ -64,7 +64,7 @@ class Transfers:
             start += size
         landed = pinned.to(self._stream.device, non_blocking=self._stream.pins, copy=True)
         buffer.copied = self._stream.mark()
-        parts = list(torch.split_with_sizes_copy(landed, sizes)) if len(sizes) > 1 else [landed]
+        parts: list[torch.Tensor] = [landed] if len(sizes) == 1 else torch.ops.aten.split_with_sizes_copy(landed, sizes)
         for column, part in zip(columns, parts, strict=True):
             for cargo in column:
                 # Views share a count of changes, by which autograd would take a change of one for a change of all.

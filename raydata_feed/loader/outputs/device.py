@@ -57,6 +57,9 @@ def output_on(device: Any, images: Sequence[LateImages] = ()) -> Output:
     return Tensors() if there_already else DeviceTensors(found, images)
 
 
+FORMAT = output_on
+
+
 def _joined(first: dict[str, Any], whole: dict[str, Cargo], others: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Batches with the columns of `first`. Unlike views, the pieces of `unsafe_split` count their changes apart."""
     columns = [

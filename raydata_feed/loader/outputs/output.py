@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from raydata_feed.columns.origin import Rows
 from raydata_feed.stages.images.parcels import LateImages
 
-Format = Literal["numpy", "arrow", "torch", "jax"]  # each is a module here, with a subclass of Output called FORMAT
+Format = Literal["numpy", "arrow", "torch", "jax"]  # each is a module here, whose FORMAT makes its Output
 RaggedForm = Literal["objects", "offsets"]
 
 
@@ -74,12 +74,9 @@ def output_of(
     format: str, ragged: RaggedForm, device: Any = None, sharding: Any = None, images: Sequence[LateImages] = ()
 ) -> Output:
     """Imports only that format's module, and so only its library."""
-    output: Output
-    if device is not None:
-        output = importlib.import_module(f"{__package__}.device").output_on(device, images)
-    else:
-        make = importlib.import_module(f"{__package__}.{format}").FORMAT
-        output = make() if sharding is None else make(sharding)
+    module = importlib.import_module(f"{__package__}.{format if device is None else 'device'}")
+    places = (device, images) if device is not None else (sharding,) if sharding is not None else ()
+    output: Output = module.FORMAT(*places)
     output.ragged = ragged
     return output
 

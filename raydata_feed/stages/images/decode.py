@@ -23,6 +23,7 @@ from raydata_feed.stages.images.inputs import ImageFiles, encoded, may_hold_dict
 from raydata_feed.stages.images.masks import render_masks
 from raydata_feed.stages.images.parcels import LateImages, jpeg_parcel, pixel_parcel
 from raydata_feed.stages.stage import Context
+from raydata_feed.storage.extras import needs_extra
 
 MASK_DTYPES = ("uint8", "uint16", "int16", "int32", "int64")
 MOST_VIEWS = 1024
@@ -50,8 +51,8 @@ class DecodeImage(ColumnStage):
         on_error: str,
     ):
         checks.on_error(on_error)
-        if missing := [name for name in _LIBRARIES if not find_spec(name)]:
-            raise ImportError(f"decode_image needs {', '.join(missing)}: pip install 'raydata-feed[images]'")
+        if not all(map(find_spec, _LIBRARIES)):
+            raise ImportError(needs_extra("decode_image", "images"))
         if not isinstance(mask, str | None):
             raise TypeError(f"mask is {mask!r}; it must name the column of masks, as in decode_image(mask='label')")
         if column == mask:
@@ -145,7 +146,7 @@ class DecodeImage(ColumnStage):
                 continue
             images += [] if image is None else [image]
             masks += [] if mask is None else [mask]
-            context.meter.add(sum(memoryview(each).nbytes for each in (image, mask) if each is not None))
+            context.meter.add(_size(image) + _size(mask))
         rows = rows if kept.all() else unsliced(rows).filter(wrap(kept))
         if self.column is not None:
             rows = rows.set_column(rows.schema.names.index(self.column), self.column, self._images(images, whole))
@@ -233,6 +234,10 @@ class DecodeImage(ColumnStage):
         if lacking := [need for need, met in needs.items() if not met]:
             raise ValueError(f"decode_image(device={str(device)!r}) needs {' and '.join(lacking)}")
         return str(device)
+
+
+def _size(made: bytes | Pixels | None) -> int:
+    return made.nbytes if isinstance(made, np.ndarray) else len(made or b"")
 
 
 def _check_same_size(image: Encoded, mask: Encoded) -> None:

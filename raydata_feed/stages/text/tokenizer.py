@@ -67,7 +67,7 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise ImportError(f"tokenizing needs {name} on every reader's machine: pip install '.[text]'") from error
+        raise ImportError(needs_extra("Tokenizing, on every reader's machine,", "text")) from error
 
 
 def _load(name: str) -> Any:

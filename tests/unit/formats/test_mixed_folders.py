@@ -169,6 +169,9 @@ def test_text_that_a_function_takes_from_json_may_be_a_list_later(folder):
     data = rf.read_jsonl(folder({"a": "\n".join(json.dumps({"content": value}) for value in values).encode()}))
     for renamed in (data.map(lambda row: {"x": row["content"]}), data.map_batches(lambda rows: {"x": rows["content"]})):
         assert [row["x"] for row in renamed] == values
-    with pytest.raises(Exception, match="return each in a dict"):
-        list(data.map(lambda row: {"x": row["content"][:2]}))
+    cut = data.map(lambda row: {"x": row["content"][:2]})
+    assert [row["x"] for row in cut] == [value[:2] for value in values]
+    assert [x for batch in cut.batch(7) for x in batch["x"]] == [value[:2] for value in values]
+    with pytest.raises(rf.FeedError, match="return each in a dict"), rf.load(cut, format="arrow", epochs=1) as loader:
+        list(loader)
     assert [row["x"]["value"] for row in data.map(lambda row: {"x": {"value": row["content"]}})] == values

@@ -15,6 +15,10 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RANDOM = {"size": (12, 10), "crop": "random", "flip": True}
 
 
+def corners(box):
+    return box.left, box.top, box.left + box.width, box.top + box.height
+
+
 @pytest.mark.parametrize("interpolation", FILTERS)
 def test_every_kind_of_cut_is_within_two_levels_of_pillow(interpolation):
     rng = np.random.default_rng(0)
@@ -26,9 +30,10 @@ def test_every_kind_of_cut_is_within_two_levels_of_pillow(interpolation):
         shorter = max(size) + int(rng.integers(30)) if crop and rng.random() < 0.5 else None
         file, reference = opened(memoryview(data)), pillow(data)
         cut = Cropping.checked(size, crop, shorter, True).cut(*file.upright_size, rng.random(DRAWS))
-        for (top, left, height, width), resize in [(cut.source, True), (cut.kept, False)]:
-            reference = reference.crop((left, top, left + width, top + height))
-            reference = reference.resize((cut.width, cut.height), FILTERS[interpolation]) if resize else reference
+        reference = reference.crop(corners(cut.source))
+        if interpolation == "bicubic":  # it is clipped after each pass, and Pillow 13 may go down before it goes across
+            reference = reference.resize((cut.width, reference.height), Image.BICUBIC)
+        reference = reference.resize((cut.width, cut.height), FILTERS[interpolation]).crop(corners(cut.kept))
         expected = np.asarray(reference)[:, ::-1] if cut.flip else np.asarray(reference)
         assert distance(render(file, [cut], 3, interpolation)[0], expected).max() <= 2, case
 
