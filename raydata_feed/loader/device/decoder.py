@@ -10,6 +10,7 @@ import numpy as np
 import simplejpeg
 import torch
 from nvidia import nvimgcodec
+from torch.utils.dlpack import from_dlpack
 
 from raydata_feed.errors import FeedError
 from raydata_feed.loader.device.streams import Stream
@@ -57,4 +58,4 @@ class Decoder:
 
 
 def _tensor(image: Any, device: torch.device) -> torch.Tensor:
-    return torch.from_dlpack(image) if device.type == "cuda" else torch.from_numpy(np.asarray(image))
+    return from_dlpack(image) if device.type == "cuda" else torch.from_numpy(np.asarray(image))

@@ -65,7 +65,8 @@ class Resize:
         total = (filtered * (places < read) * 2**20).long().cumsum(-1)
         parts = (2 * PARTS * total + total[..., -1:]) // (2 * total[..., -1:])
         weights = (parts.diff(prepend=torch.zeros_like(parts[..., :1])) / PARTS).to(dtype)
-        return weights.new_zeros(len(weights), size, self._spans[axis]).scatter_(2, places.long(), weights)
+        matrix = torch.zeros((len(weights), size, self._spans[axis]), dtype=dtype, device=device)
+        return matrix.scatter_(2, places.long(), weights)
 
 
 def _catmull_rom(x: torch.Tensor) -> torch.Tensor:

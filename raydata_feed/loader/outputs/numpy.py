@@ -27,8 +27,8 @@ class Arrays(Output):
         others, names = self._arrays(rows.drop_columns(lists), count), rows.schema.names
         columns = {name: to_ragged(rows.column(name), edges) for name in lists}
         batches = (
-            {name: columns[name][index] if name in columns else arrays[name] for name in names}
-            for index, arrays in enumerate(others or [{}] * count)
+            {name: columns[name][index] if name in columns else others[index][name] for name in names}
+            for index in range(count)
         )
         return Run(batches, others.blocks)
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raydata_feed.storage.extras import needs_extra
+
 _SHAPES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor")
 
 
