@@ -204,8 +204,12 @@ def crop_jpeg(
 ) -> tuple[bytes, int, int, int, int] | None:
     """A JPEG of the blocks around that part, and its own top, left, height and width in the image.
 
-    None unless the file is plain (jpeg_crop.h) and its scan has just the image's blocks. The part has no say in that.
+    None unless the file is plain (jpeg_header.h) and its scan has just the image's blocks. The part has no say in that.
     """
+
+# jpeg_pixels.c
+def decode_jpeg_part(data: memoryview, top: int, left: int, height: int, width: int, /) -> bytes | None:
+    """That part's grey or RGB pixels. None as for `crop_jpeg`, and for 4:4:0 sampling or a width under 5."""
 
 # png.c
 def unfilter_png(lines: memoryview, size: int, pixel_bytes: int, out: NDArray[np.uint8], /) -> bool:

@@ -25,7 +25,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyMethodDef *tables[] = {csv_methods,    example_methods, framing_methods, gather_methods, lines_methods,
                              mixing_methods, padding_methods, parquet_methods, shuffle_methods, tar_methods,
                              png_methods,    values_methods,  jpeg_methods,    json_values_methods,
-                             categories_methods, jpeg_crop_methods};
+                             categories_methods, jpeg_crop_methods, jpeg_pixels_methods};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof tables / sizeof *tables; i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0) Py_CLEAR(module);

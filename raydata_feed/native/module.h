@@ -17,6 +17,7 @@ extern PyMethodDef parquet_methods[];
 extern PyMethodDef png_methods[];
 extern PyMethodDef jpeg_methods[];
 extern PyMethodDef jpeg_crop_methods[];
+extern PyMethodDef jpeg_pixels_methods[];
 extern PyMethodDef gather_methods[];
 extern PyMethodDef mixing_methods[];
 extern PyMethodDef values_methods[];

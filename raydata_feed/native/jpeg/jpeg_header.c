@@ -1,6 +1,6 @@
 /* Reads and writes the header of a plain JPEG. Whatever libjpeg might warn of, or read otherwise, is not plain. */
 
-#include "jpeg_crop.h"
+#include "jpeg_header.h"
 
 #include <string.h>
 

@@ -1,4 +1,7 @@
-"""JPEG, through simplejpeg, which raises on any warning. Pillow decodes the unusual files that prove to be whole."""
+"""JPEG. Our own code decodes the crop of a plain file, and simplejpeg, which raises on any warning, all else.
+
+Pillow decodes the unusual files that simplejpeg refuses and that prove to be whole.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,6 @@ from raydata_feed.stages.images.jpeg_segments import FRAMES, PROGRESSIVE, SCAN, 
 _EXIF = 0xE1
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 PLAIN_CHROMA = 1.5  # from this shrink on, the resize smooths the colours about as much as the decoder would
-# Cutting a part out takes about a quarter of the time of decoding, and a little more to begin.
-MOST_CUT_SHARE, LEAST_CUT_BYTES = 0.72, 4 << 10
 
 
 class Jpeg(Encoded):
@@ -72,8 +73,7 @@ class Jpeg(Encoded):
                 raise BadImage(f"the JPEG is damaged or cut short ({error})") from None
             pixels = self._decode_leniently(proved_whole(self._data), factor)
         else:
-            self.read_by_version_1 = True
-            self._check_zeros()
+            self._note_whole()
         # A last row or column that stands for less than half of its pixels would shift the rest if it were kept.
         pixels = pixels[: round(self.height / factor), : round(self.width / factor)]
         if self._components == 4:
@@ -82,12 +82,11 @@ class Jpeg(Encoded):
         return pixels[..., 0] if self._components == 1 else pixels
 
     def decode_part(self, box: Box) -> Pixels:
-        small = box.height * box.width <= MOST_CUT_SHARE * self.height * self.width
-        if not (small and len(self._data) >= LEAST_CUT_BYTES and (cut := self.cut_out(box))):
+        if (pixels := _native.decode_jpeg_part(self._data, *box)) is None:
             return super().decode_part(box)
-        file, held = cut
-        top, left = box.top - held.top, box.left - held.left
-        return decode_cut(file, self._components)[top : top + box.height, left : left + box.width]
+        self._note_whole()
+        shape = (box.height, box.width, 3) if self._components == 3 else (box.height, box.width)
+        return np.frombuffer(pixels, np.uint8).reshape(shape)
 
     def cut_out(self, box: Box) -> tuple[bytes, Box] | None:
         """A smaller JPEG with the same pixels in `box`, and the box that it holds. None unless it is plain and whole.
@@ -96,11 +95,12 @@ class Jpeg(Encoded):
         """
         if (cut := _native.crop_jpeg(self._data, *box)) is None:
             return None
-        self.read_by_version_1 = True
-        self._check_zeros()
+        self._note_whole()
         return cut[0], Box(*cut[1:])
 
-    def _check_zeros(self) -> None:
+    def _note_whole(self) -> None:
+        """For a file whose codes were all read with no complaint. Zeros that stand for lost bytes can pass for codes."""
+        self.read_by_version_1 = True
         # Looking at every 64th byte is enough to find a lost sector, and costs next to nothing.
         sampled = np.frombuffer(self._data, np.uint8)[self._coded_start :: 64].tobytes()
         if (self._data[-4:] == ZEROS_AT_END or b"\0\0\0" in sampled) and self._process in HUFFMAN_FRAMES:
@@ -117,7 +117,7 @@ class Jpeg(Encoded):
         return ~pixels if self._components == 4 else pixels
 
 
-def decode_cut(file: bytes | memoryview, channels: int = 3) -> Pixels:
-    """The pixels of what `Jpeg.cut_out` gave."""
-    pixels: Pixels = simplejpeg.decode_jpeg(file, _SPACES[channels])
-    return pixels[..., 0] if channels == 1 else pixels
+def decode_cut(file: bytes | memoryview) -> Pixels:
+    """The RGB pixels of what `Jpeg.cut_out` gave."""
+    pixels: Pixels = simplejpeg.decode_jpeg(file)
+    return pixels

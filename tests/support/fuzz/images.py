@@ -20,28 +20,37 @@ ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (
 def check_jpegs(case):
     mode, size = case.choice(["L", "RGB", "CMYK"]), (case.randint(1, 40), case.randint(1, 40))
     noise = Image.frombytes(mode, (6, 6), case.randbytes(36 * len(mode)))
-    options = {"progressive": case.one_in(2), "optimize": case.one_in(2), "restart_marker_blocks": case.randrange(3)}
+    options = {
+        "progressive": case.one_in(2),
+        "optimize": case.one_in(2),
+        "subsampling": case.randrange(3),
+        "restart_marker_blocks": case.randrange(3),
+    }
     noise.resize(size).save(file := io.BytesIO(), "JPEG", quality=case.randint(1, 100), **options)
     assert proved_whole(file.getbuffer()) == file.getvalue()
     case.counts.update(pixels=size[0] * size[1])
     try:
         changed = memoryview(case.mutate(file.getvalue()))
         for data in (file.getbuffer(), changed):
-            check_crop(case, data)
+            check_crop(case, data, sound=data is not changed)
         proved_whole(changed)
     except BadImage:
         case.counts.update(refused=1)
 
 
-def check_crop(case, data):
+def check_crop(case, data, sound):
     """What is cut has the pixels of the whole, and what is damaged is not cut."""
     if _native.crop_jpeg(data, 0, 0, 1, 1) is None:
+        assert _native.decode_jpeg_part(data, 0, 0, 1, 1) is None
         return
     whole = simplejpeg.decode_jpeg(data, strict=True)
     (top, bottom), (left, right) = (sorted(case.sample(range(side + 1), 2)) for side in whole.shape[:2])
     file, down, across, _, _ = _native.crop_jpeg(data, top, left, bottom - top, right - left)
     part = simplejpeg.decode_jpeg(file, strict=True)[top - down : bottom - down, left - across : right - across]
     assert np.array_equal(part, whole[top:bottom, left:right])
+    own = _native.decode_jpeg_part(data, top, left, bottom - top, right - left)
+    if own and sound:  # where damage makes sums overflow, libjpeg's own builds differ
+        assert (np.frombuffer(own, np.uint8).reshape(*part.shape[:2], -1) == part).all()
     case.counts.update(cropped=1)
 
 

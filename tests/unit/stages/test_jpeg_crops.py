@@ -7,6 +7,7 @@ import pytest
 from pictures import accepted, noise, photo, saved
 from PIL import Image
 
+from raydata_feed import _native
 from raydata_feed.stages.images.header import BadImage, Box
 from raydata_feed.stages.images.jpeg import Jpeg, decode_cut
 
@@ -32,6 +33,8 @@ def test_a_part_has_the_pixels_of_the_whole(mode, subsampling):
         for box in (random_box(rng, height, width) for _ in range(8)):
             file, held = Jpeg(memoryview(data)).cut_out(box)
             assert np.array_equal(pixels_in(box, file, held), pixels_in(box, data, Box(0, 0, *whole.shape[:2])))
+            part = Jpeg(memoryview(data)).decode_part(box)
+            assert np.array_equal(np.dstack([part] * 3) if mode == "L" else part, pixels_in(box, file, held))
             assert held.height <= box.height + 38 and held.width <= box.width + 38
 
 
@@ -57,6 +60,7 @@ def test_a_changed_file_is_cut_only_if_it_decodes_whole():
         box = random_box(rng, image.height, image.width)
         part = image.cut_out(box)
         assert (part is None) == (image.cut_out(Box(0, 0, 1, 1)) is None)
+        assert (part is None) == (_native.decode_jpeg_part(bytes(changed), *box) is None) or image.width <= 4
         if part:
             cut += 1
             assert np.array_equal(pixels_in(box, *part), pixels_in(box, bytes(changed), Box(0, 0, 0, 0)))

@@ -1,6 +1,6 @@
-/* What the two halves of `crop_jpeg` share: the header of a plain JPEG, and its Huffman tables. */
-#ifndef RAYDATA_FEED_JPEG_CROP_H
-#define RAYDATA_FEED_JPEG_CROP_H
+/* The header of a plain JPEG. */
+#ifndef RAYDATA_FEED_JPEG_HEADER_H
+#define RAYDATA_FEED_JPEG_HEADER_H
 
 #include <stdint.h>
 
