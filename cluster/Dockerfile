@@ -1,5 +1,5 @@
 # One image for the head, readers and trainers. From the top of the checkout:
-#   docker build -f cluster/Dockerfile -t raydata-feed:0.2.0 .
+#   docker build -f cluster/Dockerfile -t raydata-feed:0.3.0 .
 # --build-arg EXTRAS=images,torch adds PyTorch with its CUDA libraries; the driver comes from the host.
 # Ray refuses a node whose Python differs from the head's, even in the last number.
 ARG PYTHON_VERSION=3.11.13

@@ -12,7 +12,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: raydata-feed:0.2.0  # each machine builds it, below
+  image: raydata-feed:0.3.0  # each machine builds it, below
   pull_before_run: false
   container_name: ray
   run_options:
@@ -40,7 +40,7 @@ file_mounts:
 initialization_commands:
   - sudo mkdir -p /data
   - >-
-    docker build --tag raydata-feed:0.2.0 --build-arg EXTRAS=images
+    docker build --tag raydata-feed:0.3.0 --build-arg EXTRAS=images
     --file /tmp/ray_tmp_mount/raydata-feed/source/cluster/Dockerfile /tmp/ray_tmp_mount/raydata-feed/source
 
 head_node_type: head

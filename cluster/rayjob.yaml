@@ -22,7 +22,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: &image raydata-feed:0.2.0
+              image: &image raydata-feed:0.3.0
               # Frees used rows sooner, which makes a fast feed quicker and smaller. See docs/cluster.md.
               env: &env
                 - {name: RAY_free_objects_period_milliseconds, value: "10"}

@@ -10,9 +10,9 @@ from benchmarks.parsers.contest import OURS, cpu_seconds, outcome
 
 def main() -> None:
     os.environ["POLARS_MAX_THREADS"] = "1"  # polars reads it when it is imported
-    from benchmarks.parsers import png, tar, text
+    from benchmarks.parsers import jpeg, png, tar, text
 
-    contests = {"csv": text.CSV, "jsonl": text.JSONL, "tar": tar.TAR, "png": png.PNG}
+    contests = {"csv": text.CSV, "jsonl": text.JSONL, "tar": tar.TAR, "png": png.PNG, "jpeg": jpeg.JPEG}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.parsers", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"from {', '.join(contests)}; by default all")
     parser.add_argument("--rounds", type=int, default=7)

@@ -31,6 +31,15 @@ from raydata_feed.runtimes.ray.runtime import find
 
 _loads: Counter[str] = Counter()  # by job; its ranks call `load` in the same order, and so agree on each feed's name
 
+_IN_PLACE_OF = {  # DataLoader's arguments
+    "num_workers": "Pass readers=, or leave the number to the feed",
+    "batch_size": "End the dataset with .batch(size)",
+    "shuffle": "Add .shuffle() to the dataset",
+    "drop_last": "Use .batch(size, remainder='drop')",
+    "pin_memory": "Pass format='torch' and device='cuda'",
+    "collate_fn": "Add .map(fn) after .batch(size)",
+}
+
 
 def connect(
     name: str,
@@ -89,7 +98,10 @@ def load(
     `sharding` does that too, and makes each step's batches into one global array.
     """
     check_dataset(dataset)
-    inspect.signature(Feed).bind(dataset, **options)
+    if unknown := sorted(options.keys() - inspect.signature(Feed).parameters.keys()):
+        raise TypeError(
+            f"load got an unexpected keyword argument {unknown[0]!r}. {_IN_PLACE_OF.get(unknown[0], '')}".strip()
+        )
     loader_options = LoaderOptions(format, timeout, device, sharding, ragged)
     rank, trainers = _place(rank, options.get("trainers"))
     if trainers is None and rank is not None and (launch := launchers.launch()):

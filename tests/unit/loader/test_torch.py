@@ -69,3 +69,8 @@ def test_tensors_in_any_container_reach_the_device():
         (batch,) = loader
     assert (type(batch), type(batch.tokens), type(batch.more)) == (pair, UserDict, OrderedDict)
     assert batch.tokens["ids"].is_meta and batch.more["x"].is_meta
+
+
+def test_a_data_loaders_argument_gets_its_counterpart():
+    with pytest.raises(TypeError, match=r"'num_workers'\. Pass readers="):
+        rf.load(rf.range(2), num_workers=2)
