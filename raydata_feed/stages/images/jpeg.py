@@ -99,7 +99,7 @@ class Jpeg(Encoded):
         return cut[0], Box(*cut[1:])
 
     def _note_whole(self) -> None:
-        """For a file whose codes were all read with no complaint. Zeros that stand for lost bytes can pass for codes."""
+        """For a file whose codes were all read with no complaint. Zeros in place of lost bytes can pass for codes."""
         self.read_by_version_1 = True
         # Looking at every 64th byte is enough to find a lost sector, and costs next to nothing.
         sampled = np.frombuffer(self._data, np.uint8)[self._coded_start :: 64].tobytes()
