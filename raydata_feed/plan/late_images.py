@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from raydata_feed.plan.pipeline import Pipeline
 from raydata_feed.stages.images.decode import DecodeImage
 from raydata_feed.stages.images.parcels import LateImages
-from raydata_feed.stages.stage import Stage
+from raydata_feed.stages.stage import RowStage, Stage
 
 
 def late_stages(pipeline: Pipeline) -> dict[int, tuple[Stage, LateImages]]:
@@ -29,7 +30,7 @@ def late_stages(pipeline: Pipeline) -> dict[int, tuple[Stage, LateImages]]:
                     f"follow it here. Put {needing.kind} before decode_image"
                 )
             if needing is None and (images.device or not any(later.takes_batches for later in after)):
-                late[id(stage)] = stage.leaving_parcels(), images
+                late[id(stage)] = stage.leaving_parcels(images.row_bytes if _sees_calls(stages[:index]) else 0), images
     inner = [stage for part in list(pipeline.parts())[1:] for stage in part.stages]
     inner += [each for stage in stages for each in stage.inner]
     for stage in _all(inner):
@@ -39,6 +40,12 @@ def late_stages(pipeline: Pipeline) -> dict[int, tuple[Stage, LateImages]]:
                 "concat or zip. Combine the sources first, and then decode"
             )
     return late
+
+
+def _sees_calls(before: Sequence[Stage]) -> bool:
+    """Whether a stage that may share the decoder's calls gives other rows if those are cut elsewhere."""
+    since_shuffle = takewhile(lambda stage: not stage.shuffles, reversed(before))
+    return any(isinstance(stage, RowStage) and not (stage.row_by_row or stage.slices) for stage in since_shuffle)
 
 
 def _all(stages: Iterable[Stage]) -> Iterator[Stage]:

@@ -111,6 +111,9 @@ class CheckLengths(RowStage):
     def __init__(self, padding: Padding):
         self._padding = Padding(padding.shapes)  # its values may be for columns that a later stage makes
 
+    def passes_on(self, column: str) -> bool:
+        return column not in self._padding.shapes
+
     def apply(self, rows: Rows, context: Context) -> Rows:
         for name, (sizes, _) in self._padding.plan(visible(rows).schema).items():
             array, owners = rows.column(name), np.arange(rows.num_rows)

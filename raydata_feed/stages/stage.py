@@ -87,7 +87,11 @@ class Stage:
 
     def passes_on(self, column: str) -> bool:
         """Whether a column comes out under its name, with no look at its values and no heed to their size."""
-        return self.keeps_columns and not (self.shuffles or self.sorts_steps)
+        return self.caches or self.slices or self.splits
+
+    def bytes_to_come(self, rows: Rows) -> int:
+        """What the loader will add to its rows, if that must count when calls are sized."""
+        return 0
 
     def before_batch(self) -> Stage:
         """The stage that does ahead of `batch` what this one was written to do after it."""

@@ -273,7 +273,8 @@ class _Surveyor:
         growth = rows.num_rows / given
         if not stages.stages[index].takes_groups:
             growth = max(1, growth)
-        return _Sampled(rows, visible(rows).schema, total_size(rows) / rows.num_rows, flow.total * growth)
+        size = total_size(rows) + sum(stage.bytes_to_come(rows) for stage in stages.stages[: index + 1])
+        return _Sampled(rows, visible(rows).schema, size / rows.num_rows, flow.total * growth)
 
 
 def _with_rare_text(rows: Rows, chosen: NDArray[np.uint32]) -> NDArray[np.uint32]:

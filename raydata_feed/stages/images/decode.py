@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from raydata_feed import checks, hashing
 from raydata_feed.columns.buffers import allocate, binary, ragged, tensor, unsliced, wrap
 from raydata_feed.columns.origin import Rows
+from raydata_feed.columns.sizes import total_size
 from raydata_feed.stages.column_stage import ColumnStage, column_name
 from raydata_feed.stages.images.crops import DRAWS, Cropping, Cut, Interpolation
 from raydata_feed.stages.images.finishing import Finish, checked_dtype
@@ -36,6 +37,7 @@ class DecodeImage(ColumnStage):
     kind = "decode_image"
     slow = True
     _leaves_parcels = False
+    _counted_bytes = 0
 
     def __init__(
         self,
@@ -62,6 +64,8 @@ class DecodeImage(ColumnStage):
                 f"a mask that is cropped or flipped at random would not match its image; decode both in one call, "
                 f"as in decode_image('image', mask={mask!r})"
             )
+        if column is None and not finish.is_plain:
+            raise ValueError("layout, mean and std are for images, and this call decodes only masks. Leave them out")
         if interpolation not in get_args(Interpolation):
             raise ValueError(f"interpolation is {interpolation!r}; it must be 'bilinear', 'bicubic' or 'draft'")
         self.column, self.mask = None if column is None else column_name(column), mask
@@ -103,10 +107,14 @@ class DecodeImage(ColumnStage):
             return None
         return LateImages(self.column, self.cropping.size, self.views, self.finish, self.interpolation, self.device)
 
-    def leaving_parcels(self) -> DecodeImage:
+    def leaving_parcels(self, counted_bytes: int) -> DecodeImage:
+        """The readers' part of it. With `counted_bytes`, its calls are cut as if each parcel had that many."""
         stage = copy.copy(self)
-        stage._leaves_parcels = True
+        stage._leaves_parcels, stage._counted_bytes = True, counted_bytes
         return stage
+
+    def bytes_to_come(self, rows: Rows) -> int:
+        return self._counted_bytes and rows.num_rows * self._counted_bytes - total_size(rows.select([self.column]))
 
     def passes_on(self, column: str) -> bool:
         return column not in self._files
@@ -122,6 +130,7 @@ class DecodeImage(ColumnStage):
         from raydata_feed.stages.images.pixels import opened
 
         data = {name: encoded(rows, files, context) for name, files in self._files.items()}
+        context.meter.expect(rows.num_rows * self._counted_bytes)
         whole = self._room(rows.num_rows, context)
         kept = np.ones(rows.num_rows, np.bool_)
         images: list[Any] = []
@@ -146,7 +155,7 @@ class DecodeImage(ColumnStage):
                 continue
             images += [] if image is None else [image]
             masks += [] if mask is None else [mask]
-            context.meter.add(_size(image) + _size(mask))
+            context.meter.add((self._counted_bytes or _size(image)) + _size(mask))
         rows = rows if kept.all() else unsliced(rows).filter(wrap(kept))
         if self.column is not None:
             rows = rows.set_column(rows.schema.names.index(self.column), self.column, self._images(images, whole))
@@ -168,7 +177,7 @@ class DecodeImage(ColumnStage):
 
         if self._leaves_parcels and self.device and (parcel := jpeg_parcel(file, cuts, self.interpolation)):
             return parcel
-        drafts = self.interpolation == "bilinear" and not context.rules.antialiases
+        drafts = self.interpolation == "bilinear" and not (context.rules.antialiases or self.device)
         views = pixels.render(file, cuts, self.finish.channels, "draft" if drafts else self.interpolation)
         if self.skips and not (context.rules.reads_more or file.read_by_version_1):
             raise BadImage("the release that began this run skipped such an image; a new run decodes it")

@@ -105,7 +105,7 @@ def _per_channel(argument: str, given: PerChannel, channels: int) -> tuple[float
     if given is None:
         return None
     try:
-        return tuple(np.broadcast_to(np.asarray(given, np.float64).reshape(-1), channels).tolist())
+        return tuple(np.broadcast_to(np.ravel(given), channels).astype(np.float64, casting="same_kind").tolist())
     except (TypeError, ValueError):
         raise ValueError(
             f"{argument} is {given!r}; it must be a number, or one for each of {channels} channels"

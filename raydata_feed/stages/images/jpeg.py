@@ -1,6 +1,7 @@
 """JPEG. Our own code decodes the crop of a plain file, and simplejpeg, which raises on any warning, all else.
 
-Pillow decodes the unusual files that simplejpeg refuses and that prove to be whole.
+native/jpeg/jpeg_header.h says which files are plain. Pillow decodes the unusual files that simplejpeg refuses and
+that prove to be whole.
 """
 
 from __future__ import annotations
@@ -89,10 +90,7 @@ class Jpeg(Encoded):
         return np.frombuffer(pixels, np.uint8).reshape(shape)
 
     def cut_out(self, box: Box) -> tuple[bytes, Box] | None:
-        """A smaller JPEG with the same pixels in `box`, and the box that it holds. None unless it is plain and whole.
-
-        A plain JPEG is baseline, has one scan, and is grey or YCbCr with its colours at full or half size.
-        """
+        """A smaller JPEG with the same pixels in `box`, and the box that it holds. None unless plain and whole."""
         if (cut := _native.crop_jpeg(self._data, *box)) is None:
             return None
         self._note_whole()

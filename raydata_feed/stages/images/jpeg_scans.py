@@ -57,7 +57,8 @@ class Frame:
         _, self._height, self._width, count = struct.unpack_from(">BHHB", body)
         self.sampling = {body[at]: divmod(body[at + 1], 16) for at in range(6, len(body) - 2, 3)}
         factors = [factor for pair in self.sampling.values() for factor in pair]
-        if len(body) != 6 + 3 * count or len(self.sampling) != count or not all(1 <= each <= 4 for each in factors):
+        sized = self._height and self._width and len(body) == 6 + 3 * count and len(self.sampling) == count
+        if not sized or not all(1 <= each <= 4 for each in factors):
             raise BadImage("the JPEG's header is damaged")
         # By component and bit, a mask of the coefficients that are known down to that bit.
         self._given: defaultdict[tuple[int, int], int] = defaultdict(int)

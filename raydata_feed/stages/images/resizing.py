@@ -35,7 +35,8 @@ def resized(pixels: Pixels, window: Window, interpolation: Interpolation) -> Pix
     type = _TYPES[pixels.itemsize, pixels.size // (height * width)]
     image = ImageData(width, height, type, pixels.tobytes())
     if interpolation == "bicubic":
-        # It overshoots, and each pass is clipped, so their order shows. Pillow goes across first, and the library down.
+        # It overshoots, and each pass is clipped, so their order shows. A GPU, like Pillow for most shapes,
+        # goes across first, and the library down.
         image = _pass(image, type, Window(Axis(0, height, 0, height, height), across), interpolation)
         window = Window(down, Axis(0, across.size, 0, across.size, across.size))
     made = _pass(image, type, window, interpolation).get_buffer()

@@ -63,6 +63,10 @@ def plain(value):
     return (type(value), [plain(each) for each in value]) if isinstance(value, list | tuple) else value
 
 
+LISTS = [
+    {"gaps": [id] if id != 3 else None, "empty": [0.5] * (id == 5), "nested": [[id] * (1 + id % 2)] * id}
+    for id in range(6)
+]
 SHAPES = {
     "whole columns": (DATA.shuffle().batch(16), {}),
     "odd sizes": (DATA.batch(7), {}),
@@ -70,6 +74,7 @@ SHAPES = {
     "padded": (DATA.padded_batch(16, remainder="pad"), {}),
     "a language model's": (DATA.pack("tokens", 16).causal_lm().batch(4), {}),
     "a function's": (DATA.batch(16).map(lambda batch: (batch["x"], {"both": [batch["id"], batch["text"]]}, 3)), {}),
+    "lists of all kinds": (rf.from_items(LISTS).batch(2), {}),
     "rows": (DATA.take(9), {}),
     "text alone": (DATA.select("text").batch(16), {}),
 }

@@ -88,6 +88,25 @@ def test_views_are_crops_of_one_decode(monkeypatch):
     assert len(render(opened(memoryview(values[0])), cuts, 3, "bilinear")) == 4 and calls == [1]
 
 
+def test_stages_that_follow_see_pixels():
+    data = holding([saved(photo())] * 8).decode_image("image", size=16, mean=0.5)
+    (batch,) = data.filter(lambda row: row["image"].shape == (16, 16, 3)).batch(8)
+    (padded,) = data.padded_batch(8, {"image": [20, 20, 3]})
+    assert len(batch["id"]) == 8 and np.array_equal(padded["image"][:, :16, :16], batch["image"])
+
+
+@pytest.mark.parametrize("options", [{"mean": 0.5}, {"dtype": "float32", "device": "cuda"}])
+def test_where_images_are_finished_does_not_move_the_calls_of_an_earlier_stage(options):
+    data = holding([saved(photo(16, 16), "JPEG")] * 300).shuffle()
+    data = data.map_batches(lambda rows: {name: column[::-1] for name, column in rows.items()})
+
+    def order(**options):
+        with rf.load(data.decode_image("image", size=200, **options).batch(10), format="arrow") as loader:
+            return [batch["id"].to_pylist() for batch in loader.steps(5)]
+
+    assert order(**options) == order(dtype="float32")
+
+
 def test_each_view_has_its_mask():
     classes = saved(Image.fromarray(np.tile(np.arange(0, 240, 2, dtype=np.uint8), (90, 1))))
     data = rf.from_items([{"image": classes, "mask": classes}] * 8)
@@ -103,7 +122,7 @@ def test_each_view_has_its_mask():
         {"layout": "CHW"},
         {"mean": (0.5, 0.5)},
         {"mean": (123.7, 116.3, 103.5)},
-        {"mean": "imagenet"},
+        {"mean": "0.5"},
         {"std": 0},
         {"std": float("nan")},
         {"mean": 0.5, "dtype": "uint8"},
