@@ -75,6 +75,17 @@ def test_pixels_do_not_depend_on_the_batch(monkeypatch):
     assert torch.equal(joined(batches(data.batch(20)), "image"), together)
 
 
+def test_pixels_do_not_depend_on_torchs_default_dtype():
+    """Lightning's "bf16-true" sets it, for all threads, during each step."""
+    data = holding(PLAIN).decode_image("image", **CROP, device="cuda").batch(20)
+    usual = joined(batches(data), "image")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(joined(batches(data), "image"), usual)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_the_file_alone_says_who_decodes_it(monkeypatch):
     given, decode = [], decoder.Decoder.decode
     monkeypatch.setattr(
@@ -126,6 +137,12 @@ def test_a_function_after_batch_gets_the_images_on_the_device():
     pairs = batches(data.map(lambda batch: (batch["image"].flip(1), batch["label"] + 1)))
     assert torch.equal(joined(pairs, 0).flip(1), joined(batches(data), "image"))
     assert joined(pairs, 1).tolist() == list(range(1, 12)) and pairs[0][1].device.type == DEVICE
+
+
+def test_text_reaches_a_function_beside_the_images():
+    data = holding(PLAIN).map(lambda row: row | {"text": str(row["id"])}).decode_image("image", **CROP, device="cuda")
+    (pair,) = batches(data.batch(20).map(lambda batch: (batch["image"], batch["text"])))
+    assert (pair[0].shape, pair[1]) == ((11, 24, 20, 3), [str(id) for id in range(11)])
 
 
 def test_looking_at_the_rows_needs_no_device():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from raydata_feed.loader.images import Parcels
 from raydata_feed.loader.outputs.output import map_leaves
 from raydata_feed.stages.images.parcels import LateImages
 
+MOST_LAG = 3  # transfers that the trainer has taken and its stream has not finished with; each holds its memory
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes; numpy has no bfloat16
 
 
@@ -32,7 +33,9 @@ class Mover:
 
     def __init__(self, stream: Stream, images: Sequence[LateImages] = ()):
         self._stream, self._transfers = stream, Transfers(stream)
-        self._makers = {each.column: ImageMaker(each, stream) for each in images}
+        self._taken: deque[Any] = deque([None] * MOST_LAG, MOST_LAG)  # the trainer's marks at the latest transfers
+        with stream.current():  # nvImageCodec sets itself up on the current device
+            self._makers = {each.column: ImageMaker(each, stream) for each in images}
 
     def send(self, batches: Sequence[Any], more: Sequence[Cargo] = ()) -> tuple[list[Any], Arrival]:
         """Starts one transfer, of the batches' tensors and parcels and of `more`, which are columns of their own."""
@@ -41,6 +44,7 @@ class Mover:
             for column, value in _columns(batch):
                 map_leaves(value, partial(load.add, column))
         with self._stream.current():
+            self._stream.wait(self._taken[0])
             memory = self._transfers.send([*load.columns.values(), *([cargo] for cargo in more)])
             memory += load.make_images()
             arrival = Arrival(self._stream.mark(), memory, [])
@@ -48,7 +52,8 @@ class Mover:
 
     def receive(self, arrival: Arrival) -> None:
         """The trainer's thread calls this before it uses a batch of that transfer."""
-        self._stream.hand_over(*arrival)
+        if (mark := self._stream.hand_over(*arrival)) is not None:
+            self._taken.append(mark)
 
 
 class _Load:

@@ -64,7 +64,7 @@ class Resize:
         # Rounding the running total keeps the sum at 1.
         total = (filtered * (places < read) * 2**20).long().cumsum(-1)
         parts = (2 * PARTS * total + total[..., -1:]) // (2 * total[..., -1:])
-        weights = (parts.diff(prepend=torch.zeros_like(parts[..., :1])) / PARTS).to(dtype)
+        weights: torch.Tensor = parts.diff(prepend=torch.zeros_like(parts[..., :1])).to(dtype) / PARTS
         return weights.new_zeros(len(weights), size, self._spans[axis]).scatter_(2, places.long(), weights)
 
 

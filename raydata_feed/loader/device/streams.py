@@ -32,10 +32,11 @@ class Stream:
     def wait(self, mark: Any) -> None:
         """Blocks this thread until that work is done."""
 
-    def hand_over(self, mark: Any, tensors: Sequence[torch.Tensor], users: list[Any]) -> None:
+    def hand_over(self, mark: Any, tensors: Sequence[torch.Tensor], users: list[Any]) -> Any:
         """Lets this thread's own stream use the tensors, which are whole at the mark. It does not block.
 
-        `users` are the streams that may use them already, and it joins those.
+        `users` are the streams that may use them already, and it joins those. If it is new to them, the result
+        is a mark of its own work so far.
         """
 
 
@@ -53,26 +54,35 @@ class CudaStream(Stream):
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        with self._cuda.device(self.device), self._cuda.stream(self._stream), _beside_graph_captures():
-            yield
+        with self._cuda.device(self.device), self._cuda.stream(self._stream):
+            self._cuda.set_device(self.device)  # on GPU 0 the line above gives a new thread no context of the driver's
+            with _beside_graph_captures():
+                yield
 
     def mark(self) -> Any:
-        return self._stream.record_event(self._cuda.Event(blocking=True))  # so that a wait does not spin
+        return self._mark_of(self._stream)
 
     def wait(self, mark: Any) -> None:
         if mark is not None:
             mark.synchronize()
 
-    def hand_over(self, mark: Any, tensors: Sequence[torch.Tensor], users: list[Any]) -> None:
-        if (user := self._cuda.current_stream(self.device)) not in users:
-            user.wait_event(mark)
-            # Or else this stream could reuse a dropped batch's memory while the trainer's, lagging, still reads it.
-            for tensor in tensors:
-                tensor.record_stream(user)
-            users.append(user)
+    def hand_over(self, mark: Any, tensors: Sequence[torch.Tensor], users: list[Any]) -> Any:
+        if (user := self._cuda.current_stream(self.device)) in users:
+            return None
+        user.wait_event(mark)
+        # Or else this stream could reuse a dropped batch's memory while the trainer's, lagging, still reads it.
+        for tensor in tensors:
+            tensor.record_stream(user)
+        users.append(user)
+        return self._mark_of(user)
+
+    def _mark_of(self, stream: Any) -> Any:
+        return stream.record_event(self._cuda.Event(blocking=True))  # so that a wait does not spin
 
 
-def stream_on(device: torch.device) -> Stream:
+@cache
+def stream_on(device: torch.device, for_images: bool) -> Stream:
+    """Loaders share streams, as torch keeps freed memory apart for each. No plain copy waits behind images."""
     return CudaStream(device) if device.type == "cuda" else Stream(device)
 
 

@@ -21,7 +21,7 @@ class DeviceTensors(Tensors):
     receives = on_device = True
 
     def __init__(self, device: torch.device, images: Sequence[LateImages]):
-        self._mover = Mover(stream_on(device), images)
+        self._mover = Mover(stream_on(device, bool(images)), images)
 
     def send(self, runs: Iterator[list[Any]]) -> Iterator[list[Any]]:
         for run in runs:

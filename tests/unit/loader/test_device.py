@@ -9,7 +9,7 @@ import raydata_feed as rf
 
 torch = pytest.importorskip("torch")
 
-from raydata_feed.loader.device import streams, transfer  # noqa: E402
+from raydata_feed.loader.device import mover, streams, transfer  # noqa: E402
 from raydata_feed.loader.outputs import device as device_output  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -163,6 +163,20 @@ def test_a_buffer_is_not_written_before_its_copy_is_done(monkeypatch):
     assert len(stream.work) == 2
     stream.wait(stream.mark())
     assert [cargo.tensor.tolist() for cargo in sent] == [[number] * 9 for number in range(1, 8)]
+
+
+def test_transfers_wait_for_a_trainers_stream_that_is_far_behind():
+    """Until that stream has read a batch, the batch's memory cannot be used again."""
+    stream, lags = LaggingStream(), []
+    stream.mark = lambda: None  # its own work takes no time, and what lags is the trainer's
+    stream.hand_over = lambda *_: LaggingStream.mark(stream)
+    moving = mover.Mover(stream)
+    for step in range(9):
+        _, arrival = moving.send([torch.tensor([step])])
+        lags.append(len(stream.work))
+        moving.receive(arrival)
+        stream.work.append(lambda: None)
+    assert lags == [min(step, mover.MOST_LAG) for step in range(9)]
 
 
 LARGE = rf.range(4096).map_batches(lambda rows: {"x": rows["id"][:, None].repeat(4096, 1)}).batch(16)
