@@ -110,9 +110,8 @@ class Batcher:
             slices = [images.finished(rows) for rows in slices]
         if lm := self._causal_lm:
             batch = lm.padded(batch, slices[0].schema)
-        plain = (
-            batch.padding is None and self._first.arrays and not (self._output.on_device or self._sends_images or lm)
-        )
+        sends = self._output.on_device or self._sends_images
+        plain = batch.padding is None and self._first.arrays and not (sends or lm)
         defers = plain and rank_rows.size > 0 and has_text(slices[0].schema)
         split = partial(deferred, self._made) if defers else self._first.batches
         runs: Iterator[list[Any]]

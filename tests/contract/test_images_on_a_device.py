@@ -15,6 +15,7 @@ pytest.importorskip("nvidia.nvimgcodec")
 
 from raydata_feed.loader.device import decoder, images  # noqa: E402
 
+pytestmark = pytest.mark.slow
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LEVELS = 4 if DEVICE == "cuda" else 2  # a GPU decodes to other pixels, too
 CROP = {"size": (24, 20), "crop": "random", "flip": True}
