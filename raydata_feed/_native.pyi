@@ -209,7 +209,7 @@ def crop_jpeg(
 
 # jpeg_pixels.c
 def decode_jpeg_part(data: memoryview, top: int, left: int, height: int, width: int, /) -> bytes | None:
-    """That part's grey or RGB pixels. None as for `crop_jpeg`, and for 4:4:0 sampling or a width under 5."""
+    """That part's grey or RGB pixels. None as for `crop_jpeg`, and for 4:4:0, a width under 5, or no AVX2."""
 
 # png.c
 def unfilter_png(lines: memoryview, size: int, pixel_bytes: int, out: NDArray[np.uint8], /) -> bool:

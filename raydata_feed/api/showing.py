@@ -83,7 +83,7 @@ def _stage(stage: Stage) -> str:
     try:
         if stage.user_code:
             return _plain(getattr(stage, "label", stage.kind))
-        given = [f"{name}={_SHORT.repr(value)}" for name, value in stage.arguments().items() if value is not None]
+        given = [f"{name}={_SHORT.repr(value)}" for name, value in stage.shown_arguments().items() if value is not None]
     except Exception:  # a user's object may raise when it is asked for its name
         return stage.kind
     return f"{stage.kind}({_plain(', '.join(given))})" if given else stage.kind

@@ -42,6 +42,9 @@ class Hash(ColumnStage):
     def arguments(self) -> dict[str, object]:
         return {"buckets": self.buckets}
 
+    def passes_on(self, column: str) -> bool:
+        return column not in self.buckets
+
     def check(self, schema: pa.Schema) -> None:
         for name in self.buckets:
             item = dimensions(type := self._type_of(schema, name))[1]

@@ -49,6 +49,9 @@ class Stack(ColumnStage):
         dtype = None if self.dtype is None else self.dtype.name
         return {"columns": self.columns, "into": self.into, "dtype": dtype, "fill": self.fill}
 
+    def passes_on(self, column: str) -> bool:
+        return column not in (*self.columns, self.into)
+
     def check(self, schema: pa.Schema) -> None:
         self._shape(schema)
         self._filling(self._dtype(schema))

@@ -101,6 +101,10 @@ class Stage:
         """The arguments that shape the order, as JSON. A checkpoint is bound to them."""
         return {}
 
+    def shown_arguments(self) -> dict[str, object]:
+        """Those that a dataset's `repr` gives."""
+        return self.arguments()
+
 
 class TooLarge(Exception):
     """A call's rows became too large to hold at once. The reader then runs the stages again, in smaller calls."""

@@ -146,6 +146,12 @@ def test_text_reaches_a_function_beside_the_images():
     assert (pair[0].shape, pair[1]) == ((11, 24, 20, 3), [str(id) for id in range(11)])
 
 
+def test_stages_may_work_on_the_other_columns():
+    data = holding(PLAIN).decode_image("image", **CROP, device="cuda").hash("id", 9).stack(["id"], "x").skip(2)
+    [batch] = batches(data.batch(9))
+    assert (batch["image"].shape, batch["x"].shape) == ((9, 24, 20, 3), (9, 1)) and "device='cuda'" in repr(data)
+
+
 def test_looking_at_the_rows_needs_no_device():
     ours, theirs = (holding(PLAIN).decode_image("image", **CROP, device=each).batch(4) for each in ("cuda", "cpu"))
     assert ours.schema == theirs.schema

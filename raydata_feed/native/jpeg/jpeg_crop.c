@@ -54,7 +54,7 @@ static uint8_t *stuff(const uint8_t *at, const uint8_t *end, uint8_t *out) {
 }
 
 static PyObject *cropped(const Part *part) {
-    /* A new DC code makes a block up to 2 bytes longer, and stuffing may double that. The file is written over the data. */
+    /* A new DC code makes a block up to 2 bytes longer, and stuffing may double all. The file overwrites the data. */
     int64_t copied_size = part->size + 2 * part->blocks + SLACK;
     uint8_t *copied = malloc(copied_size + MOST_HEADER_BYTES + 2 * copied_size), *stop;
     if (!copied) return PyErr_NoMemory();

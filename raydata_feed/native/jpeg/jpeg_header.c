@@ -85,7 +85,9 @@ int read_jpeg_header(const uint8_t *at, const uint8_t *end, Header *header) {
     return 0;
 }
 
-static uint8_t *append(uint8_t *out, const uint8_t *bytes, int size) { return (uint8_t *)memcpy(out, bytes, size) + size; }
+static uint8_t *append(uint8_t *out, const uint8_t *bytes, int size) {
+    return (uint8_t *)memcpy(out, bytes, size) + size;
+}
 
 /* A segment whose body is the byte `first` and then `rest`. */
 static uint8_t *segment(uint8_t *out, int marker, int first, const uint8_t *rest, int size) {

@@ -14,9 +14,12 @@ typedef int32_t SignedRow __attribute__((vector_size(32)));
 #endif
 
 /* Where each coefficient, in the order of the file, lies in its block. */
-static const uint8_t ZIGZAG[64] = {0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-                                   41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-                                   30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
+static const uint8_t ZIGZAG[64] = {
+    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,
+    12, 19, 26, 33, 40, 48, 41, 34, 27, 20, 13, 6,  7,  14, 21, 28,
+    35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23, 30, 37, 44, 51,
+    58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
+};
 
 /* One coefficient: all its bits, those of its value, and how far on it lies. That is 64 if the code is another kind. */
 typedef struct {
@@ -36,7 +39,8 @@ static void find_steps(Step *step, const uint8_t *counts) {
     Step *end = step + (1 << STEP_BITS), other = {.advance = 64};
     for (int length = 1; length <= STEP_BITS; length++)
         for (int i = 0; i < counts[length - 1]; i++, symbol++) {
-            Step own = is_coefficient(*symbol) ? (Step){length + (*symbol & 15), *symbol & 15, (*symbol >> 4) + 1} : other;
+            int size = *symbol & 15;
+            Step own = is_coefficient(*symbol) ? (Step){length + size, size, (*symbol >> 4) + 1} : other;
             for (Step *stop = step + (1 << (STEP_BITS - length)); step < stop;) *step++ = own;
         }
     while (step < end) *step++ = other;
@@ -47,7 +51,8 @@ INLINE void transform_columns(Row *r, int shift) {
     Row rotated = (r[2] + r[6]) * 4433, low = rotated - r[6] * 15137, high = rotated + r[2] * 6270;
     Row sum = ((r[0] + r[4]) << 13) + (1 << (shift - 1)), difference = ((r[0] - r[4]) << 13) + (1 << (shift - 1));
     Row even[4] = {sum + high, difference + low, difference - low, sum - high};
-    Row all = (r[1] + r[3] + r[5] + r[7]) * 9633, with_7 = all - (r[3] + r[7]) * 16069, with_1 = all - (r[1] + r[5]) * 3196;
+    Row all = (r[1] + r[3] + r[5] + r[7]) * 9633;
+    Row with_7 = all - (r[3] + r[7]) * 16069, with_1 = all - (r[1] + r[5]) * 3196;
     Row outer = (r[1] + r[7]) * 7373, inner = (r[3] + r[5]) * 20995;
     Row odd[4] = {r[1] * 12299 - outer + with_1, r[3] * 25172 - inner + with_7, r[5] * 16819 - inner + with_1,
                   r[7] * 2446 - outer + with_7};
@@ -114,7 +119,8 @@ INLINE int decode_block(void *taker, Block block, Reader *reader, const Table *t
             if (symbol < 0 || !is_coefficient(symbol) || at + (symbol >> 4) + 1 > 63) return 0;
             step = (Step){symbol & 15, symbol & 15, (symbol >> 4) + 1};
         }
-        decoder->coefficients[ZIGZAG[at += step.advance]] = value_of(reader->bits << (step.bits - step.size), step.size);
+        at += step.advance;
+        decoder->coefficients[ZIGZAG[at]] = value_of(reader->bits << (step.bits - step.size), step.size);
         pass(reader, step.bits);
     }
     transform_block(decoder->coefficients, plane, plane->samples + 8 * (block.row * plane->pitch + block.column));
@@ -130,7 +136,8 @@ ALSO_FOR("bmi2") static int decode_blocks(const Part *part, uint8_t *data, Decod
  * `far` is `near` unless the rows are doubled too. Halves are rounded up and down in turn.
  */
 ALSO_FOR("avx2")
-static void widen(const uint8_t *near, const uint8_t *far, int count, int tall, uint16_t *restrict sums, uint8_t *restrict out) {
+static void widen(const uint8_t *near, const uint8_t *far, int count, int tall,
+                  uint16_t *restrict sums, uint8_t *restrict out) {
     uint16_t even = tall ? 8 : 4, odd = tall ? 7 : 8;
     for (int64_t i = 0; i < count; i++) sums[i + 1] = 3 * near[i] + far[i];
     sums[0] = sums[1], sums[count + 1] = sums[count];
@@ -141,7 +148,8 @@ static void widen(const uint8_t *near, const uint8_t *far, int count, int tall, 
 }
 
 /* JFIF's formula, with its factors times 2^16. */
-ALSO_FOR("avx2") static void to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *restrict out) {
+ALSO_FOR("avx2")
+static void to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *restrict out) {
     for (int64_t i = 0; i < count; i++) {
         int16_t blue = cb[i] - 128, red = cr[i] - 128;
         out[3 * i] = level(y[i] + red + (int16_t)((26345 * red + 32768) >> 16));
@@ -155,7 +163,9 @@ static void write_pixels(const Part *part, const Plane *planes, uint8_t *room, u
     int top = part->units.top * part->tall, left = part->units.left * part->wide, tall = part->tall > 8;
     int skipped = part->pixels.left - left, width = part->pixels.right - part->pixels.left;
     /* The colour samples that lie within the image. */
-    int last_row = (part->header.height - top - 1) >> tall, count = clamped((part->header.width - left + 1) / 2, planes[1].pitch);
+    int last_row = (part->header.height - top - 1) >> tall;
+    int count = clamped((part->header.width - left + 1) / 2, planes[1].pitch);
+    uint16_t *sums = (uint16_t *)room + planes[0].pitch;
     for (int row = part->pixels.top - top; row < part->pixels.bottom - top; row++, out += part->header.count * width) {
         const uint8_t *lines[3] = {planes[0].samples + row * planes[0].pitch};
         for (int i = 1; i < part->header.count; i++) {
@@ -163,7 +173,7 @@ static void write_pixels(const Part *part, const Plane *planes, uint8_t *room, u
             lines[i] = planes[i].samples + near * planes[i].pitch;
             if (part->wide == 8) continue;
             uint8_t *widened = room + (i - 1) * planes[0].pitch;
-            widen(lines[i], planes[i].samples + far * planes[i].pitch, count, tall, (uint16_t *)room + planes[0].pitch, widened);
+            widen(lines[i], planes[i].samples + far * planes[i].pitch, count, tall, sums, widened);
             lines[i] = widened;
         }
         if (part->header.count == 1) memcpy(out, lines[0] + skipped, width);
@@ -171,14 +181,25 @@ static void write_pixels(const Part *part, const Plane *planes, uint8_t *room, u
     }
 }
 
+/* Without AVX2, libjpeg decodes the whole image sooner than this does a part. */
+static int is_quick(void) {
+#if defined(__x86_64__) && defined(__GLIBC__)
+    return __builtin_cpu_supports("avx2");
+#else
+    return 0;
+#endif
+}
+
 static PyObject *decoded(const Part *part) {
     const Header *header = &part->header;
+    if (!is_quick()) Py_RETURN_NONE;
     /* libjpeg widens the colours of these in other ways. */
     if (part->tall > part->wide || header->width <= 4) Py_RETURN_NONE;
     int64_t rows = part->units.bottom - part->units.top, columns = part->units.right - part->units.left;
-    int64_t samples = rows * columns * (part->tall * part->wide + 64 * (header->count - 1)), room = 4 * columns * part->wide + 4;
-    Box box = part->pixels;
-    PyObject *pixels = PyBytes_FromStringAndSize(NULL, (int64_t)(box.bottom - box.top) * (box.right - box.left) * header->count);
+    int64_t samples = rows * columns * (part->tall * part->wide + 64 * (header->count - 1));
+    int64_t room = 4 * columns * part->wide + 4;
+    int64_t height = part->pixels.bottom - part->pixels.top, width = part->pixels.right - part->pixels.left;
+    PyObject *pixels = PyBytes_FromStringAndSize(NULL, height * width * header->count);
     uint8_t *memory = pixels ? malloc(samples + room + part->size + SLACK) : NULL, *next = memory;
     if (!memory) {
         Py_XDECREF(pixels);

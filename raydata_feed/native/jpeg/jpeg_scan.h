@@ -31,7 +31,7 @@ enum {
     MARGIN = 4,  /* pixels around the part, from which the decoder blends colours into it */
 };
 
-/* A leap is the bits that it passes, plus 64 times the coefficients. Two high bits mark those that need a closer look. */
+/* A leap is the bits that it passes, plus 64 times the coefficients. Two high bits mark the unusual ones. */
 enum { LEAP_SHIFT = 6, ENDS_BLOCK = 256, UNKNOWN = 512 };
 
 typedef struct {
@@ -159,7 +159,8 @@ INLINE int take_dc(Reader *reader, const Table *table, int *value) {
 INLINE int pass_ac(Reader *reader, const Table *table) {
     for (int at = 1;;) {
         /* No step takes over 26 bits, so the next leap need not wait for the refill. */
-        int leap = table->leaps[(1 << LEAP_BITS) + (reader->bits >> (64 - LEAP_BITS))], after = at + (leap >> LEAP_SHIFT);
+        int leap = table->leaps[(1 << LEAP_BITS) + (reader->bits >> (64 - LEAP_BITS))];
+        int after = at + (leap >> LEAP_SHIFT);
         refill(reader);
         if (__builtin_expect(after < 64, 1)) {
             pass(reader, leap & 63);
@@ -239,7 +240,8 @@ static inline PyObject *with_part(PyObject *args, PyObject *make(const Part *)) 
     const Header *header = &part.header;
     PyObject *result;
     if (!read_jpeg_header(data.buf, part.end, &part.header)) result = Py_NewRef(Py_None);
-    else if (top < 0 || left < 0 || height < 1 || width < 1 || height > header->height - top || width > header->width - left)
+    else if (top < 0 || left < 0 || height < 1 || width < 1 || height > header->height - top ||
+             width > header->width - left)
         result = PyErr_Format(PyExc_ValueError, "the part does not lie within the image");
     else {
         int tall = part.tall = 8 * header->components[0].down, wide = part.wide = 8 * header->components[0].across;

@@ -91,6 +91,12 @@ class DecodeImage(ColumnStage):
             **({"views": self.views} if self.views else {}),
         }
 
+    def shown_arguments(self) -> dict[str, object]:
+        finish = self.finish
+        others = {"interpolation": self.interpolation, "layout": finish.layout, "mean": finish.mean, "std": finish.std}
+        unusual = {name: value for name, value in others.items() if value not in ("bilinear", "hwc")}
+        return {"column": self.column, "device": self.device} | self.arguments() | unusual
+
     @property
     def random(self) -> bool:
         return self.cropping.random

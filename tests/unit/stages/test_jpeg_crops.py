@@ -50,6 +50,7 @@ def test_other_kinds_are_decoded_whole(mode, options):
 def test_a_changed_file_is_cut_only_if_it_decodes_whole():
     rng, cut = np.random.default_rng(0), 0
     data = saved(photo(50, 70), "JPEG", quality=90)
+    has_decoder = _native.decode_jpeg_part(data, 0, 0, 1, 1) is not None  # only with AVX2
     for _ in range(1500):
         changed = bytearray(data)
         changed[rng.integers(2, 700 if rng.random() < 0.5 else len(data))] ^= 1 << rng.integers(8)
@@ -60,7 +61,8 @@ def test_a_changed_file_is_cut_only_if_it_decodes_whole():
         box = random_box(rng, image.height, image.width)
         part = image.cut_out(box)
         assert (part is None) == (image.cut_out(Box(0, 0, 1, 1)) is None)
-        assert (part is None) == (_native.decode_jpeg_part(bytes(changed), *box) is None) or image.width <= 4
+        if has_decoder and image.width > 4:
+            assert (part is None) == (_native.decode_jpeg_part(bytes(changed), *box) is None)
         if part:
             cut += 1
             assert np.array_equal(pixels_in(box, *part), pixels_in(box, bytes(changed), Box(0, 0, 0, 0)))
