@@ -1,10 +1,22 @@
-"""Has the allocators give back the memory that they keep for later."""
+"""How much freed memory the allocators keep for later."""
 
 from __future__ import annotations
 
 import ctypes
 
+import numpy as np
 import pyarrow as pa
+
+REUSED_BYTES = 8 << 20
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep what one row frees for the next, in place of taking a page fault for every 4 KiB of it.
+
+    It keeps twice the largest block that the process has freed, and the steps of decoding one photo need more than
+    twice their largest. This block is never touched, so it costs nothing.
+    """
+    np.empty(REUSED_BYTES, np.uint8)
 
 
 def release_free_memory() -> None:

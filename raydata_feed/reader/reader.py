@@ -35,6 +35,7 @@ from raydata_feed.plan.program import Work
 from raydata_feed.plan.shuffler import Epoch
 from raydata_feed.plan.windows import Layout
 from raydata_feed.protocol.reader import Outcome, Request
+from raydata_feed.reader.allocators import reuse_freed_memory
 from raydata_feed.reader.backlog import Backlog
 from raydata_feed.reader.caching import Entry, FeedStore, Store
 from raydata_feed.reader.named_cache.keys import key_of
@@ -73,6 +74,7 @@ class Reader:
 
         `allocate` gives memory for a task's outputs, where the runtime can pass them on with no copy.
         """
+        reuse_freed_memory()
         self.work, self.tell, self.allocate = work, tell, allocate
         self.tracing = False
         self.misnumbered = False  # whether the task's rows may have the origins of a mixture that has since changed
