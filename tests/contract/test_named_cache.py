@@ -1,5 +1,6 @@
 """The cache that lasts: it is found again, is never stale or half-written, and stays within its bounds."""
 
+import fcntl
 import json
 import os
 import random
@@ -208,6 +209,20 @@ def test_it_is_private_bounded_and_can_be_cleared(home):
     (home / "rows" / "mine.txt").write_text("kept")
     assert rf.clear_cache("other") == 0 and rf.clear_cache() > 1_000_000
     assert [path.name for path in home.rglob("*")] == ["rows", "mine.txt"]
+
+
+def test_readers_that_make_room_at_once_remove_no_more_than_one_would(home):
+    def data(count):
+        return rf.range(count).cache(name="rows", max_bytes=2_500_000)
+
+    epoch(data(50_000))
+    [oldest] = home.rglob("lock")
+    os.utime(oldest, (0, 0))
+    epoch(data(50_001))
+    with oldest.open("r+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # as a reader holds it that is about to remove those rows
+        epoch(data(50_002))
+    assert not oldest.exists() and is_hit(epoch(data(50_001))[1]) and is_hit(epoch(data(50_002))[1])
 
 
 def test_two_jobs_at_once_and_a_clearing_in_mid_run(home):

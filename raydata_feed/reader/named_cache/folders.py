@@ -11,7 +11,9 @@ import fcntl
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import BinaryIO
 
 _VARIANT = re.compile(r"\.rows-[0-9a-f]{32}")
 _LOCK = "lock"  # each reader of a variant holds a shared lock on it, and its time says when the variant was last used
@@ -52,15 +54,13 @@ def size_of(variant: str) -> int:
     return size
 
 
-def evict_one(home: str, own: str) -> bool:
-    """Removes the variant that has gone unused for longest. Returns False if all are in use."""
+def make_room(home: str, own: str, has_room: Callable[[], bool]) -> bool:
+    """Removes other variants, the longest unused first, until there is room. Returns whether there is."""
     for variant in sorted(set(variants(home)) - {own}, key=_last_used):
-        with suppress(OSError), open(os.path.join(variant, _LOCK), "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(variant, ignore_errors=True)
-            if not size_of(variant):
-                return True
-    return False
+        if has_room():
+            return True
+        _evict(variant)
+    return has_room()
 
 
 def remove(home: str) -> int:
@@ -74,6 +74,24 @@ def remove(home: str) -> int:
         with suppress(OSError):  # it holds something else too
             os.rmdir(home)
     return freed
+
+
+def _evict(variant: str) -> None:
+    """Leaves one that is in use. It helps a reader that is already removing it, or else the next would go as well."""
+    with suppress(OSError), ExitStack() as held:
+        with suppress(FileNotFoundError):  # its removal has begun
+            lock = held.enter_context(open(os.path.join(variant, _LOCK), "r+b"))
+            if not _took(lock, fcntl.LOCK_EX) and _took(lock, fcntl.LOCK_SH):
+                return
+        shutil.rmtree(variant, ignore_errors=True)
+
+
+def _took(lock: BinaryIO, kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _last_used(variant: str) -> float:

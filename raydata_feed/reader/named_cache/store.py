@@ -193,13 +193,14 @@ class NamedStore(Store):
             self._writing.append(os.open(self._path(self._own, suffix), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         size = least + min(RESERVE_BYTES, self._limit // 256)
         os.truncate(self._path(self._own, ".rows"), size)  # by its path, which is gone if the cache has been cleared
-        while (
-            sum(map(folders.size_of, folders.variants(self._home))) > self._limit
-            or free_bytes(self._home) < size - self._end
-        ):
-            if not folders.evict_one(self._home, self._variant):
-                os.ftruncate(self._writing[0], self._reserved)
-                raise no_room()
+
+        def has_room() -> bool:
+            used = sum(map(folders.size_of, folders.variants(self._home)))
+            return used <= self._limit and free_bytes(self._home) >= size - self._end
+
+        if not folders.make_room(self._home, self._variant, has_room):
+            os.ftruncate(self._writing[0], self._reserved)
+            raise no_room()
         self._reserved = size
 
 
