@@ -222,7 +222,8 @@ def test_readers_that_make_room_at_once_remove_no_more_than_one_would(home):
     with oldest.open("r+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # as a reader holds it that is about to remove those rows
         epoch(data(50_002))
-    assert not oldest.exists() and is_hit(epoch(data(50_001))[1]) and is_hit(epoch(data(50_002))[1])
+    assert rows_size(oldest.parent) == 0
+    assert is_hit(epoch(data(50_001))[1]) and is_hit(epoch(data(50_002))[1])
 
 
 def test_two_jobs_at_once_and_a_clearing_in_mid_run(home):

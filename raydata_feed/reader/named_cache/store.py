@@ -63,7 +63,7 @@ class NamedStore(Store):
         self._variant: str | None = None
         try:
             self._variant, self._lock = folders.enter(self._home, key)
-        except FileNotFoundError:  # it was cleared or evicted just now
+        except FileNotFoundError:  # it is being removed
             self.full = True
         except OSError as error:
             self._cannot_open(self._home, error)
