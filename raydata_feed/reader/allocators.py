@@ -14,7 +14,7 @@ def reuse_freed_memory() -> None:
     """Has glibc keep what one row frees for the next, in place of taking a page fault for every 4 KiB of it.
 
     It keeps twice the largest block that the process has freed, and the steps of decoding one photo need more than
-    twice their largest. This block is never touched, so it costs nothing.
+    twice their largest. This block is never touched, so it takes no memory itself.
     """
     np.empty(REUSED_BYTES, np.uint8)
 
