@@ -207,6 +207,9 @@ def refusals(model):
 
 
 def feed_threads():
+    for thread in threading.enumerate():
+        if thread.name == "raydata-feed-closer":  # a dropped feed is closed on a thread of its own
+            thread.join()
     return [thread.name for thread in threading.enumerate() if "fetcher" in thread.name]
 
 
