@@ -30,7 +30,7 @@ def enter(home: str, key: str) -> tuple[str, int]:
     One that is being evicted is made again once it has gone. If that takes long, this raises FileNotFoundError.
     """
     variant = os.path.join(home, f".rows-{key}")
-    os.makedirs(home, 0o700, exist_ok=True)
+    os.makedirs(os.path.dirname(home), exist_ok=True)
     for _ in range(_TRIES):
         with suppress(FileNotFoundError):
             if (lock := _try_to_enter(home, variant)) is not None:
