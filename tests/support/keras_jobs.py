@@ -14,6 +14,7 @@ if os.environ["KERAS_BACKEND"] != "tensorflow":
 import keras
 import numpy as np
 import pytest
+from mishaps import wait_for
 
 import raydata_feed as rf
 from raydata_feed.integrations.keras import dataset
@@ -207,9 +208,6 @@ def refusals(model):
 
 
 def feed_threads():
-    for thread in threading.enumerate():
-        if thread.name == "raydata-feed-closer":  # a dropped feed is closed on a thread of its own
-            thread.join()
     return [thread.name for thread in threading.enumerate() if "fetcher" in thread.name]
 
 
@@ -235,7 +233,7 @@ def alone(folder):
     assert feed_threads()
     del train
     gc.collect()
-    assert not feed_threads()
+    wait_for(lambda: not feed_threads())  # a dropped feed is closed on a thread of its own
 
 
 def predictions(model, count):
