@@ -1,8 +1,7 @@
 """The node that reads a source, window by window, and mixes each window if the source is shuffled.
 
-A window is read in lanes. A lane whose rows decode to more than its share of the buffer comes in several pieces. The
-lanes give their pieces in rounds, and a window that comes out too large is mixed in several parts. The restart point is
-`[window, part, edges]`, where `edges` is the hash of the record boundaries found before the window.
+A window that comes out too large is mixed in several parts. The restart point is `[window, part, edges]`, where `edges`
+is the hash of the record boundaries found before the window.
 
 A part goes out only once the boundaries that its blocks start at are proved. If one is not, its file is scanned and the
 window is read again.
@@ -11,23 +10,23 @@ window is read again.
 from __future__ import annotations
 
 import asyncio
-import math
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial, reduce
 from operator import xor
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, cast
 
-from raydata_feed import hashing
 from raydata_feed.coordinator.budget import Budget
 from raydata_feed.coordinator.chunks import Chunk, Chunks, EpochRun
+from raydata_feed.coordinator.nodes.lanes import LaneRunner
 from raydata_feed.coordinator.nodes.proving import Frontier, Scanners
+from raydata_feed.coordinator.nodes.window import Gathering, OpenLane, OpenWindow, PieceRows, merge_edges
 from raydata_feed.coordinator.pool.jobs import Output, Priority, ReaderSlot
 from raydata_feed.coordinator.pool.pool import Pool
 from raydata_feed.coordinator.sharing import TASKS_A_READER, ReadCost
-from raydata_feed.coordinator.waiting import Limiter, ahead, all_of, spawn
+from raydata_feed.coordinator.waiting import Limiter, ahead, spawn
 from raydata_feed.errors import FeedError, Option, afresh
 from raydata_feed.formats.source import Proof
 from raydata_feed.plan.positions import with_digest
@@ -35,70 +34,14 @@ from raydata_feed.plan.program import Graph, ReadNode
 from raydata_feed.plan.shuffler import Shuffler, ShufflerLink
 from raydata_feed.plan.sizes import PlanSizes
 from raydata_feed.plan.windows import Lane, Plan
-from raydata_feed.protocol.reader import Outcome
 from raydata_feed.reader.tasks.diagnose import Blame
 from raydata_feed.reader.tasks.gather import Gather
-from raydata_feed.reader.tasks.read import Hold, Piece, Read, Release, Share
+from raydata_feed.reader.tasks.read import Read, Release, Share
 from raydata_feed.reader.tasks.recheck import RecheckLane
-from raydata_feed.reader.tasks.scan import Boundary
 
 QUICK_SECONDS = 0.05  # a window that takes each reader less than this goes before all other work
 
 HUGE_ROW_BYTES = 8 << 20
-
-_Gathering: TypeAlias = Callable[[], Awaitable[list[Chunk]]]
-
-
-class _Rows(NamedTuple):
-    """Rows within an output, or within what a reader holds."""
-
-    place: Output | Read
-    first: int
-    rows: int
-    size: int
-
-
-@dataclass
-class _Lane:
-    """A lane that is being read."""
-
-    share: Share  # its next piece
-    after: asyncio.Future[ReaderSlot] | None  # the reader that has its stream open, once the call before has ended
-    ended: asyncio.Future[ReaderSlot]
-    reader: ReaderSlot | None = None
-    ready: tuple[_Rows, Piece] | None = None  # that piece, once it is read
-
-
-@dataclass
-class _Window:
-    """A window that is being read."""
-
-    number: int
-    all_lanes: list[_Lane]
-    priority: Priority
-    attempt: int = 0
-    seconds: float = 0  # that readers have spent on it
-    cpu_seconds: float = 0
-    tasks: int = 1  # that share its lanes
-    reading: int = 0  # its tasks under way
-    piece_bytes: int = 0  # of the latest piece
-    part: int = -1
-    holder: ReaderSlot | None = None  # the reader that both reads and gathers its first part, if one does
-    digest: int = 0  # of the rows in each part so far
-    edges: dict[int, int] = field(default_factory=dict)
-    # The latest part's:
-    chunks: deque[Chunk] = field(default_factory=deque)  # as yet without their restart point
-    gathers: deque[_Gathering] = field(default_factory=deque)  # make its other chunks
-    outcomes: list[Outcome] = field(default_factory=list)
-    loose: list[Boundary] = field(default_factory=list)
-    error: FeedError | None = None
-
-    def __post_init__(self) -> None:
-        self.lanes = deque(self.all_lanes)  # those with pieces left, in the order in which they give them
-
-    def afresh(self) -> _Window:
-        lanes = [_Lane(lane.share._replace(piece=0), None, lane.ended) for lane in self.all_lanes]
-        return _Window(self.number, lanes, self.priority, self.attempt + 1)
 
 
 class ReadRunner:
@@ -118,7 +61,6 @@ class ReadRunner:
         self._sizes = self._layout, self._rules.lanes  # for the shuffler
         self._buffer = (self._layout.buffer or node.shuffle.buffer(self._rules)) if node.shuffle else 0
         self._stage_rows = 0 if node.next_chain is None else plan_sizes.chain_rows[node.next_chain]
-        self._streams_go_on = bool(node.shuffle) and self._plan.windows > 1  # from one window into the next
         self._scanner = scanners.of(node.source, self._plan)
         self._scans_first = node.proof == Proof.SCAN or (node.proof == Proof.CONFIRM and self._plan.scattered)
         self._chained = node.proof in (Proof.CONFIRM, Proof.TRUST) and not self._plan.scattered
@@ -130,6 +72,17 @@ class ReadRunner:
         blocks = max(self._layout.window // self._layout.block, 1)
         self._huge_rows = not node.bare and self._plan.windows > 1 and self._buffer >= HUGE_ROW_BYTES * blocks
         self._tuning = graph.tuning
+        self._lanes = LaneRunner(
+            node,
+            self._rules,
+            pool,
+            self._scanner,
+            buffer=self._buffer,
+            chained=self._chained,
+            counts_whole=self._counts_whole,
+            streams_go_on=bool(node.shuffle) and self._plan.windows > 1,
+            may_end_early=self._may_end_early,
+        )
         self._cost = ReadCost()  # of the latest window
         # Epochs share the slots, so reading ahead into the next one takes no more memory than reading within one.
         self._limiter = Limiter(self._under_way)
@@ -149,6 +102,13 @@ class ReadRunner:
         schema = self._pool.survey.schema if self._pool.survey else None
         return self._budget.local and schema is not None and len(schema) > self._tuning.thread_columns
 
+    def _may_end_early(self) -> bool:
+        """Whether a part may end after a few lanes, so that the pieces of later ones would wait beside it.
+
+        A mixture's many sources have lanes too small for that to matter.
+        """
+        return self._oversized and self._budget.local and not self._node.bare and self._node.share == 1
+
     def _useful_readers(self) -> int:
         return self._cost.useful_readers(self._pool.size, self._budget.cores)
 
@@ -166,7 +126,7 @@ class ReadRunner:
                         yield chunk
                         del chunk
                 edges = reduce(xor, found.values(), edges)
-                _merge(unmatched, found)
+                merge_edges(unmatched, found)
         if edges and self._node.proof == Proof.TRUST and not self._chained:
             await self._disagree(unmatched, whole_epoch=first == 0)
 
@@ -194,7 +154,7 @@ class ReadRunner:
 
     async def _jobs(
         self, run: EpochRun, first: int, first_part: int
-    ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, _Window]], None]:
+    ) -> AsyncGenerator[Callable[[], Coroutine[Any, Any, OpenWindow]], None]:
         node, ends = self._node, dict[int, asyncio.Future[ReaderSlot]]()
         for number in range(first, self._plan.windows):
             if node.shuffle:
@@ -211,11 +171,11 @@ class ReadRunner:
             if node.shuffle and 0 < self._cost.seconds < QUICK_SECONDS * self._pool.size and not run.background:
                 # Behind the stages' calls it would be read only once they ran out, and most readers would then idle.
                 priority = (-1, *priority)
-            window = _Window(number, [self._lane(lane, size, ends) for lane in lanes], priority)
+            window = OpenWindow(number, [self._lane(lane, size, ends) for lane in lanes], priority)
             yield partial(self._next_part, run, window, first_part if number == first else 0)
         run.all_read.set()
 
-    def _lane(self, lane: Lane, size: int, ends: dict[int, asyncio.Future[ReaderSlot]]) -> _Lane:
+    def _lane(self, lane: Lane, size: int, ends: dict[int, asyncio.Future[ReaderSlot]]) -> OpenLane:
         node = self._node
         budget = self._buffer * lane.size / size if node.shuffle else self._rules.call_bytes
         # In file order one stream follows another, so they all count as one lane here.
@@ -224,10 +184,10 @@ class ReadRunner:
         ended = asyncio.get_running_loop().create_future()
         if lane.streamed:
             ends[line] = ended
-        return _Lane(Share(lane, max(1, int(budget * self._rules.piece_slack))), after, ended)
+        return OpenLane(Share(lane, max(1, int(budget * self._rules.piece_slack))), after, ended)
 
     async def _parts(
-        self, run: EpochRun, window: _Window, frontier: Frontier, edges: int, found: dict[int, int]
+        self, run: EpochRun, window: OpenWindow, frontier: Frontier, edges: int, found: dict[int, int]
     ) -> Chunks:
         """The window's chunks. Leaves the hashes of its boundaries in `found`."""
         node = self._node
@@ -255,7 +215,7 @@ class ReadRunner:
                 if following:
                     following.cancel()
 
-    async def _proved(self, run: EpochRun, window: _Window, frontier: Frontier) -> _Window:
+    async def _proved(self, run: EpochRun, window: OpenWindow, frontier: Frontier) -> OpenWindow:
         """The window, read again if its latest part rests on a guess that nothing confirms. Raises its error."""
         while unproved := frontier.advance(window.loose):
             await self._scanner.scan(unproved)
@@ -267,17 +227,17 @@ class ReadRunner:
         window.loose, window.outcomes = [], []
         return window
 
-    async def _next_part(self, run: EpochRun, window: _Window, part: int) -> _Window:
+    async def _next_part(self, run: EpochRun, window: OpenWindow, part: int) -> OpenWindow:
         """Reads on to the end of `part`, and leaves its chunks in `window.chunks`, or its error in `window.error`."""
         window.tasks = self._tasks()
         holder = window.holder = None if part else self._holder(window)
         try:
-            pieces: list[_Rows] = []
+            pieces: list[PieceRows] = []
             while window.part < part:
                 window.part += 1
                 pieces.clear()
                 window.outcomes.clear()
-                await self._read_part(run, window, pieces)
+                await self._lanes.read_part(run, window, pieces)
             if self._node.shuffle:
                 self._oversized = bool(window.part or window.lanes)
                 self._limiter.resized()
@@ -307,17 +267,17 @@ class ReadRunner:
         windows = min(self._limiter.size(), 2 * self._plan.windows)  # prefetching runs only two epochs ahead
         return self._cost.tasks(self._useful_readers(), windows)
 
-    def _holder(self, window: _Window) -> ReaderSlot | None:
+    def _holder(self, window: OpenWindow) -> ReaderSlot | None:
         """A reader that reads a whole window gathers it too, and so need not store its pieces."""
         if not self._node.shuffle or window.tasks > 1:
             return None
         idle = [slot for slot in self._pool.roster.slots if slot.host and slot not in self._holders]
-        if not idle or any(map(self._is_bound, window.lanes)):
+        if not idle or any(map(self._lanes.is_bound, window.lanes)):
             return None
         self._holders.add(idle[0])
         return idle[0]
 
-    async def _gathers(self, run: EpochRun, window: _Window, seed: int, pieces: list[_Rows]) -> list[_Gathering]:
+    async def _gathers(self, run: EpochRun, window: OpenWindow, seed: int, pieces: list[PieceRows]) -> list[Gathering]:
         """The calls that make a part's chunks, in order. Until the last has ended, the pieces stay in memory."""
         rows, size = sum(piece.rows for piece in pieces), sum(piece.size for piece in pieces)
         order = await self._shuffler(
@@ -355,106 +315,6 @@ class ReadRunner:
             chunks.append(whole.after(first).head(chunk_rows)._replace(skip=before + skip))
         return chunks
 
-    async def _read_part(self, run: EpochRun, window: _Window, pieces: list[_Rows]) -> None:
-        """Takes pieces until a round ends with enough for a part, or the part is too large to wait for that."""
-        enough = self._buffer * self._rules.part_slack or 1
-        most = (
-            max(self._buffer * self._rules.piece_slack, self._rules.call_bytes) + 1
-            if self._rules.part_limit
-            else math.inf
-        )
-        size, latest_round = 0, None
-        by_lane: dict[tuple[bool, int], list[tuple[_Rows, Piece]]] = {}
-        while window.lanes and size < (most if window.lanes[0].share.piece == latest_round else enough):
-            lane = window.lanes[0]
-            if lane.ready is None:
-                await self._read_round(run, window, most - size)
-                continue
-            (rows, piece), lane.ready, latest_round = lane.ready, None, lane.share.piece
-            lane.share = lane.share._replace(piece=latest_round + 1)
-            window.lanes.popleft()
-            if piece.rows:
-                by_lane.setdefault((lane.share.lane.streamed, lane.share.lane.number), []).append((rows, piece))
-                size += piece.size
-            if piece.more:
-                window.lanes.append(lane)
-        # In file order, so that the mix of data that fits one window does not depend on how it was cut or compressed.
-        contents = []
-        for name, taken in sorted(by_lane.items()):
-            pieces += [rows for rows, _ in taken]
-            contents.append(
-                (name, sum(rows.rows for rows, _ in taken), sum(piece.digest for _, piece in taken) % 2**64)
-            )
-        if self._counts_whole:
-            window.digest += sum(digest for _, _, digest in contents)
-        else:
-            window.digest = hashing.key(window.digest, window.number, str(contents))
-
-    async def _read_round(self, run: EpochRun, window: _Window, room: float) -> None:
-        """Reads the first lane's piece, and those of the others in its round until `room` bytes are ready or due."""
-        round_, lanes = window.lanes[0].share.piece, window.lanes
-        calls = self._calls(window, [lane for lane in lanes if lane.share.piece == round_ and lane.ready is None])
-        # Stages may make rows of any size, so only a few calls are made before their sizes are seen.
-        at_once = asyncio.Semaphore(len(calls) if self._node.bare else window.tasks)
-
-        async def read(call: list[_Lane]) -> None:
-            async with at_once:
-                ready = sum(lane.ready[1].size for lane in lanes if lane.ready)
-                if call is calls[0] or ready + window.reading * window.piece_bytes < room:
-                    window.reading += 1
-                    await self._read_pieces(run, window, call)
-                    window.reading -= 1
-
-        await all_of(map(read, calls))
-
-    def _is_bound(self, lane: _Lane) -> bool:
-        """Whether a lane has state on one reader."""
-        return self._node.cached or bool(lane.share.piece) or (lane.share.lane.streamed and self._streams_go_on)
-
-    def _calls(self, window: _Window, lanes: list[_Lane]) -> list[list[_Lane]]:
-        """The lanes of each of the window's tasks. The order does not change."""
-        # A part may end after a few lanes, and the pieces of later ones would then wait beside it. A mixture's many
-        # sources have lanes too small for that to matter.
-        may_end = self._oversized and self._budget.local and not self._node.bare and self._node.share == 1
-        if may_end or any(map(self._is_bound, lanes)):
-            return [[lane] for lane in lanes]
-        count = min(len(lanes), window.tasks)
-        return [lanes[len(lanes) * call // count : len(lanes) * (call + 1) // count] for call in range(count)]
-
-    async def _read_pieces(self, run: EpochRun, window: _Window, lanes: list[_Lane]) -> None:
-        node, first = self._node, lanes[0]
-        if first.after is not None:
-            first.reader, first.after = await asyncio.shield(first.after), None
-        if not first.share.piece and first.reader in self._pool.roster.reserved:
-            first.reader = None  # it stays only to finish the lanes that it has begun
-        holds = window.holder is not None and not first.share.piece
-        shares = [lane.share for lane in lanes]
-        proved = self._scanner.proved(share.lane for share in shares)
-        where = node.source, node.chain, run.epoch, window.number
-        read = Read(*where, shares, bool(node.shuffle), proved, self._chained, window.attempt)
-        done = await self._pool.run(
-            Hold(read) if holds else read,
-            priority=window.priority,
-            lane=first.share.lane.number if len(lanes) == 1 else None,
-            pinned=node.cached or (first.share.lane.streamed and self._streams_go_on),
-            reader=window.holder if holds else first.reader,
-        )
-        pieces, edges, loose, cpu_seconds = done.value
-        _merge(window.edges, edges)
-        window.outcomes.append(done.outcome)
-        window.loose += loose
-        window.seconds += sum(done.outcome.seconds.values())
-        window.cpu_seconds += cpu_seconds
-        if holds:
-            window.holder = done.reader
-        row = 0
-        for lane, piece in zip(lanes, pieces, strict=False):
-            lane.ready = _Rows(read if holds else done.outputs[0], row, piece.rows, piece.size), piece
-            lane.reader, window.piece_bytes = done.reader, piece.size
-            if not piece.more and not lane.ended.done():
-                lane.ended.set_result(done.reader)
-            row += piece.rows
-
     async def _disagree(self, unmatched: dict[int, int], whole_epoch: bool) -> None:
         cause = (
             "two neighbouring blocks disagree on where a record starts, so this epoch has wrong or missing rows. "
@@ -463,9 +323,3 @@ class ReadRunner:
         if not whole_epoch:
             cause = "in this file or another of the source, " + cause
         await self._pool.run(Blame(self._node.source, min(unmatched, default=0), cause))
-
-
-def _merge(hashes: dict[int, int], more: dict[int, int]) -> None:
-    for shard, value in more.items():
-        if value := hashes.pop(shard, 0) ^ value:
-            hashes[shard] = value
