@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from raydata_feed.columns.buffers import running_total
 from raydata_feed.stages.text.fast_bpe import FastBPE
 from raydata_feed.stages.text.special_tokens import SpecialTokens
-from raydata_feed.stages.text.tokenizer import HuggingFaceTokenizer, TiktokenTokenizer, library
+from raydata_feed.stages.text.tokenizer import HuggingFaceTokenizer, TiktokenTokenizer, library, tokenizer_class
 
 Ids: TypeAlias = NDArray[np.int32]
 
@@ -85,7 +85,7 @@ class HuggingFaceEncoder:
     def _reference(self) -> Any:
         """Loaded only if a text needs it."""
         definition = self._respelt(json.loads(self._tokenizer.definition))
-        return library("tokenizers").Tokenizer.from_str(json.dumps(definition))
+        return tokenizer_class().from_str(json.dumps(definition))
 
     def _encoding(self, text: str) -> Any:
         reference = self._reference
@@ -113,7 +113,7 @@ class TiktokenEncoder:
 def _added_around(post_processor: dict[str, Any] | None) -> tuple[Ids, Ids]:
     """The tokens that a post-processor puts before and after every text."""
     model = {"type": "WordLevel", "vocab": {"?": _NO_TOKEN}, "unk_token": "?"}
-    tokenizer = library("tokenizers").Tokenizer.from_str(json.dumps({"model": model, "post_processor": post_processor}))
+    tokenizer = tokenizer_class().from_str(json.dumps({"model": model, "post_processor": post_processor}))
     ids = tokenizer.encode("?").ids
     place = ids.index(_NO_TOKEN)
     return np.array(ids[:place], np.int32), np.array(ids[place + 1 :], np.int32)

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from raydata_feed.storage.extras import needs_extra
 
 _SHAPES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor")
+_SAVED_BY_TOKENIZERS_1 = re.compile(rb'"version":\s*"2\.')
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,29 @@ def library(name: str) -> Any:
         raise ImportError(needs_extra("Tokenizing, on every reader's machine,", "text")) from error
 
 
+def tokenizer_class() -> Any:
+    """`tokenizers.Tokenizer`. From version 1 it has other calls and another file format, and gives no offsets."""
+    tokenizers = library("tokenizers")
+    if not tokenizers.__version__.startswith("0."):
+        raise ImportError(
+            f"Tokenizing needs tokenizers below version 1, and {tokenizers.__version__} is installed. "
+            "Run pip install 'tokenizers<1', on every reader's machine too"
+        )
+    return tokenizers.Tokenizer
+
+
 def _load(name: str) -> Any:
     path = Path(name).expanduser()
-    if path.is_dir() and not any(path.glob("*config.json")) and (path / "tokenizer.json").is_file():
-        path /= "tokenizer.json"
-    if path.is_file():
-        tokenizers = library("tokenizers")
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if file.is_file() and _SAVED_BY_TOKENIZERS_1.search(file.read_bytes()):
+        raise ValueError(
+            f"tokenizer is {name!r}, which was saved by tokenizers 1 or later, in a format that is not supported. "
+            "Give a tokenizer.json that was saved by an earlier version"
+        )
+    if file.is_file() and not any(path.glob("*config.json")):
+        from_file = tokenizer_class().from_file
         try:
-            return tokenizers.Tokenizer.from_file(str(path))
+            return from_file(str(file))
         except Exception as error:  # it raises nothing narrower
             raise ValueError(f"tokenizer is {name!r}, which is not a tokenizer.json: {error}") from None
     if not path.is_dir() and (name.startswith((".", "/", "~")) or name.endswith(".json")):
@@ -93,6 +110,7 @@ def _load(name: str) -> Any:
 
 
 def _definition(tokenizer: Any) -> str:
+    tokenizer_class()  # refuses another version here, before a reader has to
     try:
         saved = json.loads(tokenizer.to_str())
     except Exception as error:

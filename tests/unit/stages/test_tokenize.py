@@ -151,6 +151,27 @@ def test_wrong_arguments_are_refused_at_once(tmp_path):
             data.tokenize(column, tokenizer, **options)
 
 
+def test_tokenizers_1_is_refused_by_the_call_and_by_a_reader(tmp_path, monkeypatch):
+    data, tokenizer = rf.from_items([{"text": "a"}]), trained()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    sent = resolve(tokenizer)
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    for given in tokenizer, tmp_path:
+        with pytest.raises(ImportError, match=r"1\.0\.1 is installed.*'tokenizers<1'"):
+            data.tokenize("text", given)
+    with pytest.raises(ImportError, match="'tokenizers<1'"):
+        HuggingFaceEncoder(sent, True, True)
+
+
+def test_a_file_that_tokenizers_1_saved_is_refused_as_such(tmp_path):
+    file = tmp_path / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(trained().to_str()) | {"version": "2.0"}))
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    for given in file, tmp_path:
+        with pytest.raises(ValueError, match="saved by tokenizers 1"):
+            rf.from_items([{"text": "a"}]).tokenize("text", given)
+
+
 def test_packed_tokens_resume_with_the_same_tokenizer_only(mode, tmp_path):
     tokenizer, path = trained(), tmp_path / "tokenizer.json"
     tokenizer.save(str(path))
