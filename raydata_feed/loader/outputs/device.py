@@ -64,7 +64,7 @@ class _Whole(NamedTuple):
     def cut(self, size: int) -> Sequence[Any]:
         """For batches of `size` rows. Unlike views, the pieces of an unsafe split count their changes apart."""
         if self.lengths is None:
-            return self.cargo.tensor.unsafe_split(size)
+            return list(self.cargo.tensor.unsafe_split(size))
         rows = self.cargo.tensor.unsafe_split_with_sizes(self.lengths)
         return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
 
